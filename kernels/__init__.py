@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. Knows nothing of models, ranks or requests."""

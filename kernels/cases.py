@@ -1,0 +1,200 @@
+"""Single operations at given shapes, each with its float32 reference: what is tuned and benchmarked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.packing import live_experts
+from mlaserve.kernels.samples import decode_blocks, random_cache, random_weight
+from mlaserve.kernels.types import Activations, ExpertWeights, Rotary, Routing, Weight
+
+Calls = dict[str, Callable[[], Tensor]]
+SOFTMAX_SCALE = 0.07
+_CHECKED_ROWS = 24  # the reference runs on this many rows, spread over the batch
+
+
+@dataclass
+class Case:
+    run: Callable[[], Tensor]
+    reference: Callable[[Tensor], Tensor]  # of the given rows of the result
+    rows: int  # how many of the result's rows are defined
+    nbytes: float  # that must be read
+    operations: float  # floating-point
+    tolerance: float = 1.2e-2  # of a row's length
+    operands: dict[str, Any] = field(default_factory=dict)
+    plan: Callable[[], object] = lambda: None  # work that all layers of a step share, to be done before `run`
+
+    def expected(self) -> tuple[Tensor, Tensor]:
+        rows = torch.linspace(0, self.rows - 1, min(self.rows, _CHECKED_ROWS)).long()
+        return rows, self.reference(rows).float()
+
+    def error(self, rows: Tensor, expected: Tensor) -> float:
+        """The worst row's, as a share of the tolerance. Infinite for NaN."""
+        self.plan()
+        errors = (self.run()[rows] - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+        return float(errors.nan_to_num(torch.inf).max()) / self.tolerance
+
+
+class Cases:
+    """Builds cases for `ops`. Consecutive ones share their weights."""
+
+    def __init__(self, ops: Ops, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.ops, self.device, self.dtype = ops, device, dtype
+        self._weights: dict[tuple[str, tuple[int, int, int]], Weight] = {}
+
+    def _weight(self, form: str, *shape: int) -> Weight:
+        key = form, (shape[0], shape[1], shape[2])
+        if key not in self._weights:
+            self._weights = dict(list(self._weights.items())[-1:])
+            self._weights[key] = self.ops.prepare(random_weight(*key, self.dtype, self.device), self.dtype)
+        return self._weights[key]
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def _ints(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def matmul(
+        self,
+        form: str,
+        rows: int,
+        columns: int,
+        tokens: int,
+        gated: bool = False,
+        normed: bool = False,
+        float32: bool = False,
+    ) -> Case:
+        """`normed`: the input comes from a norm, which has quantized it already."""
+        weight, x = self._weight(form, 1, rows, columns), [Activations(self._normal(tokens, columns))]
+        raw, gain = x[0].values, torch.ones(columns, device=self.device)
+
+        def plan() -> None:
+            if normed:
+                x[0] = self.ops.add_rmsnorm(raw, None, gain, 1e-6, feeds=weight)[0]
+
+        def reference(picked: Tensor) -> Tensor:
+            plan()
+            return Ops.matmul(Activations(x[0].values[picked].float()), weight, gated)
+
+        return Case(
+            lambda: self.ops.matmul(x[0], weight, gated, float32), reference, tokens, weight.nbytes,
+            2 * tokens * rows * columns, operands={"x": raw, "weight": weight}, plan=plan,
+        )  # fmt: skip
+
+    def route(self, count: int, hidden: int, routing: Routing, tokens: int) -> Case:
+        router, x, valid = self._weight("dense", 1, count, hidden), self._normal(tokens, hidden), self._ints([tokens])
+        return Case(
+            lambda: self.ops.route(x, router, None, routing, valid)[1],
+            lambda picked: Ops.route(x[picked], router, None, routing, valid)[1],
+            *(tokens, router.nbytes, 2 * tokens * count * hidden),
+        )
+
+    def experts(
+        self, form: str, count: int, top_k: int, hidden: int, width: int, tokens: int,
+        *, total: int = 0, always: int = 0, skew: float = 0.0, capacity: int = 0,
+    ) -> Case:  # fmt: skip
+        """`count` of `total` experts are here, the last `always` of them shared. Popularity falls as rank ** -skew."""
+        gate_up, down = self._weight(form, count, 2 * width, hidden), self._weight(form, count, hidden, width)
+        held = ExpertWeights(gate_up, down, 0, total or count, live_experts(gate_up, down))
+        routed, rows = held.total - always, capacity or tokens
+        merit = -skew * (torch.randperm(routed) + 1.0).log() - torch.empty(tokens, routed).exponential_().log()
+        chosen = torch.cat([merit.topk(top_k).indices, torch.arange(routed, held.total).expand(tokens, -1)], 1)
+        ids = chosen.int().repeat(-(-rows // tokens), 1)[:rows].to(self.device)
+        x, weights, valid = self._normal(rows, hidden), torch.rand(ids.shape, device=self.device), self._ints([tokens])
+        own = chosen[chosen < count]
+
+        def reference(picked: Tensor) -> Tensor:
+            return Ops.experts(Activations(x[picked]), ids[picked], weights[picked], held)
+
+        return Case(
+            lambda: self.ops.experts(Activations(x), ids, weights, held, valid), reference, tokens,
+            (gate_up.nbytes + down.nbytes) * len(own.unique()) / count, 6 * len(own) * hidden * width,
+            # A last-bit difference in a hidden value can move it a whole step of its quantization.
+            tolerance={"none": 1.5e-2, "mxfp4": 8e-2}.get(down.activations, 3e-2),
+            operands={"x": x, "ids": ids, "weights": weights, "held": held},
+        )  # fmt: skip
+
+    def paged(
+        self, heads: int, lengths: list[int], tokens: int = 1, fp8: bool = False,
+        *, dims: tuple[int, int] = (512, 64), kv_heads: int = 0, page: int = 64,
+    ) -> Case:  # fmt: skip
+        """Absorbed MLA, or with `kv_heads` grouped queries. `dims` are the value's and the key part's."""
+        pages, stored = sum(-(-length // page) for length in lengths), self.ops.fp8_dtype if fp8 else self.dtype
+        cache = random_cache((pages, page, kv_heads or 1), *dims, not kv_heads, self.dtype, stored, self.device)
+        table, blocks = decode_blocks(lengths, tokens, page, pages, self.device)
+        query = self._normal(len(lengths) * tokens, heads, dims[1] if kv_heads else sum(dims))
+        out, lse = query.new_empty(len(query), heads, dims[0]), torch.empty(query.shape[:2], device=self.device)
+        plans = [Ops.plan_paged(table, blocks, tokens, heads, cache)]
+
+        def plan() -> None:
+            plans[0] = self.ops.plan_paged(table, blocks, tokens, heads, cache)
+            out.fill_(torch.nan)
+
+        def run() -> Tensor:
+            self.ops.paged_attention(query, cache, plans[0], SOFTMAX_SCALE, out, lse)
+            return out
+
+        def reference(picked: Tensor) -> Tensor:
+            wide, few = out.float(), Ops.plan_paged(table, blocks[(picked // tokens).unique()], tokens, heads, cache)
+            Ops.paged_attention(query, cache, few, SOFTMAX_SCALE, wide, lse)
+            return wide[picked]
+
+        keys = sum(lengths)
+        return Case(
+            run, reference, len(query), keys * (cache.data[0, 0].nbytes + 8 * fp8 * (kv_heads or 1)),
+            2 * keys * tokens * heads * (query.shape[2] + dims[0]), plan=plan,
+            operands={"query": query, "cache": cache, "table": table, "lengths": self._ints(lengths)},
+        )  # fmt: skip
+
+    def prefill(self, heads: int, sizes: list[int], dims: tuple[int, int, int] = (128, 64, 128)) -> Case:
+        (nope, rope, width), tokens = dims, sum(sizes)
+        query, shared = self._normal(tokens, heads, nope + rope), self._normal(tokens, rope)
+        key, value = self._normal(tokens, heads, nope + width).tensor_split([nope], 2)
+        firsts = [sum(sizes[:index]) for index in range(len(sizes))]
+        segments = self._ints([(first, size, first, size) for first, size in zip(firsts, sizes, strict=True)])
+        out, lse = query.new_empty(tokens, heads, width), torch.empty(query.shape[:2], device=self.device)
+
+        def run() -> Tensor:
+            self.ops.prefill_attention(query, key, shared, value, segments, SOFTMAX_SCALE, out, lse, False)
+            return out
+
+        def reference(picked: Tensor) -> Tensor:
+            starts = [max(first for first in firsts if first <= row) for row in picked.tolist()]
+            alone = self._ints([(row, 1, at, row + 1 - at) for row, at in zip(picked.tolist(), starts, strict=True)])
+            wide = torch.zeros_like(out, dtype=torch.float32)
+            Ops.prefill_attention(query, key, shared, value, alone, SOFTMAX_SCALE, wide, lse.fill_(-torch.inf), True)
+            return wide[picked]
+
+        return Case(
+            run, reference, tokens, query.nbytes + 2 * out.nbytes, sum(size**2 for size in sizes) * heads * sum(dims),
+            operands={"query": query, "key": key, "shared": shared, "value": value, "sizes": sizes},
+            plan=lambda: out.fill_(torch.nan),
+        )  # fmt: skip
+
+    def absorb(self, heads: int, tokens: int, nope: int = 128, rope: int = 64, latent: int = 512) -> Case:
+        query, up = self._normal(tokens, heads, nope + rope), self._normal(heads, nope, latent)
+        positions, rotary = self._ints([0] * tokens), Rotary(torch.ones(1, rope, device=self.device), True)
+        return Case(
+            lambda: self.ops.absorb_query(query, up, positions, rotary),
+            lambda picked: Ops.absorb_query(query[picked].float(), up.float(), positions[picked], rotary),
+            *(tokens, up.nbytes, 2 * tokens * up.numel()),
+        )
+
+    def expand(self, heads: int, tokens: int, value: int = 128, latent: int = 512) -> Case:
+        mixed, up, out = (
+            self._normal(*s) for s in ((tokens, heads, latent), (heads, value, latent), (tokens, heads, value))
+        )
+
+        def run() -> Tensor:
+            self.ops.expand_values(mixed, up, out)
+            return out
+
+        return Case(
+            run, lambda picked: torch.einsum("thl,hvl->thv", mixed[picked].float(), up.float()),
+            tokens, up.nbytes, 2 * tokens * up.numel(), plan=lambda: out.fill_(torch.nan),
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The Triton kernels. Outside this package, only `server.tuning` imports Triton."""

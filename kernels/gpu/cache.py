@@ -1,0 +1,171 @@
+"""Norms, rotation and the cache write, in one launch a layer.
+
+These kernels work in place, so each program is one warp: a second could read a short row after the first wrote it.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels import packing
+from mlaserve.kernels.gpu.norm import normalize
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, load_columns, padded, store_columns
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import KVCache, Rotary
+
+
+@triton.jit
+def rotated(x, angles, DIM: tl.constexpr, ADJACENT: tl.constexpr):
+    """Rotate [rows, padded DIM]. `angles` points to the table's row: one pointer, or a column of one per row."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    half: tl.constexpr = DIM // 2
+    if ADJACENT:
+        pair, leads, partner = columns // 2, columns % 2 == 0, columns ^ 1
+    else:
+        pair, leads, partner = columns % half, columns < half, (columns + half) % DIM
+    cos, sin = tl.load(angles + pair, columns < DIM, 0.0), tl.load(angles + half + pair, columns < DIM, 0.0)
+    wide = x.to(tl.float32)
+    if ADJACENT:
+        even, odd = tl.split(tl.reshape(wide, (x.shape[0], x.shape[1] // 2, 2)))
+        other = tl.reshape(tl.join(odd, even), x.shape)
+    else:
+        other = tl.gather(wide, tl.broadcast_to(partner, x.shape), 1)
+    return (wide * cos + other * tl.where(leads, -sin, sin)).to(x.dtype)
+
+
+@triton.jit
+def _write(
+    cache, scales, entries, present, values,
+    PART: tl.constexpr, OFFSET: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Cache part PART (0: value, 1: key) of `entries`, which number the cache's (slot, head) pairs."""
+    if scales is not None:
+        largest: tl.constexpr = 224.0 if cache.dtype.element_ty == tl.float8e4b8 else 448.0
+        values = values.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(values), 1), packing.SMALLEST_KV_AMAX) / largest
+        tl.store(scales + entries * 2 + PART, scale, present)
+        values /= scale[:, None]
+    store_columns(cache + entries * WIDTH + OFFSET, present, values.to(cache.dtype.element_ty), DIM)
+
+
+@triton.jit
+def _normalized(rows, present, gain, eps, DIM: tl.constexpr, PADDED: tl.constexpr):
+    values = load_columns(rows, present, DIM, PADDED)
+    if gain is not None:
+        columns = tl.arange(0, PADDED)[None, :]
+        values = normalize(values, tl.load(gain + columns, columns < DIM, 0.0), eps, DIM)
+    return values
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+def _store_latent(
+    projected, query_norm, latent_norm, positions, table, slots, cache, scales, width, eps,
+    QUERY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, ADJACENT: tl.constexpr,
+    PADDED_QUERY: tl.constexpr, PADDED_LATENT: tl.constexpr, PADDED_ROPE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    zero = tl.zeros((1,), tl.int64)
+    row, always = projected + token * width + zero, zero == 0
+    if tl.program_id(1) == 0:
+        gain = load_columns(latent_norm + zero, always, LATENT, PADDED_LATENT)
+        await_inputs(OVERLAP)
+        slot, row = tl.load(slots + token) + zero, row + width - LATENT - ROPE
+        latent = normalize(load_columns(row, always, LATENT, PADDED_LATENT), gain, eps, LATENT)
+        store_columns(row, always, latent, LATENT)
+        _write(cache, scales, slot, slot >= 0, latent, 0, 0, LATENT, LATENT + ROPE)
+    elif tl.program_id(1) == 1:
+        await_inputs(OVERLAP)
+        slot, row = tl.load(slots + token) + zero, row + width - ROPE
+        angles = table + tl.load(positions + token) * ROPE
+        key = rotated(load_columns(row, always, ROPE, PADDED_ROPE), angles, ROPE, ADJACENT)
+        store_columns(row, always, key, ROPE)
+        _write(cache, scales, slot, slot >= 0, key, 1, LATENT, ROPE, LATENT + ROPE)
+    elif query_norm is not None:
+        gains = load_columns(query_norm + zero, always, QUERY, PADDED_QUERY)
+        await_inputs(OVERLAP)
+        store_columns(row, always, normalize(load_columns(row, always, QUERY, PADDED_QUERY), gains, eps, QUERY), QUERY)
+
+
+def store_latent(
+    runtime: Runtime,
+    projected: Tensor,
+    query_norm: Tensor | None,
+    latent_norm: Tensor,
+    eps: float,
+    positions: Tensor,
+    rotary: Rotary,
+    slots: Tensor,
+    cache: KVCache,
+) -> None:
+    assert projected.is_contiguous()
+    query, latent, rope = 0 if query_norm is None else len(query_norm), cache.value_dim, rotary.table.shape[1]
+    runtime.launch(
+        _store_latent, (len(projected), 3 if query else 2), Tiles(warps=1),
+        projected, query_norm, latent_norm, positions, rotary.table, slots, cache.data, cache.scales,
+        projected.shape[1], eps, QUERY=query, LATENT=latent, ROPE=rope, ADJACENT=rotary.adjacent_pairs,
+        PADDED_QUERY=padded(query), PADDED_LATENT=padded(latent), PADDED_ROPE=padded(rope),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+def _store_grouped(
+    projected, query_norm, key_norm, positions, table, slots, cache, scales, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ADJACENT: tl.constexpr,
+    TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
+    row, angles = projected + token * ((HEADS + 2 * KV_HEADS) * DIM), table + tl.load(positions + token) * DIM
+    if first < HEADS:
+        head = first + tl.arange(0, TILE)
+        query = _normalized(row + head * DIM, head < HEADS, query_norm, eps, DIM, PADDED)
+        store_columns(row + head * DIM, head < HEADS, rotated(query, angles, DIM, ADJACENT), DIM)
+    else:
+        head = first - tl.cdiv(HEADS, TILE) * TILE + tl.arange(0, TILE)
+        slot = tl.load(slots + token).to(tl.int64)
+        present, entries = (head < KV_HEADS) & (slot >= 0), slot * KV_HEADS + head
+        key = _normalized(row + (HEADS + head) * DIM, present, key_norm, eps, DIM, PADDED)
+        value = load_columns(row + (HEADS + KV_HEADS + head) * DIM, present, DIM, PADDED)
+        _write(cache, scales, entries, present, value, 0, 0, DIM, 2 * DIM)
+        _write(cache, scales, entries, present, rotated(key, angles, DIM, ADJACENT), 1, DIM, DIM, 2 * DIM)
+
+
+def store_grouped(
+    runtime: Runtime,
+    projected: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    positions: Tensor,
+    rotary: Rotary,
+    slots: Tensor,
+    cache: KVCache,
+) -> None:
+    assert projected.is_contiguous()
+    kv_heads, dim, tile = cache.data.shape[2], cache.value_dim, 4
+    heads = projected.shape[1] - 2 * kv_heads
+    runtime.launch(
+        _store_grouped, (len(projected), cdiv(heads, tile) + cdiv(kv_heads, tile)), Tiles(warps=1),
+        projected, *(norms or (None, None)), positions, rotary.table, slots, cache.data, cache.scales, eps,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, ADJACENT=rotary.adjacent_pairs, TILE=tile, PADDED=padded(dim),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _rotate(
+    x, positions, table, token_stride, head_stride, heads,
+    DIM: tl.constexpr, ADJACENT: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    rows, angles = x + token * token_stride + head * head_stride, table + tl.load(positions + token) * DIM
+    store_columns(
+        rows, head < heads, rotated(load_columns(rows, head < heads, DIM, PADDED), angles, DIM, ADJACENT), DIM
+    )
+
+
+def rotate(runtime: Runtime, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+    (tokens, heads, dim), tile = x.shape, 16
+    runtime.launch(
+        _rotate, (tokens, cdiv(heads, tile)), Tiles(warps=1), x, positions, rotary.table, x.stride(0), x.stride(1),
+        heads, DIM=dim, ADJACENT=rotary.adjacent_pairs, TILE=tile, PADDED=padded(dim),
+    )  # fmt: skip

@@ -1,0 +1,160 @@
+"""Absorbed MLA with the keys as the left operand, which takes any multiple of 8 query rows up to 64.
+
+Both products read the one copy of a 64-key tile in shared memory, while the next tile arrives. With eight warps,
+the two warpgroups halve the queries in the first product and the latent in the second.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu.hopper import fp8
+from mlaserve.kernels.gpu.hopper.tiles import (
+    barrier,
+    copy_async,
+    fetch,
+    product_layout,
+    row_numbers,
+    shared_tiles,
+    store_rows,
+)
+from mlaserve.kernels.gpu.runtime import await_inputs
+
+KEYS = gl.constexpr(64)
+_SLACK = gl.constexpr(6)  # weights may reach 2 to this power, so that the sums seldom need rescaling
+
+
+@gluon.jit
+def _fetch_keys(stages, stage, cache, scales, page, key, end, PAGE: gl.constexpr):
+    latents, ropes, factors = stages
+    width: gl.constexpr = latents.shape[2] + ropes.shape[2]
+    if key < end:
+        entry, offsets = page.to(gl.int64) * PAGE + key % PAGE, row_numbers(KEYS)
+        rows = cache.to(gl.pointer_type(latents.dtype)) + entry * width + offsets * width
+        fetch(latents.index(stage), rows, offsets < end - key)
+        fetch(ropes.index(stage), rows + latents.shape[2], offsets < end - key)
+        if scales is not None:
+            each = gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            for part in gl.static_range(2):
+                source = scales + entry * 2 + each * 2 + part
+                copy_async(factors.index(2 * stage + part), source, each < end - key)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def attend_pages(
+    query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row, openings,
+    HEADS: gl.constexpr, BLOCK_TOKENS: gl.constexpr, PAGE: gl.constexpr, VALUE: gl.constexpr, KEY: gl.constexpr,
+    M: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    tiles: gl.constexpr = (BLOCK_TOKENS * HEADS + M - 1) // M
+    packed: gl.constexpr = 1 if scales is None else 2  # entries in an element of a tile
+    stored: gl.constexpr = query.dtype.element_ty if scales is None else gl.int16
+    # Where the products take longer than the copies, a copy starts behind the first product, not as early as it can.
+    busy: gl.constexpr = tiles > 1 and M == 64 and scales is None
+    by_key: gl.constexpr = product_layout(4, gl.num_warps() // 4, M)
+    by_latent: gl.constexpr = product_layout(gl.num_warps(), 1, M)
+    corner = gl.program_id(0) % tiles * M
+    work += gl.program_id(0) // tiles * t.BLOCK_FIELDS
+    tokens, first, position = gl.load(work + t.TOKENS), gl.load(work + t.FIRST), gl.load(work + t.POSITION)
+    start, end = gl.load(work + t.START), gl.load(work + t.END)
+    page_table += gl.load(work + t.ROW) * table_row
+    slot, splits = gl.load(work + t.SLOT), gl.load(work + t.SPLITS)
+    if openings is not None:
+        openings += gl.program_id(0) // tiles * 2
+        page, second_page = gl.load(openings), gl.load(openings + 1)
+    if corner >= tokens * HEADS:
+        return
+    if openings is None:
+        page = gl.load(page_table + start // PAGE, start < end, 0)
+        second_page = gl.load(page_table + (start + KEYS) // PAGE, start + KEYS < end, 0)
+
+    latents, ropes = shared_tiles((2, KEYS, VALUE // packed), stored), shared_tiles((2, KEYS, KEY // packed), stored)
+    factors = gl.allocate_shared_memory(gl.float32, (4, KEYS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    stages, weights = (latents, ropes, factors), shared_tiles((KEYS, M), stored if scales is None else gl.float16)
+    row = corner + row_numbers(M)
+    present = row < tokens * HEADS
+    query += (first + row // HEADS).to(gl.int64) * query_token + row % HEADS * (VALUE + KEY)
+    if scales is None:
+        query_latent, query_rope = shared_tiles((M, VALUE), stored), shared_tiles((M, KEY), stored)
+        fetch(query_latent, query, present)
+        fetch(query_rope, query + VALUE, present)
+    _fetch_keys(stages, 0, cache, scales, page, start, end, PAGE)
+    if not busy:
+        _fetch_keys(stages, 1, cache, scales, second_page, start + KEYS, end, PAGE)
+    if scales is not None:
+        query_latent = fp8.share_query(query, present, M, VALUE)
+        query_rope = fp8.share_query(query + VALUE, present, M, KEY)
+        fence_async_shared()
+
+    column = corner + gl.arange(0, M, gl.SliceLayout(0, by_key))
+    visible, offsets = gl.minimum(position + column // HEADS + 1, end), gl.arange(0, KEYS, gl.SliceLayout(1, by_key))
+    top = gl.full((M,), -float("inf"), gl.float32, gl.SliceLayout(0, by_key))
+    masses, total = gl.zeros((KEYS, M), gl.float32, by_key), gl.zeros((VALUE // packed, M), gl.float32, by_latent)
+    odd_total, stage = total, 0
+    for key in range(start, end, KEYS):
+        page = gl.load(page_table + (key + 2 * KEYS) // PAGE, key + 2 * KEYS < end, 0)
+        latent, rope = latents.index(stage), ropes.index(stage)
+        async_copy.wait_group(0 if busy else 1)
+        barrier()
+        if scales is None:
+            pending = gl.zeros_like(masses)
+            pending = warpgroup_mma(rope, query_rope.permute((1, 0)), pending, use_acc=False, is_async=True)
+            pending = warpgroup_mma(latent, query_latent.permute((1, 0)), pending, is_async=True)
+            if busy:
+                _fetch_keys(stages, stage ^ 1, cache, scales, second_page, key + KEYS, end, PAGE)
+            scores, share = warpgroup_mma_wait(0, (pending,)) * scale, 1.0
+        else:  # a value's scale joins its score, so that the weights times the scales stay within float16's range
+            factor = gl.where(offsets < end - key, factors.index(2 * stage).load(offsets.type.layout), 1.0)[:, None]
+            rope_factor = factors.index(2 * stage + 1).load(offsets.type.layout)[:, None]
+            scores = fp8.score(rope, query_rope, by_key) * rope_factor
+            scores = (scores + fp8.score(latent, query_latent, by_key) * factor) * scale + gl.log2(factor)
+            share = 1 / factor
+        scores = gl.where(offsets[:, None] < (visible - key)[None, :], scores, -float("inf"))
+        new_top = gl.max(scores, 0)
+        new_top = gl.where(new_top > top + _SLACK, new_top, top)
+        shift = gl.where(new_top == -float("inf"), 0.0, new_top)  # a query may have seen no key yet
+        scores, decay, top = gl.exp2(scores - shift[None, :]), gl.exp2(top - shift), new_top
+        masses = masses * decay[None, :] + scores * share  # summed over the keys only at the end: that spans warps
+        weights.store(scores.to(weights.dtype))
+        shrink = gl.convert_layout(decay, gl.SliceLayout(0, by_latent))
+        fence_async_shared()
+        barrier()
+        if scales is None:
+            if M < 64 or gl.min(shrink, 0) < 1:
+                total *= shrink[None, :]
+            total = warpgroup_mma_wait(0, (warpgroup_mma(latent.permute((1, 0)), weights, total, is_async=True),))
+        else:
+            total, odd_total = fp8.weigh(latent, weights, total * shrink[None, :], odd_total * shrink[None, :])
+        if busy:
+            second_page = page
+        else:
+            barrier()
+            _fetch_keys(stages, stage, cache, scales, page, key + 2 * KEYS, end, PAGE)
+        stage ^= 1
+    async_copy.wait_group(0)
+    barrier()
+
+    mass = gl.sum(masses, 0)
+    mass = gl.where(mass == 0, 1.0, mass)
+    inverse = gl.convert_layout(1 / mass, gl.SliceLayout(0, by_latent))[None, :]
+    if scales is None:
+        result = (total * inverse).permute(1, 0)
+    else:
+        result = gl.join(total * inverse, odd_total * inverse).permute(1, 0, 2).reshape((M, VALUE))
+    log_mass = (top + gl.log2(mass)) * 0.6931471805599453
+    if splits > 1:
+        place = slot * BLOCK_TOKENS * HEADS
+        store_rows(part_out + (place + row) * VALUE, present, result)
+        gl.store(part_lse + place + column, log_mass, column < tokens * HEADS)
+    else:
+        target = first.to(gl.int64) * HEADS
+        store_rows(out + (target + row) * VALUE, present, result)
+        gl.store(lse + target + column, log_mass, column < tokens * HEADS)

@@ -1,0 +1,165 @@
+"""Expanded MLA for 128 queries. Four warps fetch; two warpgroups take turns on the tensor cores.
+
+In its turn a warpgroup scores one tile of keys and weighs the previous tile's values. Its softmax then runs in the
+other's turn. The tiles go from last to first, and only the last can hold keys that some query does not see.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from mlaserve.kernels.gpu.hopper.stages import FETCHING_THREADS, new_barriers, release
+from mlaserve.kernels.gpu.hopper.tiles import (
+    barrier,
+    fetch,
+    load_rows,
+    product_layout,
+    row_numbers,
+    shared_tiles,
+    store_rows,
+)
+from mlaserve.kernels.gpu.runtime import await_inputs
+from mlaserve.kernels.gpu.segments import find_queries
+from mlaserve.kernels.gpu.softmax import absorb_scores
+
+
+@gluon.jit
+def _fetch_rows(tile, base, stride: gl.constexpr, start, end):
+    """A constant stride puts the rows' offsets into the instructions, and there is no register to spare for them."""
+    offsets = row_numbers(tile.shape[0])
+    fetch(tile, base + gl.cast(start, gl.int64) * stride + offsets * stride, offsets < end - start)
+
+
+@gluon.jit
+def _fetch(
+    buffers, key, shared_key, value, end,
+    KEY_TOKEN: gl.constexpr, SHARED_TOKEN: gl.constexpr, VALUE_TOKEN: gl.constexpr,
+):  # fmt: skip
+    """Tile i goes to stage i % 2. Barriers 0 and 1 are the keys', 2 and 3 the values'."""
+    _, _, nopes, ropes, values, full, empty, _ = buffers
+    N: gl.constexpr = nopes.shape[1]
+    last = (end - 1) // N
+    for tile in range(last + 2):
+        if tile <= last:
+            mbarrier.wait(empty.index(tile % 2), tile // 2 % 2 ^ 1)
+            _fetch_rows(nopes.index(tile % 2), key, KEY_TOKEN, (last - tile) * N, end)
+            _fetch_rows(ropes.index(tile % 2), shared_key, SHARED_TOKEN, (last - tile) * N, end)
+            async_copy.mbarrier_arrive(full.index(tile % 2), increment_count=False)
+        if tile > 0:
+            before = tile - 1
+            mbarrier.wait(empty.index(2 + before % 2), before // 2 % 2 ^ 1)
+            _fetch_rows(values.index(before % 2), value, VALUE_TOKEN, (last - before) * N, end)
+            async_copy.mbarrier_arrive(full.index(2 + before % 2), increment_count=False)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _start_scores(buffers, tile, SIDE: gl.constexpr, layout: gl.constexpr):
+    query_nopes, query_ropes, nopes, ropes, _, _, _, _ = buffers
+    scores = gl.full([64, nopes.shape[1]], 0, gl.float32, layout)
+    nope, rope = nopes.index(tile % 2).permute((1, 0)), ropes.index(tile % 2).permute((1, 0))
+    scores = warpgroup_mma(query_nopes.index(SIDE), nope, scores, use_acc=False, is_async=True)
+    return warpgroup_mma(query_ropes.index(SIDE), rope, scores, is_async=True)
+
+
+@gluon.jit
+def _start_values(buffers, tile, weights, total, decay):
+    values, full = buffers[4], buffers[5]
+    total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
+    mbarrier.wait(full.index(2 + tile % 2), tile // 2 % 2)
+    return warpgroup_mma(weights, values.index(tile % 2), total, is_async=True)
+
+
+@gluon.jit
+def _attend(
+    buffers, query, out, lse, scale, heads, query_token, corner, tokens, end, CONTEXT: gl.constexpr, SIDE: gl.constexpr
+):
+    """The pointers are at the head's part of the segment's first token."""
+    query_nopes, query_ropes, nopes, _, values, full, empty, turns = buffers
+    N: gl.constexpr = nopes.shape[1]
+    VALUE: gl.constexpr = values.shape[2]
+    by_key: gl.constexpr = product_layout(4, 1, N)
+    by_value: gl.constexpr = product_layout(4, 1, VALUE)
+    operand: gl.constexpr = gl.DotOperandLayout(0, by_value, 2)
+    corner, last = corner + 64 * SIDE, (end - 1) // N
+    row, own = corner + row_numbers(64), corner + gl.arange(0, 64, gl.SliceLayout(1, by_key))
+    query += row.to(gl.int64) * query_token
+    fetch(query_nopes.index(SIDE), query, row < tokens)
+    fetch(query_ropes.index(SIDE), query + nopes.shape[2], row < tokens)
+    async_copy.commit_group()
+    if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
+        before = load_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, VALUE)
+        total = gl.convert_layout(before, by_value).to(gl.float32)
+        top = gl.load(lse + own.to(gl.int64) * heads, own < tokens, 0.0) * 1.4426950408889634
+        mass, visible = gl.where(top == -float("inf"), 0.0, gl.full_like(top, 1.0)), own * 0 + end
+    else:
+        total = gl.zeros((64, VALUE), gl.float32, by_value)
+        top = gl.full((64,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
+        mass, visible = gl.zeros_like(top), gl.minimum(own + 1, end)
+    async_copy.wait_group(0)
+    barrier()
+    mbarrier.wait(full.index(0), 0)
+
+    scores = warpgroup_mma_wait(0, (_start_scores(buffers, 0, SIDE, by_key),))
+    release(empty, 0)
+    offsets = gl.arange(0, N, gl.SliceLayout(0, by_key))
+    scores = gl.where(offsets[None, :] < (visible - last * N)[:, None], scores, -float("inf"))
+    weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+    earlier = gl.convert_layout(weights.to(values.dtype), operand)
+    mbarrier.wait(full.index(1), 0, last > 0)
+    for tile in range(1, last + 1):
+        mbarrier.wait(turns.index(SIDE), (tile + SIDE) % 2)
+        pending = _start_scores(buffers, tile, SIDE, by_key)
+        weighed = _start_values(buffers, tile - 1, earlier, total, decay)
+        release(turns, 1 - SIDE)
+        scores = warpgroup_mma_wait(1, (pending,))
+        release(empty, tile % 2)
+        weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+        # Placed here, the wait for the next keys also keeps ptxas from moving the next line ahead of the softmax.
+        mbarrier.wait(full.index((tile + 1) % 2), (tile + 1) // 2 % 2, tile < last)
+        total = warpgroup_mma_wait(0, (weighed,))
+        release(empty, 2 + (tile - 1) % 2)
+        earlier = gl.convert_layout(weights.to(values.dtype), operand)
+    total = warpgroup_mma_wait(0, (_start_values(buffers, last, earlier, total, decay),))
+
+    gl.store(lse + own.to(gl.int64) * heads, (top + gl.log2(mass)) * 0.6931471805599453, own < tokens)
+    total *= gl.convert_layout(1 / mass, gl.SliceLayout(1, by_value))[:, None]
+    store_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, total)
+
+
+@gluon.jit(do_not_specialize=["count", "tiles"])
+def attend_rows(
+    query, key, shared_key, value, segments, out, lse, scale, count, tiles, heads,
+    query_token, key_token: gl.constexpr, key_head, shared_token: gl.constexpr, value_token: gl.constexpr, value_head,
+    NOPE: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, CONTEXT: gl.constexpr,
+    M: gl.constexpr, N: gl.constexpr, OVERLAP: gl.constexpr,
+):  # fmt: skip
+    gl.static_assert(M == 128 and N == 128)
+    await_inputs(OVERLAP)
+    dtype: gl.constexpr = query.dtype.element_ty
+    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, M)
+    if (corner >= tokens) | (head >= heads) | (keys == 0):
+        return
+    buffers = (
+        shared_tiles((2, 64, NOPE), dtype), shared_tiles((2, 64, ROPE), dtype),
+        shared_tiles((2, N, NOPE), dtype), shared_tiles((2, N, ROPE), dtype), shared_tiles((2, N, VALUE), dtype),
+        new_barriers(4, FETCHING_THREADS), new_barriers(4, 2), new_barriers(2, 1),
+    )  # fmt: skip
+    end, place = keys if CONTEXT else gl.minimum(corner + M, keys), first.to(gl.int64) * heads + head
+    query += first.to(gl.int64) * query_token + head * (NOPE + ROPE)
+    out, lse, shared_key = out + place * VALUE, lse + place, shared_key + first_key * shared_token
+    key, value = key + first_key * key_token + head * key_head, value + first_key * value_token + head * value_head
+    gl.warp_specialize(
+        [
+            (_attend, (buffers, query, out, lse, scale, heads, query_token, corner, tokens, end, CONTEXT, 0)),
+            (_attend, (buffers, query, out, lse, scale, heads, query_token, corner, tokens, end, CONTEXT, 1)),
+            (_fetch, (buffers, key, shared_key, value, end, key_token, shared_token, value_token)),
+        ],
+        [4, 4], [232, 40],
+    )  # fmt: skip

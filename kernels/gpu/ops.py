@@ -1,0 +1,92 @@
+"""The operations of `Ops` on Triton kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step
+from mlaserve.kernels.gpu.product import fits_hopper
+from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.packing import shuffle, to_fnuz
+from mlaserve.kernels.types import Weight
+
+_KERNELS = (
+    norm.embed,
+    norm.add_rmsnorm,
+    matmul.matmul,
+    cache.rotate,
+    cache.store_latent,
+    cache.store_grouped,
+    absorb.absorb_query,
+    absorb.expand_values,
+    paged.plan_paged,
+    paged.paged_attention,
+    prefill.prefill_attention,
+    router.route,
+    experts.experts,
+    step.gather,
+    step.commit,
+    sampling.sample,
+)
+_SHUFFLE_BYTES = 2**27  # at a time, which bounds the temporaries
+_PROMPT_BLOCK_ROWS = 64
+_MOST_ROWS_BESIDE = 256  # more fill the chip by themselves
+
+
+class GpuOps(Ops):
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.fp8_dtype, self.deterministic = runtime.target.fp8_dtype, runtime.deterministic
+        for function in _KERNELS:  # each has its reference's name and signature, after the runtime
+            setattr(self, function.__name__, partial(function, runtime))
+
+    def prepare(self, weight: Weight, dtype: torch.dtype) -> Weight:
+        if weight.kind == "fp8" and self.fp8_dtype == torch.float8_e4m3fnuz:
+            return to_fnuz(weight)
+        if weight.kind in ("dense", "fp8"):
+            return weight
+        assert weight.scale is not None
+        scale, groups = weight.scale, weight.scale.shape[2]
+        if fits_hopper(self.runtime, weight, dtype):  # a tile's scales are then a few long runs, not many short ones
+            weight = replace(weight, scale=scale.mT.contiguous().mT)
+        elif groups % 4 or not scale.is_contiguous():  # a row's scales are read in whole 32-bit words
+            weight = replace(weight, scale=F.pad(scale, (0, -groups % 4)).contiguous()[..., :groups])
+        if weight.activations == "mxfp4" and self.runtime.target.native_mxfp4:
+            return weight
+        if weight.data.numel() and not weight.data.is_meta:
+            for rows in weight.data.flatten(0, 1).split(max(_SHUFFLE_BYTES // weight.data.shape[2], 1)):
+                rows.copy_(shuffle(rows))
+        return replace(weight, shuffled=True, activations="none")
+
+    def prompt_block_tokens(self, group: int) -> int:
+        return 1 if self.deterministic else max(_PROMPT_BLOCK_ROWS // group, 1)
+
+    def beside(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+        """The second stream's memory is reused only by that stream, and each use of it first waits for the main one."""
+        if not rows.is_cuda or len(rows) > _MOST_ROWS_BESIDE or self.runtime.tuning.generic:
+            return work
+        main, second = torch.cuda.current_stream(), self._second_stream
+        second.wait_stream(main)
+        with torch.cuda.stream(second):
+            result = work()
+
+        def join() -> Tensor:
+            main.wait_stream(second)
+            return result
+
+        return join
+
+    @cached_property
+    def _second_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)  # from another pool than the streams that capture graphs
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with self.runtime.compiling():
+            yield

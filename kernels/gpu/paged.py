@@ -1,0 +1,149 @@
+"""Attention over pages, for absorbed MLA and for grouped queries, split along the keys.
+
+Tiles: `m` query rows (tokens x heads of one KV head) by `n` keys. `grid` programs fit a processor at once.
+Keys that do not share out evenly over those are cut finer, into about `programs` per processor.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu.runtime import (
+    Runtime,
+    await_inputs,
+    cdiv,
+    dot,
+    load_columns,
+    padded,
+    program_number,
+    store_columns,
+)
+from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.gpu.splits import UNIT, merge, plan_splits
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import KVCache, PagedPlan
+
+
+@triton.jit
+def _attend_pages(
+    query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_TOKENS: tl.constexpr, PAGE: tl.constexpr,
+    VALUE: tl.constexpr, KEY: tl.constexpr, LATENT: tl.constexpr, PADDED_VALUE: tl.constexpr, PADDED_KEY: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, STAGES: tl.constexpr, DIES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    tiles: tl.constexpr = (BLOCK_TOKENS * GROUP + M - 1) // M
+    number = program_number(DIES)
+    tile, kv_head = number % tiles, number // tiles % KV_HEADS
+    work += number // (tiles * KV_HEADS) * t.BLOCK_FIELDS
+    tokens, first, position = tl.load(work + t.TOKENS), tl.load(work + t.FIRST), tl.load(work + t.POSITION)
+    start, end = tl.load(work + t.START), tl.load(work + t.END)
+    page_table += tl.load(work + t.ROW) * table_row
+    slot, splits = tl.load(work + t.SLOT), tl.load(work + t.SPLITS)
+    if tile * M >= tokens * GROUP:
+        return
+    row = tile * M + tl.arange(0, M)
+    token, head, present = row // GROUP, kv_head * GROUP + row % GROUP, row < tokens * GROUP
+    query += (first + token).to(tl.int64) * query_token + head * (VALUE + KEY if LATENT else KEY)
+    if LATENT:
+        query_latent = load_columns(query, present, VALUE, PADDED_VALUE)
+        query += VALUE
+    query_key = load_columns(query, present, KEY, PADDED_KEY)
+    visible = tl.minimum(position + token + 1, end)
+
+    total = tl.zeros((M, PADDED_VALUE), tl.float32)
+    top, mass = tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
+    # Page numbers come 32 at a time, ahead of the inner loop, whose loads then depend on no other load.
+    lane, offsets = tl.arange(0, 32), tl.arange(0, N)
+    for first_page in range(start // PAGE, tl.cdiv(end, PAGE), 32):
+        pages = tl.load(page_table + first_page + lane, (first_page + lane) * PAGE < end, 0)
+        low, high = tl.maximum(start, first_page * PAGE), tl.minimum(end, (first_page + 32) * PAGE)
+        for key in tl.range(low, high, N, num_stages=STAGES):
+            page = tl.sum(tl.where(lane == key // PAGE - first_page, pages, 0))
+            entry = (page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head
+            rows, cached = cache + entry * (VALUE + KEY) + offsets * (KV_HEADS * (VALUE + KEY)), key + offsets < end
+            values = load_columns(rows, cached, VALUE, PADDED_VALUE).to(query_key.dtype)
+            scores = dot(query_key, load_columns(rows + VALUE, cached, KEY, PADDED_KEY).to(query_key.dtype).T)
+            if scales is not None:  # they go on scores and weights, so that no entry is rounded again
+                own = scales + entry * 2 + offsets * (2 * KV_HEADS)
+                value_scale = tl.load(own, cached, 0.0)[None, :]
+                scores *= tl.load(own + 1, cached, 0.0)[None, :]
+                if LATENT:
+                    scores += dot(query_latent, values.T) * value_scale
+            elif LATENT:
+                scores = dot(query_latent, values.T, scores)
+            scores = tl.where((key + offsets)[None, :] < visible[:, None], scores, -float("inf"))
+            weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+            if scales is not None:
+                weights *= value_scale
+            total = dot(weights.to(values.dtype), values, total * decay[:, None])
+
+    total, log_mass = conclude(total, top, mass)
+    heads: tl.constexpr = KV_HEADS * GROUP
+    if splits > 1:
+        place = (slot * BLOCK_TOKENS + token) * heads + head
+        store_columns(part_out + place * VALUE, present, total.to(out.dtype.element_ty), VALUE)
+        tl.store(part_lse + place, log_mass, present)
+    else:
+        target = (first + token).to(tl.int64) * heads + head
+        store_columns(out + target * VALUE, present, total.to(out.dtype.element_ty), VALUE)
+        tl.store(lse + target, log_mass, present)
+
+
+def _suits_hopper(runtime: Runtime, cache: KVCache) -> bool:
+    usual = cache.latent and (cache.value_dim, cache.data.shape[3]) == (512, 576) and cache.dtype.itemsize == 2
+    return runtime.hopper and usual and cache.data.shape[1] >= UNIT
+
+
+def _tiles(runtime: Runtime, blocks: int, block_tokens: int, heads: int, cache: KVCache) -> tuple[Tiles, int]:
+    """The tiles, and the programs that one work item takes."""
+    kv_heads = cache.data.shape[2]
+    rows = block_tokens * heads // kv_heads
+    judged = heads // kv_heads if runtime.deterministic else rows  # there, drafts must not change the tiles
+    tiles = runtime.tuning.pick(
+        "paged", kind="dense" if cache.scales is None else "fp8", bytes=cache.dtype.itemsize,
+        width=cache.data.shape[3], rows=judged, blocks=runtime.band(blocks), hopper=int(_suits_hopper(runtime, cache)),
+    )  # fmt: skip
+    return tiles, kv_heads * cdiv(rows, tiles.m)
+
+
+def plan_paged(
+    runtime: Runtime, page_table: Tensor, blocks: Tensor, block_tokens: int, heads: int, cache: KVCache
+) -> PagedPlan:
+    tiles, per_item = _tiles(runtime, len(blocks), block_tokens, heads, cache)
+    splits = plan_splits(runtime, page_table, blocks, cache.data.shape[1], tiles, per_item)
+    return PagedPlan(page_table, blocks, block_tokens, splits)
+
+
+def paged_attention(
+    runtime: Runtime, query: Tensor, cache: KVCache, plan: PagedPlan, scale: float, out: Tensor, lse: Tensor
+) -> None:
+    assert query.stride(1) == query.shape[2] and out.is_contiguous() and lse.is_contiguous()
+    heads, value, (_, page, kv_heads, width) = query.shape[1], cache.value_dim, cache.data.shape
+    tiles, per_item = _tiles(runtime, len(plan.blocks), plan.block_tokens, heads, cache)
+    splits, table = plan.splits, plan.page_table
+    work, part_rows = (splits.work, splits.slots * plan.block_tokens * heads) if splits else (plan.blocks, 1)
+    parts = out.new_empty(part_rows, value), lse.new_empty(part_rows)
+    grid = (len(work) * per_item,)
+    rest = table, work, out, lse, *parts, scale * math.log2(math.e), query.stride(0), table.stride(0)
+    sizes = {"BLOCK_TOKENS": plan.block_tokens, "PAGE": page, "VALUE": value, "KEY": width - value, "M": tiles.m}
+    if tiles.variant == "hopper":
+        from mlaserve.kernels.gpu.hopper.paged import attend_pages
+
+        assert _suits_hopper(runtime, cache) and tiles.n == UNIT
+        openings = splits and splits.openings
+        runtime.launch(
+            attend_pages, grid, tiles, query, cache.data, cache.scales, *rest, openings, HEADS=heads, **sizes
+        )
+    else:
+        runtime.launch(
+            _attend_pages, grid, tiles, query, cache.data, cache.scales, *rest,
+            KV_HEADS=kv_heads, GROUP=heads // kv_heads, LATENT=cache.latent,
+            PADDED_VALUE=padded(value, 16), PADDED_KEY=padded(width - value, 16),
+            N=min(tiles.n, page), STAGES=tiles.stages, DIES=runtime.target.dies, **sizes,
+        )  # fmt: skip
+    if splits:
+        merge(runtime, splits, len(plan.blocks), plan.block_tokens, parts, out, lse)

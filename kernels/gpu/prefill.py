@@ -1,0 +1,101 @@
+"""Expanded MLA over ragged batches. Tiles: `m` queries of one head by `n` keys."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, dot, load_columns, padded, store_columns
+from mlaserve.kernels.gpu.segments import count_programs, find_queries
+from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+
+
+@triton.jit
+def _load_keys(base, stride, start, end, WIDTH: tl.constexpr, PADDED: tl.constexpr, N: tl.constexpr):
+    offsets = tl.arange(0, N)
+    return load_columns(
+        base + tl.cast(start, tl.int64) * stride + offsets * stride, offsets < end - start, WIDTH, PADDED
+    )
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def _attend_rows(
+    query, key, shared_key, value, segments, out, lse, scale, count, tiles, heads,
+    query_token, key_token, key_head, shared_token, value_token, value_head,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, PADDED_NOPE: tl.constexpr,
+    PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, M)
+    if (corner >= tokens) | (head >= heads):
+        return
+    row = corner + tl.arange(0, M)
+    present, token = row < tokens, (first + row).to(tl.int64)
+    query += token * query_token + head * (NOPE + ROPE)
+    query_nope = load_columns(query, present, NOPE, PADDED_NOPE)
+    query_rope = load_columns(query + NOPE, present, ROPE, PADDED_ROPE)
+    key += first_key * key_token + head * key_head
+    shared_key += first_key * shared_token
+    value += first_key * value_token + head * value_head
+    out, lse = out + (token * heads + head) * VALUE, lse + token * heads + head
+
+    if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
+        total = load_columns(out, present, VALUE, PADDED_VALUE).to(tl.float32)
+        top = tl.load(lse, present, 0.0) * 1.4426950408889634
+        mass = tl.where(top == -float("inf"), 0.0, 1.0)
+        whole, end, visible = keys // N * N, keys, tl.full((M,), 0, tl.int32) + keys
+    else:
+        total = tl.zeros((M, PADDED_VALUE), tl.float32)
+        top, mass = tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
+        whole, end, visible = tl.minimum(corner, keys) // N * N, tl.minimum(corner + M, keys), tl.minimum(row + 1, keys)
+    for start in range(0, end, N):
+        scores = dot(query_nope, _load_keys(key, key_token, start, end, NOPE, PADDED_NOPE, N).T)
+        scores = dot(query_rope, _load_keys(shared_key, shared_token, start, end, ROPE, PADDED_ROPE, N).T, scores)
+        values = _load_keys(value, value_token, start, end, VALUE, PADDED_VALUE, N)
+        if start >= whole:  # before it, every query sees every key
+            scores = tl.where(tl.arange(0, N)[None, :] < (visible - start)[:, None], scores, -float("inf"))
+        weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+        total = dot(weights.to(values.dtype), values, total * decay[:, None])
+    total, log_mass = conclude(total, top, mass)
+    tl.debug_barrier()  # every warp has read the earlier result
+    store_columns(out, present, total.to(query_nope.dtype), VALUE)
+    tl.store(lse, log_mass, present)
+
+
+def prefill_attention(
+    runtime: Runtime,
+    query: Tensor,
+    key: Tensor,
+    shared_key: Tensor,
+    value: Tensor,
+    segments: Tensor,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    context: bool,
+) -> None:
+    assert query.stride(1) == query.shape[2] and out.is_contiguous() and lse.is_contiguous()
+    heads, nope, rope, width = query.shape[1], key.shape[2], shared_key.shape[1], value.shape[2]
+    sizes = [padded(size, 16) for size in (nope, rope, width)]
+    usual = runtime.hopper and query.element_size() == 2 and (nope, rope, width) == (128, 64, 128)
+    facts = {
+        "bytes": query.element_size(),
+        "width": sum(sizes),
+        "tokens": runtime.band(len(query)),
+        "hopper": int(usual),
+    }
+    tiles = runtime.tuning.pick("prefill", **facts)
+    programs, count = count_programs(len(query), len(segments), heads, tiles.m)
+    kernel, padding = _attend_rows, dict(zip(("PADDED_NOPE", "PADDED_ROPE", "PADDED_VALUE"), sizes, strict=True))
+    if usual and tiles.variant == "hopper":
+        from mlaserve.kernels.gpu.hopper.prefill import attend_rows
+
+        assert tiles.warps == 4
+        kernel, padding = attend_rows, {}
+    runtime.launch(
+        kernel, (programs,), tiles,
+        query, key, shared_key, value, segments, out, lse, scale * math.log2(math.e), len(segments), count, heads,
+        query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
+        NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, M=tiles.m, N=tiles.n, **padding,
+    )  # fmt: skip

@@ -1,0 +1,96 @@
+"""Dynamic quantization of activations, to FP8 or MXFP4."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels import packing
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import Activations, Weight
+
+_SPAN = 2048  # elements that a program rounds at a time
+
+
+@triton.jit
+def round_fp8(x, dtype: tl.constexpr, ROUNDING: tl.constexpr):
+    """[groups, width] to (values, scales [groups]). Ties are common, so each step rounds as the reference's does."""
+    x = x.to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 1), packing.SMALLEST_AMAX) * (1 / 448)
+    if ROUNDING == "fp8_power_of_two":
+        scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)
+    if dtype == tl.float8e4b8:
+        scale *= 2
+    return (x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]).to(dtype), scale
+
+
+@triton.jit
+def round_mxfp4(x):
+    """[groups, 32] to (nibble pairs [groups, 16], biased exponents [groups])."""
+    x = x.to(tl.float32)
+    # Adding a quarter to the mantissa carries into the exponent exactly when it is at least 1.75.
+    exponent = tl.maximum((tl.max(tl.abs(x), 1).to(tl.int32, bitcast=True) + 0x200000 >> 23) - 2, 1)
+    size = tl.abs(x) * (254 - exponent << 23).to(tl.float32, bitcast=True)[:, None]
+    # Count the midpoints below; >= and > alternate so that a tie goes to the even code.
+    code = (size > 0.25).to(tl.uint8) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    code = code + (size > 2.5) + (size >= 3.5) + (size > 5.0) + tl.where(x < 0, 8, 0).to(tl.uint8)
+    low, high = tl.split(tl.reshape(code, (x.shape[0], 16, 2)))
+    exponent = tl.where(tl.max((x != x).to(tl.int32), 1) > 0, 255, exponent)  # E2M1 has no NaN; its scale has
+    return low | high << 4, exponent.to(tl.uint8)
+
+
+@triton.jit
+def store_rounded(x, data, scales, row, first, columns, GROUP: tl.constexpr, ROUNDING: tl.constexpr):
+    """Quantize `x`, the part of one row from column `first` on, which is zero past `columns`."""
+    count: tl.constexpr = x.shape[0] // GROUP
+    groups, per_row = first // GROUP + tl.arange(0, count), tl.cdiv(columns, GROUP)
+    if ROUNDING == "mxfp4":
+        values, scale = round_mxfp4(tl.reshape(x, (count, GROUP)))
+        stored = columns // 2
+    else:
+        values, scale = round_fp8(tl.reshape(x, (count, GROUP)), data.dtype.element_ty, ROUNDING)
+        stored = columns
+    offsets = groups[:, None] * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    tl.store(data + row * stored + offsets, values, offsets < stored)
+    tl.store(scales + row * per_row + groups, scale, groups < per_row)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["valid"])
+def _round_rows(
+    x, data, scales, valid, rows, columns, stride,
+    GROUP: tl.constexpr, ROUNDING: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    if valid is not None:
+        rows = tl.minimum(rows, tl.load(valid))
+    spans = tl.cdiv(columns, SPAN)
+    for job in range(tl.program_id(0), rows * spans, tl.num_programs(0)):
+        row, first = tl.cast(job // spans, tl.int64), job % spans * SPAN
+        offsets = first + tl.arange(0, SPAN)
+        values = tl.load(x + row * stride + offsets, offsets < columns, 0.0)
+        store_rounded(values, data, scales, row, first, columns, GROUP, ROUNDING)
+
+
+def rounded_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+    rows, columns = x.shape
+    groups = rows, cdiv(columns, weight.activation_group)
+    if weight.activations == "mxfp4":
+        return x.new_empty((rows, columns // 2), dtype=torch.uint8), x.new_empty(groups, dtype=torch.uint8)
+    return x.new_empty((rows, columns), dtype=weight.data.dtype), x.new_empty(groups, dtype=torch.float32)
+
+
+def rounded(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:
+    """With the first valid[0] rows quantized as `weight` asks."""
+    if weight.activations == "none" or inputs.rounded_for(weight):
+        return inputs
+    x = inputs.values
+    data, scales = rounded_buffers(x, weight)
+    rows, columns = x.shape
+    span = max(min(_SPAN, triton.next_power_of_2(columns)), weight.activation_group)
+    programs = min(rows * cdiv(columns, span), 16 * runtime.target.processors)
+    runtime.launch(
+        _round_rows, (programs,), Tiles(warps=max(span // 512, 1)), x, data, scales, valid, rows, columns, x.stride(0),
+        GROUP=weight.activation_group, ROUNDING=weight.activations, SPAN=span,
+    )  # fmt: skip
+    return Activations(x, (data, scales), (weight.activations, weight.activation_group))

@@ -1,0 +1,80 @@
+"""Routing: from the router's partial products to expert ids and weights, one warp a token."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels.gpu.matmul import MOST_SPLITS, partial_products, sum_splits
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, ordered_bits, padded
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import Routing, Weight
+
+
+@triton.jit(do_not_specialize=["splits", "section"], do_not_specialize_on_alignment=["valid"])
+def _route(
+    parts, bias, valid, ids, weights, splits, section, scaling,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALWAYS: tl.constexpr, SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPLITS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    size: tl.constexpr = EXPERTS // GROUPS
+    group, member = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_SIZE)[None, :]
+    expert, exists = group[:, None] * size + member, (group[:, None] < GROUPS) & (member < size)
+    favour = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    real = tl.program_id(0) % section < tl.load(valid + tl.program_id(0) // section)
+    logits = sum_splits(parts + token * EXPERTS + expert, exists, splits, tl.num_programs(0) * EXPERTS, SPLITS)
+    if SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        logits = tl.where(exists, logits, -float("inf"))
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    merit = scores + favour
+    merit = tl.where(exists, tl.where(merit == merit, merit, 0.0), -float("inf"))  # a NaN still gets real ids
+    if TOP_GROUPS < GROUPS:
+        worth = tl.max(merit, 1)
+        if SIGMOID and size > 1:
+            best = tl.min(tl.where(merit == worth[:, None], member, PADDED_SIZE), 1)
+            worth += tl.max(tl.where(member == best[:, None], -float("inf"), merit), 1)
+        ahead = (worth[None, :] > worth[:, None]) | (worth[None, :] == worth[:, None]) & (
+            group[None, :] < group[:, None]
+        )
+        merit = tl.where((tl.sum(ahead.to(tl.int32), 1) < TOP_GROUPS)[:, None], merit, -float("inf"))
+
+    # Integer reductions are single instructions, where float ones are chains of shuffles.
+    flat: tl.constexpr = PADDED_GROUPS * PADDED_SIZE
+    keys, expert = tl.reshape(ordered_bits(merit), (flat,)), tl.reshape(tl.where(exists, expert, EXPERTS), (flat,))
+    bits = tl.reshape(scores.to(tl.int32, bitcast=True), (flat,))
+    choice = tl.arange(0, PADDED_CHOICES)
+    chosen, shares = EXPERTS + choice - TOP_K, tl.zeros((PADDED_CHOICES,), tl.float32)
+    for rank in range(TOP_K):  # not unrolled: fetching the instructions would take longer than running them
+        winner = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        score = tl.sum(tl.where(expert == winner, bits, 0)).to(tl.float32, bitcast=True)
+        keys = tl.where(expert == winner, -(2**31), keys)
+        chosen, shares = tl.where(choice == rank, winner, chosen), tl.where(choice == rank, score, shares)
+    if RENORMALIZE:
+        shares /= tl.sum(shares) + 1e-20
+    shares = tl.where(choice < TOP_K, shares * scaling, 1.0)
+    offsets = token * (TOP_K + ALWAYS) + choice
+    tl.store(ids + offsets, tl.where(real, chosen, -1), choice < TOP_K + ALWAYS)
+    tl.store(weights + offsets, tl.where(real, shares, 0.0), choice < TOP_K + ALWAYS)
+
+
+def route(
+    runtime: Runtime, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor
+) -> tuple[Tensor, Tensor]:
+    parts = partial_products(runtime, x, router)
+    shape = len(x), routing.top_k + routing.always
+    ids, weights = runtime.new_indices(valid, *shape), x.new_empty(shape, dtype=torch.float32)
+    runtime.launch(
+        _route, (len(x),), Tiles(warps=1), parts, bias, valid, ids, weights, len(parts), len(x) // len(valid),
+        routing.scaling, EXPERTS=router.rows, TOP_K=routing.top_k, ALWAYS=routing.always,
+        SIGMOID=routing.scoring == "sigmoid", RENORMALIZE=routing.renormalize, GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups, SPLITS=MOST_SPLITS if len(parts) > 1 else 1,
+        PADDED_GROUPS=padded(routing.groups), PADDED_SIZE=padded(router.rows // routing.groups),
+        PADDED_CHOICES=padded(shape[1]),
+    )  # fmt: skip
+    return ids, weights

@@ -1,0 +1,38 @@
+"""How the programs of ragged attention find their queries."""
+
+import triton
+import triton.language as tl
+
+from mlaserve.kernels.gpu.runtime import cdiv
+
+
+def count_programs(tokens: int, segments: int, heads: int, tile: int) -> tuple[int, int]:
+    """The grid, and the tiles of one head. Segment s owns those from (its first query // tile + s) on."""
+    tiles = tokens // tile + segments
+    return cdiv(heads, 8) * 8 * tiles, tiles
+
+
+@triton.jit
+def find_queries(segments, count, tiles, M: tl.constexpr):
+    """The head, the segment's four fields and the tile's first query in it. Head or query may be past the last.
+
+    Eight heads go at a time, so that their keys stay cached and each keeps to one die. Long tiles go first.
+    """
+    number = tl.program_id(0)
+    head, tile = number // (8 * tiles) * 8 + number % 8, tiles - 1 - number // 8 % tiles
+    low, high = 0, count
+    while low + 1 < high:
+        middle = (low + high) // 2
+        reached = tl.load(segments + middle * 4) // M + middle <= tile
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    entry = segments + low * 4
+    first, tokens = tl.load(entry), tl.load(entry + 1)
+    corner = (tile - first // M - low) * M
+    return (
+        head,
+        first,
+        tokens,
+        tl.load(entry + 2).to(tl.int64),
+        tl.load(entry + 3),
+        tl.where(corner < 0, tokens, corner),
+    )

@@ -1,0 +1,135 @@
+"""Splitting paged attention along the keys: a plan once a step, and a merge of the parts in each layer.
+
+The grid and the scratch memory depend on the batch and the chip, never on the lengths.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, padded
+from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import Splits
+
+UNIT = 64  # splits start at multiples of this many keys
+_MOST_BLOCKS = 2048  # more than this fill the chip without splitting
+
+
+@triton.jit(do_not_specialize=["count", "wave", "most"])
+def _plan(
+    blocks, page_table, work, openings, merges, count, wave, most, table_row,
+    LANES: tl.constexpr, UNIT: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Program i writes work item i and merge i. Each block is cut evenly, into parts of at most `longest` units."""
+    await_inputs(OVERLAP)
+    item, block, field = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, t.BLOCK_FIELDS)
+    used = tl.load(blocks + block * t.BLOCK_FIELDS + t.TOKENS, block < count, 0) > 0
+    units = tl.where(used, tl.maximum(tl.cdiv(tl.load(blocks + block * t.BLOCK_FIELDS + t.END, used, 0), UNIT), 1), 0)
+    total = tl.maximum(tl.sum(units), 1)
+    longest, even = tl.cdiv(total, most), tl.cdiv(total, wave)
+    for slack in tl.static_range(4, -1, -1):  # somewhat longer parts are better if they then all run at once
+        tried = even + tl.cdiv(even * slack, 16)
+        longest = tl.where(tl.sum(tl.cdiv(units, tried)) <= wave, tried, longest)
+    parts = tl.cdiv(units, longest)
+    shared = tl.where(parts > 1, parts, 0)
+    part_ends, first_slots = tl.cumsum(parts, 0), tl.cumsum(shared, 0) - shared
+
+    mine = (part_ends - parts <= item) & (item < part_ends)
+    part, of = item - tl.sum(tl.where(mine, part_ends - parts, 0)), tl.sum(tl.where(mine, parts, 0))
+    size, source = tl.sum(tl.where(mine, units, 0)), blocks + tl.sum(tl.where(mine, block, 0)) * t.BLOCK_FIELDS
+    start, end = size * part // tl.maximum(of, 1) * UNIT, size * (part + 1) // tl.maximum(of, 1) * UNIT
+    end = tl.minimum(end, tl.load(source + t.END, of > 0, 0))
+    entry = tl.where(field == t.START, start, tl.where(field == t.END, end, tl.load(source + field, of > 0, 0)))
+    entry = tl.where(field == t.SLOT, tl.sum(tl.where(mine, first_slots, 0)) + part, entry)
+    tl.store(work + item * t.BLOCK_FIELDS + field, tl.where(field == t.SPLITS, of, entry))
+    keys = start + tl.arange(0, 2) * UNIT
+    pages = tl.load(page_table + tl.load(source + t.ROW, of > 0, 0) * table_row + keys // PAGE, keys < end, 0)
+    tl.store(openings + 2 * item + tl.arange(0, 2), pages)
+
+    if item < tl.minimum(count, most):
+        mine = (parts > 1) & (tl.cumsum((parts > 1).to(tl.int32), 0) == item + 1)
+        of = tl.sum(tl.where(mine, parts, 0))
+        entry = tl.load(blocks + tl.sum(tl.where(mine, block, 0)) * t.BLOCK_FIELDS + field, of > 0, 0)
+        entry = tl.where(field == t.SLOT, tl.sum(tl.where(mine, first_slots, 0)), entry)
+        tl.store(merges + item * t.BLOCK_FIELDS + field, tl.where(field == t.SPLITS, of, entry))
+
+
+def plan_splits(
+    runtime: Runtime, page_table: Tensor, blocks: Tensor, page: int, tiles: Tiles, per_item: int
+) -> Splits | None:
+    """A work item takes `per_item` programs."""
+    count, processors = len(blocks), runtime.target.processors
+    most = int(tiles.programs * processors) // per_item
+    if runtime.deterministic or count > _MOST_BLOCKS or most < 2:
+        return None
+    wave = max(min(most, tiles.grid * processors // per_item), 1)
+    work, openings = blocks.new_empty(count + most, t.BLOCK_FIELDS), blocks.new_empty(count + most, 2)
+    merges, lanes = blocks.new_empty(min(count, most), t.BLOCK_FIELDS), 256 if count <= 256 else _MOST_BLOCKS
+    runtime.launch(
+        _plan, (len(work),), Tiles(warps=lanes // 256), blocks, page_table, work, openings, merges, count, wave, most,
+        page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.n), PAGE=page,
+    )  # fmt: skip
+    return Splits(work, openings, merges, most + len(merges), wave)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _merge(
+    merges, part_out, part_lse, out, lse, count,
+    HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, VALUE: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One query row's N columns, M splits at a time. A split that saw no key has weight 0 and holds zeros."""
+    rows: tl.constexpr = BLOCK_TOKENS * HEADS
+    index, row, columns = tl.program_id(0) // rows, tl.program_id(0) % rows, tl.program_id(1) * N + tl.arange(0, N)
+    # The plan may be read early: this kernel starts only once the attention before it has waited for the plan.
+    tokens, first, slot, splits = _merge_entry(merges, index, count)
+    await_inputs(OVERLAP)
+    while tokens > 0:  # the merges in use come first
+        index += tl.num_programs(0) // rows
+        following = _merge_entry(merges, index, count)
+        present = row < tokens * HEADS
+        total = tl.zeros((1, N), tl.float32)
+        top, mass = tl.full((1,), -float("inf"), tl.float32), tl.zeros((1,), tl.float32)
+        for start in range(0, tl.where(present, splits, 0), M):
+            split = start + tl.arange(0, M)
+            place = (slot + split) * rows + row
+            scores = tl.load(part_lse + place, split < splits, -float("inf"))
+            mask = (split < splits)[:, None] & (columns < VALUE)[None, :]
+            parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], mask, 0.0).to(tl.float32)
+            weights, decay, top, mass = absorb_scores(scores[None, :], 1.4426950408889634, top, mass)
+            total = total * decay[:, None] + tl.sum(parts * tl.reshape(weights, (M, 1)), 0)[None, :]
+        total, log_mass = conclude(total, top, mass)
+        target = first.to(tl.int64) * HEADS + row
+        tl.store(out + target * VALUE + columns[None, :], total, present & (columns < VALUE)[None, :])
+        tl.store(lse + target + tl.arange(0, 1), log_mass, present & (tl.program_id(1) == 0))
+        tokens, first, slot, splits = following
+
+
+@triton.jit
+def _merge_entry(merges, index, count):
+    entry, exists = merges + index * t.BLOCK_FIELDS, index < count
+    first, slot = tl.load(entry + t.FIRST, exists, 0), tl.load(entry + t.SLOT, exists, 0)
+    return tl.load(entry + t.TOKENS, exists, 0), first, slot, tl.load(entry + t.SPLITS, exists, 0)
+
+
+def merge(
+    runtime: Runtime,
+    splits: Splits,
+    blocks: int,
+    block_tokens: int,
+    parts: tuple[Tensor, Tensor],
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    _, heads, value = out.shape
+    rows, band = block_tokens * heads, runtime.band(blocks)
+    tiles = runtime.tuning.pick("merge", rows=band * rows, parts=padded(splits.wave // band))
+    count, columns = len(splits.merges), min(tiles.n, padded(value))
+    spans = cdiv(value, columns)
+    at_once = min(count, cdiv(16 * runtime.target.processors, rows * spans))  # often none is in use
+    runtime.launch(
+        _merge, (at_once * rows, spans), tiles, splits.merges, *parts, out, lse, count,
+        HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, M=tiles.m, N=columns,
+    )  # fmt: skip

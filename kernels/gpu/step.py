@@ -1,0 +1,90 @@
+"""The two ends of a step: from the table of requests to tokens, and back."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, padded
+from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import Requests, TokenInputs
+
+
+@triton.jit(do_not_specialize=["draft"], do_not_specialize_on_alignment=["rows", "ids", "positions", "slots", "owners"])
+def _gather(
+    pages, length, pending, integers, rows, ids, positions, slots, owners, blocks, draft, table_row,
+    PENDING: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    index, offset = tl.program_id(0), tl.arange(0, PADDED)
+    row = tl.load(rows + index)
+    real, inside = row >= 0, offset < WIDTH
+    limit = tl.load(integers + row * t.INTEGERS + t.LIMIT, real, 0)
+    start = tl.where(real, tl.load(length + row, real, 0) + tl.maximum(draft - 1, 0), 0)
+    position = tl.maximum(tl.minimum(start + offset, limit - 1), 0)
+    writes = inside & (start + offset < limit)
+    slot = tl.load(pages + row * table_row + position // PAGE, writes, 0) * PAGE + position % PAGE
+    token = index * WIDTH + offset
+    tl.store(ids + token, tl.load(pending + row * PENDING + draft + offset, real & inside, 0), inside)
+    tl.store(positions + token, position, inside)
+    tl.store(slots + token, tl.where(writes, slot, -1), inside)
+    tl.store(owners + token, row, inside)
+    field = tl.arange(0, t.BLOCK_FIELDS)
+    block = tl.where(field == t.ROW, tl.maximum(row, 0), tl.where(field == t.FIRST, index * WIDTH, 0))
+    block = tl.where((field == t.TOKENS) & real, WIDTH, tl.where(field == t.POSITION, start, block))
+    tl.store(blocks + index * t.BLOCK_FIELDS + field, tl.where(field == t.END, tl.minimum(start + WIDTH, limit), block))
+
+
+def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draft: int, inputs: TokenInputs) -> Tensor:
+    pending = table.pending.shape[1]
+    width, blocks = 1 if draft else pending, rows.new_empty(len(rows), t.BLOCK_FIELDS)
+    runtime.launch(
+        _gather, (len(rows),), Tiles(warps=1), table.pages, table.length, table.pending, table.integers, rows, *inputs,
+        blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
+    )  # fmt: skip
+    return blocks
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows", "decoding"])
+def _commit(
+    length, pending, integers, marks, rows, sampled, out, decoding, vocabulary,
+    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    index = tl.program_id(0)
+    row, decoding = tl.load(rows + index).to(tl.int64), tl.load(decoding)
+    real, first = row >= 0, index + tl.minimum(index, decoding) * (WIDTH - 1)
+    integers, out = integers + row * t.INTEGERS, out + index * (2 + WIDTH)
+    marked = tl.load(integers + t.MARKED, real, 0) != 0
+    verifies = (index < decoding) & (tl.load(integers + t.MASKED, real, 0) == 0)
+    going, kept, last = real, 0, 0
+    for offset in tl.static_range(WIDTH):
+        if offset > 0:
+            going &= verifies & (last != t.FAULT) & (tl.load(pending + row * WIDTH + offset, real, 0) == last)
+        token = tl.load(sampled + first + offset, going, 0)
+        tl.store(out + 2 + offset, token)
+        counted = going & marked & (token != t.FAULT)
+        mark = tl.load(marks + row * vocabulary + token, counted, 0)
+        tl.store(
+            marks + row * vocabulary + token,
+            mark + (1 << t.COUNT_SHIFT),
+            counted & (mark >> t.COUNT_SHIFT < t.COUNT_MOST),
+        )
+        tl.debug_barrier()  # the next token may be the same one
+        kept, last = kept + going.to(tl.int32), tl.where(going, token, last)
+    tl.store(out, kept)
+    tl.store(out + 1, tl.where(real, first + kept - 1, 0))
+    tl.store(
+        length + row, tl.minimum(tl.load(length + row, real, 0) + kept, tl.load(integers + t.LIMIT, real, 0)), real
+    )
+    tl.store(pending + row * WIDTH, last, real)
+
+
+def commit(runtime: Runtime, table: Requests, rows: Tensor, decoding: Tensor, sampled: Tensor) -> Tensor:
+    width = table.pending.shape[1]
+    out = runtime.new_indices(rows, len(rows), 2 + width)
+    runtime.launch(
+        _commit, (len(rows),), Tiles(warps=1), table.length, table.pending, table.integers, table.marks, rows, sampled,
+        out, decoding, table.marks.shape[1], WIDTH=width,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,57 @@
+"""The operations that a model is made of. This class is the PyTorch reference; `gpu.ops.GpuOps` overrides it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.packing import decoded
+from mlaserve.kernels.reference import attention, cache, dense, moe, sampling, step
+from mlaserve.kernels.types import Weight
+
+
+class Ops:
+    """Shapes and contracts stand with the reference functions. Results in padding rows are undefined."""
+
+    embed = staticmethod(dense.embed)
+    add_rmsnorm = staticmethod(dense.add_rmsnorm)
+    matmul = staticmethod(dense.matmul)
+
+    rotate = staticmethod(cache.rotate)
+    store_latent = staticmethod(cache.store_latent)
+    store_grouped = staticmethod(cache.store_grouped)
+    read_cache = staticmethod(cache.read_cache)
+
+    absorb_query = staticmethod(attention.absorb_query)
+    plan_paged = staticmethod(attention.plan_paged)
+    paged_attention = staticmethod(attention.paged_attention)
+    expand_values = staticmethod(attention.expand_values)
+    prefill_attention = staticmethod(attention.prefill_attention)
+
+    route = staticmethod(moe.route)
+    experts = staticmethod(moe.experts)
+
+    gather = staticmethod(step.gather)
+    sample = staticmethod(sampling.sample)
+    commit = staticmethod(step.commit)
+
+    fp8_dtype = torch.float8_e4m3fn
+    deterministic = False  # a token's results are the same bits whatever shares its batch
+
+    def prepare(self, weight: Weight, dtype: torch.dtype) -> Weight:
+        """Turn a weight as stored into what these operations multiply best. May consume its tensors."""
+        return decoded(weight, dtype)
+
+    def prompt_block_tokens(self, group: int) -> int:
+        """How many prompt tokens to put in a paged-attention block, given the query heads per KV head."""
+        return 256
+
+    def beside(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+        """`work` on `rows` may run beside the operations that follow, until the returned function is called for it."""
+        return work
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Inside, operations only get ready for the calls that they see, and their results are undefined."""
+        yield

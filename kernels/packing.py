@@ -1,0 +1,115 @@
+"""Quantized numbers in plain PyTorch: decoding, rounding of activations, and load-time rearrangements."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.types import NIBBLE_GROUP, Weight
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# e4m3fnuz could reach 240, but 224 makes its rounding that of e4m3fn exactly, at half the scale.
+FP8_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+SMALLEST_AMAX = 1e-4
+SMALLEST_KV_AMAX = 1e-30
+_DEAD_EXPERT = 1e-12  # a product of largest gate, up and down weights under which results may underflow
+
+
+def decode(weight: Weight, index: int) -> Tensor:
+    """Matrix `index` of the stack, exactly, in float32."""
+    data = weight.data[index]
+    if weight.kind == "dense":
+        return data.float()
+    assert weight.scale is not None
+    scale = _scale_values(weight, weight.scale[index])
+    if weight.kind == "fp8":
+        values = data.float()
+    else:
+        codes = _nibbles(shuffle(data, undo=True) if weight.shuffled else data)
+        grid = torch.tensor(E2M1, device=data.device)
+        values = codes - 8.0 if weight.kind == "int4" else torch.cat([grid, -grid])[codes.int()]
+    scale = scale.repeat_interleave(weight.row_group, 0)[: weight.rows]
+    if weight.column_group:
+        scale = scale.repeat_interleave(weight.column_group, 1)[:, : weight.columns]
+    return values * scale
+
+
+def decoded(weight: Weight, dtype: torch.dtype) -> Weight:
+    """The same matrices, unquantized."""
+    if weight.kind == "dense":
+        return weight
+    data = weight.data.new_empty((weight.stack, weight.rows, weight.columns), dtype=dtype)
+    for index in range(0 if data.is_meta else weight.stack):
+        data[index] = decode(weight, index)
+    return Weight("dense", data)
+
+
+def _scale_values(weight: Weight, scale: Tensor) -> Tensor:
+    if weight.kind != "mxfp4":
+        return scale.float()
+    return torch.where(scale == 255, torch.nan, torch.exp2(scale.double() - 127).float())
+
+
+def _nibbles(data: Tensor) -> Tensor:
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def shuffle(data: Tensor, undo: bool = False) -> Tensor:
+    """Reorder each group of 32 nibbles so that one shift and mask of a 32-bit word gives two neighbouring columns.
+
+    Column 8i + 2t + h moves to nibble 4h + i of word t. Word t is then exactly what lane t of a
+    matrix instruction's quad holds, so the unpacked values need not move between threads.
+    """
+    groups = _nibbles(data).unflatten(-1, (-1, NIBBLE_GROUP))
+    moved = groups.unflatten(-1, (8, 4) if undo else (4, 8)).transpose(-1, -2).reshape(*data.shape, 2)
+    return moved[..., 0] | moved[..., 1] << 4
+
+
+def to_fnuz(weight: Weight) -> Weight:
+    """The same values in e4m3fnuz, in place: a byte means half as much there, and negative zero's byte is NaN."""
+    assert weight.scale is not None
+    data = weight.data.view(torch.uint8)
+    data.masked_fill_(data == 0x80, 0)
+    return replace(weight, data=data.view(torch.float8_e4m3fnuz), scale=weight.scale.mul_(2))
+
+
+def round_activations(x: Tensor, weight: Weight) -> Tensor:
+    """`x` in float32, after the quantization that a product with `weight` applies."""
+    x = x.float()
+    if weight.activations == "none":
+        return x
+    group, columns = weight.activation_group, x.shape[-1]
+    groups = torch.nn.functional.pad(x, (0, -columns % group)).unflatten(-1, (-1, group))
+    amax = groups.abs().amax(-1, keepdim=True)
+    if weight.activations == "mxfp4":
+        mantissa, exponent = torch.frexp(amax)  # the mantissa is in [0.5, 1)
+        scale = torch.exp2((exponent - 3 + (mantissa >= 0.875)).clamp(min=-126).float())
+        size = (groups / scale).abs().clamp(max=6.0)
+        step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+        rounded = (size / step).round() * step * groups.sign()
+    else:
+        scale = amax.clamp(min=SMALLEST_AMAX) * (1 / 448)
+        if weight.activations == "fp8_power_of_two":
+            mantissa, exponent = torch.frexp(scale)
+            scale = torch.exp2((exponent - (mantissa == 0.5).int()).float())
+        rounded = (groups * scale.reciprocal()).to(torch.float8_e4m3fn).float()
+    return (rounded * scale).flatten(-2)[..., :columns]
+
+
+def live_experts(gate_up: Weight, down: Weight) -> Tensor:
+    """int32 [experts]: 1 unless an expert's gate, up or down weights are all zero, or next to it."""
+    if gate_up.data.is_meta or not gate_up.data.numel():
+        return gate_up.data.new_zeros(gate_up.stack, dtype=torch.int32)
+    return (_magnitudes(gate_up, 2).prod(1) * _magnitudes(down, 1)[:, 0] > _DEAD_EXPERT).int()
+
+
+def _magnitudes(weight: Weight, parts: int) -> Tensor:
+    """[stack, parts]: about the largest weight in each equal part of the rows, without decoding them."""
+    data = weight.data.view(weight.stack, parts, -1)
+    if weight.scale is None:
+        return torch.maximum(data.amax(-1), -data.amin(-1)).float()
+    codes = data.view(torch.uint8)
+    used = codes ^ 0x88 if weight.kind == "int4" else codes & (0x7F if weight.kind == "fp8" else 0x77)
+    scale = _scale_values(weight, weight.scale.abs().amax(2)).repeat_interleave(weight.row_group, 1)
+    largest = scale[:, : weight.rows].view(weight.stack, parts, -1).amax(-1) * (256 if weight.kind == "fp8" else 4)
+    return torch.where(used.amax(-1) > 0, largest, 0.0)

@@ -1,0 +1,1 @@
+"""Plain PyTorch versions of every kernel: the definition of right, and the CPU path."""

@@ -1,0 +1,48 @@
+"""Embedding, normalisation and matrix products."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlaserve.kernels.packing import decode, round_activations
+from mlaserve.kernels.types import Activations, Weight
+
+
+def embed(ids: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
+    """`table` holds the ids from `first` on; any other id gives zeros."""
+    local = ids.long() - first
+    held = (local >= 0) & (local < len(table))
+    out = table.new_zeros(len(ids), table.shape[1])
+    out[held] = (table[local[held]].float() * scale).to(table.dtype)
+    return out
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
+
+
+def add_rmsnorm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float = 1.0, feeds: Weight | None = None
+) -> tuple[Activations, Tensor]:
+    """(norm(s), s) for s = residual + scale * x, or s = x. `feeds` is the weight that the norm goes into next."""
+    total = x if residual is None else (residual.float() + scale * x.float()).to(x.dtype)
+    return Activations(rmsnorm(total, weight, eps)), total
+
+
+def product(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
+    """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
+    if weight.data.dtype == x.dtype:
+        out = F.linear(x, weight.data[index])
+    else:
+        out = F.linear(round_activations(x, weight), decode(weight, index))
+    if gated:
+        gate, up = out.float().chunk(2, -1)
+        out = F.silu(gate) * up
+    return out
+
+
+def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
+    """[tokens, rows]. `gated`: silu of the first half of the rows, times the second half."""
+    values = x.values.float() if float32 else x.values
+    return product(values, weight, 0, gated).to(values.dtype)

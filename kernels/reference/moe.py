@@ -1,0 +1,55 @@
+"""Routing and the experts."""
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.reference.dense import product
+from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
+
+
+def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Expert ids (int32) and their weights (float32), each [tokens, top_k + always].
+
+    `x` is len(valid) equal sections, of which section i has valid[i] real rows. The others get id -1.
+    """
+    logits = product(x.float(), router, 0)
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    merit = scores if bias is None else scores + bias
+    if routing.top_groups < routing.groups:
+        grouped = merit.unflatten(1, (routing.groups, -1))
+        counted = min(2 if routing.scoring == "sigmoid" else 1, grouped.shape[-1])
+        losers = _best_first(grouped.topk(counted).values.sum(-1))[:, routing.top_groups :]
+        merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
+    ids = _best_first(merit)[:, : routing.top_k]
+    weights = scores.gather(1, ids)
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    always = torch.arange(router.rows, router.rows + routing.always, device=x.device).expand(len(x), -1)
+    ids, weights = torch.cat([ids, always], 1), torch.cat([weights * routing.scaling, torch.ones_like(always)], 1)
+    real = (torch.arange(len(x) // len(valid), device=x.device) < valid[:, None]).view(-1, 1)
+    return torch.where(real, ids, -1).int(), torch.where(real, weights, 0.0)
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)  # a tie goes to the lower index
+
+
+def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None) -> Tensor:
+    """[tokens, hidden]: the weighted sum over those of a token's experts that are held here.
+
+    Other ids add exactly zero. Rows from valid[0] on are not read, and their results are undefined.
+    The sentinel: if a live expert answers a non-zero token with nothing but zeros, the token becomes NaN.
+    """
+    rows = len(ids) if valid is None else int(valid[0])
+    local = ids[:rows].long() - held.first
+    out = torch.zeros_like(x.values, dtype=torch.float32)
+    for expert in local[(local >= 0) & (local < held.down.stack)].unique().tolist():
+        token, choice = (local == expert).nonzero(as_tuple=True)
+        inputs = x.values[token]
+        hidden = product(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
+        result = product(hidden, held.down, expert).to(inputs.dtype).float()
+        silent = ~result.any(-1)
+        if silent.any() and held.live[expert]:
+            result[silent & inputs.any(-1)] = torch.nan
+        out.index_add_(0, token, result * weights[token, choice, None])
+    return out.to(x.values.dtype)

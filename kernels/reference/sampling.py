@@ -1,0 +1,67 @@
+"""Sampling by the Gumbel-max rule, with noise that depends only on the seed, the position and the token."""
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.types import Requests
+
+_WORD = 2**32 - 1
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection on 32 bits, held in int64."""
+    x = (x ^ x >> 16) * 0x21F0AAAD & _WORD
+    x = (x ^ x >> 15) * 0x735A2D97 & _WORD
+    return x ^ x >> 15
+
+
+def gumbel_noise(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
+    first = _mix(_mix(torch.tensor(seed_low & _WORD) ^ 0x3C6EF372) + position & _WORD)
+    second = _mix(_mix(torch.tensor(seed_high & _WORD) ^ 0x510E527F) ^ _mix(first + seed_low & _WORD))
+    uniform = (_mix(_mix(tokens ^ int(first)) + int(second) & _WORD).double() + 0.5) / 2**32
+    return -(-torch.log1p(-uniform)).log().float()
+
+
+def sample(logits: Tensor, table: Requests, rows: Tensor, positions: Tensor) -> Tensor:
+    """int32 [samples]: for the request in each of `rows`, the token after each of `positions`. Row -1 gives 0.
+
+    In order: logit bias, penalties, bans, temperature, min-p, top-k, top-p. Ties at a cut are kept.
+    """
+    tokens = [
+        _sample_one(logits[index].float(), table, row, position) if row >= 0 else 0
+        for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True))
+    ]
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def _sample_one(x: Tensor, table: Requests, row: int, position: int) -> int:
+    if not x.isfinite().all():
+        return t.FAULT
+    integers, floats = table.integers[row].tolist(), table.floats[row].tolist()
+    tokens = torch.arange(len(x), device=x.device)
+    if integers[t.MARKED]:
+        marks = table.marks[row]
+        slot, count = marks >> t.BIAS_SHIFT & t.BIAS_MASK, marks >> t.COUNT_SHIFT
+        for draft in table.pending[row, 1 : 1 + max(position - int(table.length[row]), 0)]:
+            count = count + (tokens == draft)
+        x = x + torch.where(slot > 0, table.biases[row, (slot - 1).clamp(min=0)], 0.0)
+        repeated = torch.where(x > 0, x / floats[t.REPETITION], x * floats[t.REPETITION])
+        x = torch.where((count > 0) | (marks & t.IN_PROMPT > 0), repeated, x)
+        x = (x - floats[t.FREQUENCY] * count - floats[t.PRESENCE] * (count > 0)).clamp(-1e30, 1e30)
+        if position + 1 < integers[t.MIN_LENGTH]:  # finite, so that a mask which allows nothing else still wins
+            x = torch.where(marks & t.IS_STOP > 0, -2e30, x)
+    if integers[t.MASKED]:
+        x = torch.where(table.allowed[row, tokens // 32] >> tokens % 32 & 1 > 0, x, -torch.inf)
+    if floats[t.TEMPERATURE] == 0:
+        return int(x.argmax())
+    x = x / floats[t.TEMPERATURE]
+    if floats[t.MIN_P] > 0:
+        x = torch.where(x - x.max() >= torch.tensor(floats[t.MIN_P]).log(), x, -torch.inf)
+    if 0 < integers[t.TOP_K] < len(x):
+        x = torch.where(x >= x.topk(integers[t.TOP_K]).values[-1], x, -torch.inf)
+    if floats[t.TOP_P] < 1:
+        ordered = x.sort(descending=True).values
+        kept = int((ordered.double().softmax(0).cumsum(0) < floats[t.TOP_P]).sum())
+        x = torch.where(x >= ordered[min(kept, len(x) - 1)], x, -torch.inf)
+    return int((x + gumbel_noise(integers[t.SEED_LOW], integers[t.SEED_HIGH], position, tokens)).argmax())

@@ -1,0 +1,96 @@
+"""Launch parameters as data: rules that map a kernel's shape to its tiles."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+Facts = dict[str, int | str]
+Question = tuple[str, tuple[tuple[str, int | str], ...]]  # a kernel, and its facts
+DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
+
+
+class Tiles(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Each kernel's module says what its fields mean."""
+
+    m: int = 16
+    n: int = 64
+    k: int = 64
+    warps: int = 4
+    stages: int = 2
+    programs: float = 0  # per processor: work is split until there are about this many
+    grid: int = 32  # the most programs per processor; further jobs are looped over
+    run: int = 1  # tiles in one job
+    variant: str = ""  # another implementation than the portable kernel's usual one
+    options: dict[str, int] = {}  # for the compiler, such as waves_per_eu
+
+
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    kernel: str
+    use: Tiles
+    when: Facts = {}  # facts that must equal these
+    upto: dict[str, int] = {}  # facts that must not exceed these
+
+    def fits(self, facts: Facts) -> bool:
+        return all(facts.get(name) == value for name, value in self.when.items()) and all(
+            isinstance(fact := facts.get(name), int) and fact <= most for name, most in self.upto.items()
+        )
+
+
+class TuningFile(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1]
+    arch: str
+    source: str = ""  # how the rules were arrived at
+    rules: list[Rule]  # the first that fits wins
+
+
+def read_tuning(path: Path) -> TuningFile:
+    """Raises OSError or ValueError."""
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=TuningFile)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"not a version 1 tuning file: {error}") from error
+
+
+def write_tuning(path: Path, file: TuningFile) -> None:
+    """One rule a line. The file is replaced whole or not at all."""
+    head = msgspec.json.encode(msgspec.structs.replace(file, rules=[])).removesuffix(b"]}")
+    rules = b",".join(b"\n  " + msgspec.json.format(msgspec.json.encode(rule), indent=0) for rule in file.rules)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.write_bytes(head + rules + b"\n]}\n")
+    draft.replace(path)
+
+
+@cache
+def default_rules(arch: str) -> list[Rule]:
+    path = DEFAULTS / f"{arch}.json"
+    return read_tuning(path).rules if path.exists() else []
+
+
+class Tuning:
+    """Looks in the user's rules, then the architecture's, then the generic ones, which fit every chip."""
+
+    def __init__(self, arch: str, rules: Sequence[Rule] = ()) -> None:
+        self._own, self._arch = list(rules), arch
+        self.generic = False
+        self.picked: dict[Question, Tiles] = {}  # every question asked so far
+        self.untuned = 0  # how many of them the user's rules did not answer
+
+    def pick(self, kernel: str, **facts: int | str) -> Tiles:
+        key = kernel, tuple(facts.items())
+        if key not in self.picked:
+            # Float32 doubles every tile's memory and is for checking, not for speed.
+            special = [] if self.generic or facts.get("bytes") == 4 else [*self._own, *default_rules(self._arch)]
+            rule = next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(facts))
+            self.picked[key] = rule.use
+            self.untuned += rule not in self._own
+        return self.picked[key]
+
+    def fall_back(self) -> None:
+        """From now on, use only the generic parameters."""
+        self.generic = True
+        self.picked.clear()

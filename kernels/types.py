@@ -1,0 +1,149 @@
+"""The tensor layouts that kernels and their callers agree on."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+Kind = Literal["dense", "fp8", "int4", "mxfp4"]
+Rounding = Literal["none", "fp8", "fp8_power_of_two", "mxfp4"]
+FP8_GROUP = 128  # activation channels that share a scale
+NIBBLE_GROUP = 32  # columns that share a scale in both 4-bit formats
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stack of [rows, columns] matrices: the experts of a layer, or one ordinary matrix."""
+
+    kind: Kind
+    data: Tensor  # [stack, rows, columns]; 4-bit kinds: uint8 [stack, rows, columns / 2], low nibble first
+    scale: Tensor | None = None  # [stack, ceil(rows / row_group), ceil(columns / column_group)], any strides
+    row_group: int = 1
+    column_group: int = 0  # 0: one scale serves a whole row
+    activations: Rounding = "none"  # how the other operand is rounded
+    shuffled: bool = False  # nibbles are in the order of `packing.shuffle`
+
+    @property
+    def stack(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[2] * (2 if self.kind in ("int4", "mxfp4") else 1)
+
+    @property
+    def activation_group(self) -> int:
+        return self.column_group or FP8_GROUP
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
+
+class Activations(NamedTuple):
+    """A matrix product's input, which its producer may have quantized on the way."""
+
+    values: Tensor  # [tokens, columns]
+    rounded: tuple[Tensor, Tensor] | None = None  # (data, scales [tokens, groups])
+    form: tuple[Rounding, int] | None = None  # how, and in groups of how many channels
+
+    def rounded_for(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
+        return self.rounded if self.form == (weight.activations, weight.activation_group) else None
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Weight  # [experts, 2 * width, hidden]: all gate rows, then all up rows
+    down: Weight  # [experts, hidden, width]
+    first: int  # the id of the first expert held here
+    total: int  # how many experts there are on all ranks
+    live: Tensor  # int32 [experts]: 0 where the weights are such that an all-zero result is right
+
+
+class Routing(NamedTuple):
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    renormalize: bool
+    scaling: float
+    groups: int = 1  # under sigmoid a group counts as its best two scores, under softmax as its best one
+    top_groups: int = 1
+    always: int = 0  # this many experts after the routed ones serve every token, with weight 1
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # float32 [positions, dim]: cosines, then sines
+    adjacent_pairs: bool
+
+
+class KVCache(NamedTuple):
+    """One layer's pages. An entry is a value, then a key part.
+
+    Grouped-query attention keeps (V, K). MLA keeps (latent, rotated key) and is `latent`: there the
+    value is also the first part of the key.
+    """
+
+    data: Tensor  # [pages, page size, heads, value_dim + key part]
+    scales: Tensor | None  # float32 [pages, page size, heads, 2], one for each part, where `data` is FP8
+    value_dim: int
+    latent: bool
+    dtype: torch.dtype  # of what goes in and comes out
+
+
+# Paged attention works on blocks: up to a few consecutive query tokens of one sequence. A block is
+# a row of int32 with these columns. Token i of it sees the keys below min(POSITION + i + 1, END).
+# Callers fill the first five and zero the others, which a split plan uses. TOKENS is 0 in padding.
+ROW, FIRST, TOKENS, POSITION, END, START, SLOT, SPLITS = range(8)
+BLOCK_FIELDS = 8
+
+
+class Splits(NamedTuple):
+    work: Tensor  # the blocks, cut along the keys
+    openings: Tensor  # int32 [work items, 2]: the pages of each item's first two tiles, which saves it a look-up
+    merges: Tensor  # the blocks that were cut
+    slots: int  # how many parts the scratch memory must hold
+    wave: int  # how many work items run at once
+
+
+class PagedPlan(NamedTuple):
+    """One step's work for paged attention, shared by all layers."""
+
+    page_table: Tensor  # int32 [rows, pages]
+    blocks: Tensor  # int32 [blocks, BLOCK_FIELDS]
+    block_tokens: int  # the most tokens in a block
+    splits: Splits | None = None
+
+
+class Requests(NamedTuple):
+    """The device's table of running requests, one row each."""
+
+    pages: Tensor  # int32 [rows, pages per request]
+    length: Tensor  # int32 [rows]: tokens whose keys are cached, so also the position of `pending[:, 0]`
+    pending: Tensor  # int32 [rows, 1 + drafts]: the last sampled token, then the drafts that follow it
+    integers: Tensor  # int32 [rows, INTEGERS]
+    floats: Tensor  # float32 [rows, FLOATS]
+    marks: Tensor  # int32 [rows, vocabulary], meaningful only where MARKED
+    biases: Tensor  # float32 [rows, slots], indexed by the marks
+    allowed: Tensor  # int32 [rows, ceil(vocabulary / 32)]: one bit a token, meaningful only where MASKED
+
+
+# LIMIT: no position from here on is ever computed. MIN_LENGTH: no stop token may land below this position.
+LIMIT, MIN_LENGTH, TOP_K, SEED_LOW, SEED_HIGH, MARKED, MASKED = range(7)
+INTEGERS = 8
+TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)  # a temperature of 0 is greedy
+FLOATS = 8
+# The bits of a mark: in the prompt; a stop token; 1 + its slot in `biases`; how often it was generated.
+IN_PROMPT, IS_STOP, BIAS_SHIFT, BIAS_MASK, COUNT_SHIFT, COUNT_MOST = 1, 2, 2, 2**11 - 1, 13, 2**18 - 1
+FAULT = -1  # sampled in place of a token when the logits are not finite
+
+
+class TokenInputs(NamedTuple):
+    """int32 [tokens] each."""
+
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor  # page * page size + offset; -1: writes no KV
+    rows: Tensor  # in `Requests`; -1: padding
