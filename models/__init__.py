@@ -1,0 +1,1 @@
+"""Architectures, weight formats, checkpoints and the rank mesh. Knows nothing of HTTP or scheduling."""

@@ -1,0 +1,135 @@
+"""Layers ask a `Builder` for their weights. It allocates them, and remembers what must be read to fill them."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.packing import decoded
+from mlaserve.kernels.types import Activations, Weight
+from mlaserve.models.checkpoint import Header
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.formats import FORMATS, MARKS
+from mlaserve.models.formats.base import FLOATS, Matrix, Piece, Stored
+from mlaserve.models.layout import SMALLEST_GROUP, share
+from mlaserve.models.mesh import Group, Mesh
+from mlaserve.models.quantization import FormatName
+
+OUTPUT_GAIN = 0.15  # of random output projections: small enough that routing goes on following the token
+
+
+class Linear:
+    """One matrix or a stack of them. `weight` takes its final form in `Builder.finish`."""
+
+    def __init__(self, ops: Ops, weight: Weight) -> None:
+        self.ops, self.weight = ops, weight
+
+    def __call__(self, x: Activations, gated: bool = False, float32: bool = False) -> Tensor:
+        return self.ops.matmul(x, self.weight, gated, float32)
+
+
+class Builder:
+    """`headers` are a real checkpoint's. Without them, `config` alone decides the formats."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        mesh: Mesh,
+        ops: Ops,
+        device: torch.device,
+        dtype: torch.dtype,
+        headers: dict[str, Header] | None = None,
+    ) -> None:
+        self.config, self.mesh, self.ops, self.device, self.dtype = config, mesh, ops, device, dtype
+        self.headers = headers
+        self.nbytes = 0  # of the weights: as a GPU would hold them, and after `finish` as this device does
+        self.finishers: list[Callable[[], None]] = []
+        self._reads: list[Callable[[], Iterable[Piece]]] = []  # lazy: sizing a model must not list 200,000 tensors
+
+    def format_of(self, module: str) -> FormatName:
+        """The tensors decide, since lists of exclusions are incomplete. Where they are absent, the config does."""
+        declared = self.config.quantization.format_of(module)
+        if self.headers is None:
+            return declared
+        for name in (declared, *sorted(self.config.quantization.formats)):
+            if name in MARKS and self.stored_dtype(f"{module}.{MARKS[name][0]}") == MARKS[name][1]:
+                return name
+        return "dense" if self.stored_dtype(f"{module}.weight") in FLOATS else declared
+
+    def stored_dtype(self, name: str) -> str | None:
+        return header.dtype if self.headers and (header := self.headers.get(name)) else None
+
+    def width_share(self, width: int, group: Group, down_module: str) -> range:
+        """This rank's units of an MLP: whole scale blocks, unless that would leave ranks with nothing."""
+        step = FORMATS[self.format_of(down_module)].column_step
+        while step > SMALLEST_GROUP and -(-width // step) < group.size:
+            step //= 2
+        return share(width, group.size, group.index, step)
+
+    def vector(self, name: str, size: int, bias: bool = False) -> Tensor:
+        """In float32: a norm's gain, or a router's bias."""
+        values = torch.empty(size, dtype=torch.float32, device=self.device)
+        dtypes = FLOATS[::-1] if bias else FLOATS
+        stored = Stored(name, (size,), dtypes, lambda noise: 0.01 * noise if bias else (1 + 0.1 * noise).bfloat16())
+        self._reads.append(lambda: [Piece(stored, (slice(None),), values.copy_)])
+        self.nbytes += values.nbytes
+        return values
+
+    def plain(self, matrix: Matrix, dtype: torch.dtype | None = None) -> Linear:
+        """A matrix that no format quantizes."""
+        return self._stack(1, lambda _: [matrix], "dense", dtype or self.dtype)
+
+    def linear(self, *parts: Matrix, unpacked: bool = False) -> Linear:
+        """The parts' rows, joined. `unpacked` decodes them, for a caller that reads the values itself."""
+        return self.stack(1, lambda _: list(parts), unpacked)
+
+    def stack(self, count: int, parts_of: Callable[[int], list[Matrix]], unpacked: bool = False) -> Linear:
+        """`count` matrices that are all cut like the first."""
+        formats = {part.module: self.format_of(part.module) for part in parts_of(0)}
+        if len(set(formats.values())) > 1:
+            raise ConfigError(f"these modules are multiplied as one matrix, so they need one format: {formats}")
+        return self._stack(count, parts_of, formats.popitem()[1], self.dtype, unpacked)
+
+    def expect(self, stored: Stored) -> None:
+        self._reads.append(lambda: [Piece(stored)])
+
+    def pieces(self) -> Iterator[Piece]:
+        for read in self._reads:
+            yield from read()
+
+    def finish(self) -> None:
+        """Once the pieces are in."""
+        self._reads.clear()
+        while self.finishers:
+            self.finishers.pop(0)()
+
+    def _stack(
+        self,
+        count: int,
+        parts_of: Callable[[int], list[Matrix]],
+        name: FormatName,
+        dtype: torch.dtype,
+        unpacked: bool = False,
+    ) -> Linear:
+        form = FORMATS[name]
+        linear = Linear(self.ops, form.allocate(count, parts_of(0), self.device, dtype, self.config.quantization))
+        weight = linear.weight
+        planned = count * weight.rows * weight.columns * dtype.itemsize if unpacked else weight.nbytes
+        self.nbytes += planned
+
+        def read() -> Iterator[Piece]:
+            for index in range(count if linear.weight.data.numel() else 0):
+                start = 0
+                for part in parts_of(index):
+                    yield from form.pieces(part, linear.weight, index, range(start, start + len(part.kept_rows)))
+                    start += len(part.kept_rows)
+
+        def finish() -> None:
+            linear.weight = (decoded if unpacked else self.ops.prepare)(linear.weight, dtype)
+            self.nbytes += linear.weight.nbytes - planned
+
+        self._reads.append(read)
+        self.finishers.append(finish)
+        return linear

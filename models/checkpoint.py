@@ -1,0 +1,150 @@
+"""Where weights come from: a folder of safetensors files, or random numbers."""
+
+import json
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.files import read_json, refuse_lfs_pointer
+from mlaserve.models.formats.base import Piece, Stored
+
+Progress = Callable[[int, int], None]  # (done, total)
+_READERS = 4
+_BYTES_PER_MAPPING = 2**30  # a reader unmaps its file after this much, which bounds the host memory in use
+_LONGEST_HEADER = 100 * 2**20
+
+
+class Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def _read_headers(path: Path) -> dict[str, Header]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(64)
+            refuse_lfs_pointer(path, head)
+            length = int.from_bytes(head[:8], "little")
+            if size < 8 or length > min(size - 8, _LONGEST_HEADER):
+                raise ConfigError(f"{path} is cut short, or is not a safetensors file")
+            file.seek(8)
+            data = file.read(length)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        entries = {name: entry for name, entry in json.loads(data).items() if name != "__metadata__"}
+        headers = {
+            name: Header(
+                path, entry["dtype"], tuple(entry["shape"]), entry["data_offsets"][1] - entry["data_offsets"][0]
+            )
+            for name, entry in entries.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ConfigError(f"{path} has a damaged safetensors header: {error!r}") from error
+    promised = 8 + length + sum(header.nbytes for header in headers.values())
+    if size != promised:
+        raise ConfigError(f"{path} has {size:,} bytes where its header promises {promised:,}; download it again")
+    return headers
+
+
+class Checkpoint:
+    """Opening reads every file's header and no weight. Names are given without `prefix`."""
+
+    def __init__(self, folder: Path, prefix: str = "", foreign: tuple[str, ...] = ()) -> None:
+        self.folder, self.prefix = folder, prefix
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            files = read_json(index).get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+                raise ConfigError(f"{index} has no weight_map from tensor names to file names")
+            paths = [folder / file for file in sorted(set(files.values()))]
+        else:
+            paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+        if not paths:
+            raise ConfigError(f"{folder} holds no .safetensors file; --load-format dummy serves random weights")
+        self.headers: dict[str, Header] = {}
+        with ThreadPoolExecutor(16) as pool:
+            for headers in pool.map(_read_headers, paths):
+                for name, header in headers.items():
+                    if name.startswith(foreign) or name.endswith("rotary_emb.inv_freq"):
+                        continue
+                    if not name.startswith(prefix):
+                        raise ConfigError(f"{header.path} holds the unexpected tensor {name}")
+                    if twin := self.headers.get(name := name.removeprefix(prefix)):
+                        raise ConfigError(f"the tensor {prefix}{name} is in both {twin.path} and {header.path}")
+                    self.headers[name] = header
+
+    def check(self, expected: dict[str, Stored], unused: tuple[str, ...]) -> None:
+        """Tensors whose names start with one of `unused` may be there without being expected."""
+        faults = []
+        for name, stored in expected.items():
+            header = self.headers.get(name)
+            if header is None:
+                faults.append(f"{self.prefix}{name} is missing")
+            elif header.shape != stored.shape or header.dtype not in stored.dtypes:
+                faults.append(
+                    f"{self.prefix}{name} in {header.path.name} is {header.dtype} {list(header.shape)}, "
+                    f"not {' or '.join(stored.dtypes)} {list(stored.shape)}"
+                )
+        faults += (
+            f"{self.prefix}{name} in {header.path.name} is unexpected"
+            for name, header in self.headers.items()
+            if name not in expected and not name.startswith(unused)
+        )
+        if faults:
+            more = f"; and {len(faults) - 5:,} more" if len(faults) > 5 else ""
+            raise ConfigError(f"{self.folder} does not match its config.json: {'; '.join(faults[:5])}{more}")
+
+    def read(self, pieces: Iterable[Piece], progress: Progress) -> None:
+        """Files are mapped, so only the pages under a piece's region are fetched."""
+        jobs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
+        queued: dict[Path, int] = defaultdict(int)
+        for piece in pieces:
+            header = self.headers[piece.stored.name]
+            jobs[header.path, queued[header.path] // _BYTES_PER_MAPPING].append(piece)
+            queued[header.path] += header.nbytes
+        done, total = 0, sum(map(len, jobs.values()))
+        pool = ThreadPoolExecutor(_READERS)
+        try:
+            for count in pool.map(self._read_job, (path for path, _ in jobs), jobs.values()):
+                done += count
+                progress(done, total)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _read_job(self, path: Path, pieces: list[Piece]) -> int:
+        try:
+            with safe_open(path, "pt") as file:
+                for stored, region, put in pieces:
+                    assert put is not None
+                    put(file.get_slice(self.prefix + stored.name)[region])
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from error
+        return len(pieces)
+
+
+def draw_tensor(stored: Stored, device: torch.device) -> torch.Tensor:
+    """A random tensor that depends only on its name, so that all ranks and layouts hold the same model."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(stored.name.encode()))
+    return stored.draw(torch.randn(math.prod(stored.shape), generator=generator, device=device).view(stored.shape))
+
+
+def draw_pieces(pieces: list[Piece], device: torch.device, progress: Progress) -> None:
+    name, whole = "", torch.empty(0)
+    for done, (stored, region, put) in enumerate(sorted(pieces, key=lambda piece: piece.stored.name), 1):
+        assert put is not None
+        if stored.name != name:
+            name, whole = stored.name, draw_tensor(stored, device)
+        put(whole[region])
+        progress(done, len(pieces))

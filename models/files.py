@@ -1,0 +1,57 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mlaserve.models.errors import ConfigError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_METADATA = ["*.json", "*.jinja", "*.model"]
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def locate(model: str, revision: str | None = None, cache: str | None = None, *, weights: bool = False) -> Path:
+    """The folder that holds `model`, downloading configuration and tokenizer, and the weights if asked."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if folder.exists():
+        raise ConfigError(f"{model} is a file; name the folder that holds config.json")
+    if not _HUB_NAME.fullmatch(model):
+        raise ConfigError(f"the folder {model} does not exist")
+
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    patterns = [*_METADATA, "*.safetensors"] if weights else _METADATA
+    try:
+        found = snapshot_download(
+            model, revision=revision, cache_dir=cache, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"{model} is not a folder, and the hub did not provide it: {reason}") from error
+    return Path(found)
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise ConfigError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    refuse_lfs_pointer(path, data)
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return value

@@ -1,0 +1,28 @@
+"""Unquantized matrices."""
+
+from collections.abc import Iterator
+
+import torch
+
+from mlaserve.kernels.types import Weight
+from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
+from mlaserve.models.quantization import Quantization
+
+
+class Dense(Format):
+    column_step = 16  # keeps rows aligned for wide loads
+
+    def allocate(
+        self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
+    ) -> Weight:
+        rows = sum(len(part.kept_rows) for part in parts)
+        return Weight("dense", torch.empty(stack, rows, len(parts[0].kept_columns), dtype=dtype, device=device))
+
+    def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
+        outer = matrix.within or ()
+        shape, deviation = (*outer[1:], matrix.rows, matrix.columns), matrix.gain * matrix.columns**-0.5
+        yield Piece(
+            Stored(f"{matrix.module}.weight", shape, FLOATS, lambda noise: (noise * deviation).bfloat16()),
+            (*outer[:1], cut(matrix.kept_rows), cut(matrix.kept_columns)),
+            lambda values: weight.data[index, cut(rows)].copy_(values),
+        )

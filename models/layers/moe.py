@@ -1,0 +1,115 @@
+"""The mixture of experts, spread over all ranks of all data-parallel groups.
+
+Without expert parallelism every rank holds a slice of each expert's width; with it, some whole experts.
+"""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlaserve.kernels.packing import live_experts
+from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
+from mlaserve.models.batch import Batch
+from mlaserve.models.builder import OUTPUT_GAIN, Builder
+from mlaserve.models.formats import FORMATS
+from mlaserve.models.formats.base import Matrix
+from mlaserve.models.layers.exchange import Exchange
+from mlaserve.models.layers.mlp import Mlp, down_part, gate_up_parts
+from mlaserve.models.layout import share
+from mlaserve.models.mesh import Group
+
+
+class Moe:
+    held: ExpertWeights  # once the builder has finished
+
+    def __init__(self, build: Builder, layer: str, exchange: Exchange | None) -> None:
+        self.ops, self.mesh, self.exchange = build.ops, build.mesh, exchange
+        spec, names, hidden = build.config.experts, build.config.names, build.config.hidden_size
+        whole_experts, shared = build.mesh.layout.expert_parallel, f"{layer}.{names.shared}"
+
+        # Routing is in float32, so a router that is stored in float32 must not be rounded.
+        exact = build.stored_dtype(f"{layer}.{names.router}.weight") == "F32"
+        self.router = build.plain(
+            Matrix(f"{layer}.{names.router}", spec.count, hidden), torch.float32 if exact else None
+        )
+        self.bias = build.vector(f"{layer}.{names.router_bias}", spec.count, bias=True) if spec.biased else None
+
+        # Where they can, the shared experts join the routed ones as experts that every token chooses.
+        sample = f"{layer}.mlp.experts.0"
+        formats = {build.format_of(f"{mlp}.{name}_proj") for mlp in (sample, shared) for name in ("up", "down")}
+        joined = not whole_experts and len(formats) == 1 and spec.width % FORMATS[formats.pop()].column_step == 0
+        always = spec.shared if joined else 0
+        self.routing = Routing(
+            spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups, always
+        )
+        self.shared = None
+        if spec.shared and not joined:  # all-to-all gives each rank tokens of its own, so there it is not cut
+            self.shared = Mlp(build, shared, spec.shared * spec.width, Group() if exchange else build.mesh.tp)
+
+        world, total = build.mesh.world, spec.count + always
+        own = share(total, world.size, world.index) if whole_experts else range(total)
+        units = range(spec.width) if whole_experts else build.width_share(spec.width, world, f"{sample}.down_proj")
+
+        def matrices(index: int) -> tuple[list[Matrix], Matrix]:
+            expert = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
+            if names.stacked_experts:
+                return _stacked(f"{layer}.{names.stacked_experts}", hidden, spec.width, units, (expert, spec.count))
+            mlp, width, start = f"{layer}.mlp.experts.{expert}", spec.width, 0
+            if expert >= spec.count:
+                mlp, width, start = shared, spec.shared * spec.width, (expert - spec.count) * spec.width
+            span = range(start + units.start, start + units.stop)
+            return gate_up_parts(mlp, hidden, width, span), down_part(mlp, hidden, width, span)
+
+        gate_up = build.stack(len(own), lambda index: matrices(index)[0])
+        down = build.stack(len(own), lambda index: [matrices(index)[1]])
+
+        def finish() -> None:
+            self.held = ExpertWeights(
+                gate_up.weight, down.weight, own.start, total, live_experts(gate_up.weight, down.weight)
+            )
+
+        build.finishers.append(finish)
+
+    @property
+    def first_weight(self) -> Weight | None:
+        return self.held.gate_up if self.mesh.dp.size == 1 and not self.exchange else None
+
+    def route(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ops.route(x, self.router.weight, self.bias, self.routing, valid)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        dp = self.mesh.dp
+        if self.exchange:
+            return self._exchanged(x.values, batch, self.exchange)
+        shared = self.shared and self.ops.beside(partial(self.shared, x, batch), x.values)
+        if dp.size == 1:
+            out = self.ops.experts(x, *self.route(x.values, batch.valid), self.held, batch.valid)
+        else:
+            everyone = dp.all_gather(x.values)
+            out = dp.reduce_scatter(
+                self.ops.experts(Activations(everyone), *self.route(everyone, batch.valid), self.held)
+            )
+        return out.add_(shared()) if shared else out
+
+    def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
+        """The group's ranks take a section of its tokens each, and leave zeros in the other sections."""
+        tp, tokens = self.mesh.tp, len(x)
+        count = -(-tokens // tp.size)
+        start = tp.index * count
+        own = F.pad(x, (0, 0, 0, -tokens % tp.size))[start : start + count]
+        routes = self.route(own, batch.valid[self.mesh.dp.index, None] - start)
+        out = exchange(own, *routes, lambda x, ids, weights: self.ops.experts(Activations(x), ids, weights, self.held))
+        if self.shared:
+            out += self.shared(Activations(own), batch)
+        return F.pad(out, (0, 0, start, (tp.size - 1) * count - start))[:tokens]
+
+
+def _stacked(
+    module: str, hidden: int, width: int, units: range, within: tuple[int, int]
+) -> tuple[list[Matrix], Matrix]:
+    """Granite's layout: [experts, gate | up, hidden] and [experts, hidden, width]."""
+    spans = units, range(width + units.start, width + units.stop)
+    gate_up = [Matrix(f"{module}.input_linear", 2 * width, hidden, own_rows=span, within=within) for span in spans]
+    return gate_up, Matrix(f"{module}.output_linear", hidden, width, own_columns=units, gain=OUTPUT_GAIN, within=within)

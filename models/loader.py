@@ -1,0 +1,52 @@
+"""From a folder to a model that is ready to run."""
+
+from pathlib import Path
+
+import torch
+
+from mlaserve.kernels.ops import Ops
+from mlaserve.models.builder import Builder
+from mlaserve.models.checkpoint import Checkpoint, Header, Progress, draw_pieces
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.formats.base import ITEM_BYTES, Piece, Stored
+from mlaserve.models.mesh import unconnected_mesh
+from mlaserve.models.model import Model
+
+META = torch.device("meta")
+
+
+def expected_tensors(config: ModelConfig, draft: bool, headers: dict[str, Header] | None = None) -> dict[str, Stored]:
+    """What a checkpoint must hold: whatever the whole model asks for when it is built."""
+    build = Builder(config, unconnected_mesh(), Ops(), META, torch.bfloat16, headers)
+    Model(build, positions=0, tokens=0, draft=draft)
+    return {piece.stored.name: piece.stored for piece in build.pieces()}
+
+
+def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoint:
+    """Raises `ConfigError` unless every file and tensor is as it should be."""
+    checkpoint = Checkpoint(folder, config.names.prefix, config.names.foreign)
+    drafts = [f"model.layers.{config.layers + index}." for index in range(config.draft_layers)]
+    if draft and not any(name.startswith(drafts[0]) for name in checkpoint.headers):
+        raise ConfigError(f"speculation needs the draft layer {drafts[0]}*, which {folder} does not hold")
+    checkpoint.check(expected_tensors(config, draft, checkpoint.headers), unused=tuple(drafts[draft:]))
+    return checkpoint
+
+
+def fill(build: Builder, checkpoint: Checkpoint | None, progress: Progress = lambda done, total: None) -> int:
+    """Fill the weights of what was built, and return the stored bytes that this took.
+
+    Without a checkpoint they are random, as a publisher would store them; on the meta device they stay empty.
+    """
+    pieces = [] if build.device == META else [piece for piece in build.pieces() if piece.put]
+    if checkpoint:
+        checkpoint.read(pieces, progress)
+    else:
+        draw_pieces(pieces, build.device, progress)
+    build.finish()
+    return stored_bytes(build, pieces)
+
+
+def stored_bytes(build: Builder, pieces: list[Piece]) -> int:
+    dtypes = (build.stored_dtype(piece.stored.name) or piece.stored.dtypes[0] for piece in pieces)
+    return sum(piece.elements * ITEM_BYTES[dtype] for piece, dtype in zip(pieces, dtypes, strict=True))

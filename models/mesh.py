@@ -1,0 +1,115 @@
+"""Groups of ranks and their collectives."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mlaserve.models.layout import Layout
+
+# Newer releases of torch renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def ordered_sum(parts: Iterable[Tensor]) -> Tensor:
+    """Left to right in float32, so that an element's bits depend on nothing around it."""
+    first, *rest = parts
+    total = first.to(torch.float32, copy=True)
+    for part in rest:
+        total += part
+    return total.to(first.dtype)
+
+
+class Group:
+    """Every member must make the same calls with the same shapes. Without a `handle`, results only have shapes.
+
+    A library's reductions sum in an order that depends on an element's place in the message; an
+    `ordered` group moves the parts instead and sums them by rank.
+    """
+
+    def __init__(self, size: int = 1, index: int = 0, handle: Any = None, ordered: bool = False) -> None:
+        self.size, self.index, self.handle, self.ordered = size, index, handle, ordered
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
+        if self.handle is None:
+            return x
+        if self.ordered and self.size > 2:
+            return ordered_sum(self.all_gather(x).chunk(self.size))
+        dist.all_reduce(x, group=self.handle)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Joined along the first axis."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        if self.handle is not None:
+            _all_gather(out, x.contiguous(), group=self.handle)
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's section of the sum."""
+        if self.size == 1:
+            return x
+        if self.ordered and self.size > 2:
+            return ordered_sum(self.all_to_all(x, torch.empty_like(x)).chunk(self.size))
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        if self.handle is not None:
+            _reduce_scatter(out, x, group=self.handle)
+        return out
+
+    def all_to_all(self, x: Tensor, out: Tensor) -> Tensor:
+        """Section i of `x` goes to rank i, and section i of `out` comes from it."""
+        if self.handle is not None:
+            dist.all_to_all_single(out, x, group=self.handle)
+        return out
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """The first member's `x`, in place."""
+        if self.handle is not None:
+            dist.broadcast(x, group=self.handle, group_src=0)
+        return x
+
+
+class Mesh(NamedTuple):
+    """Rank r is member r % tp of data-parallel group r // tp. Attention spans `tp`; experts span `world`."""
+
+    layout: Layout
+    tp: Group
+    dp: Group  # the ranks that hold the same heads, one in each data-parallel group
+    world: Group
+
+    def await_watchdogs(self) -> None:
+        """On GPUs: until no watchdog thread has a collective left to poll, which HIP forbids during a capture."""
+        blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT") or "0"
+        if blocking.lower() in ("0", "n", "no", "f", "false"):  # otherwise there is no watchdog, and no end to the wait
+            for handle in {self.tp.handle, self.dp.handle, self.world.handle} - {None}:
+                handle._wait_for_pending_works()
+
+
+def unconnected_mesh(layout: Layout | None = None, rank: int = 0) -> Mesh:
+    """All that one rank needs, and enough to size or compile any rank of a larger layout."""
+    layout = layout or Layout()
+    dp_index, tp_index = divmod(rank, layout.tp)
+    return Mesh(layout, Group(layout.tp, tp_index), Group(layout.dp, dp_index), Group(layout.world, rank))
+
+
+def connected_mesh(layout: Layout, ordered: bool, **options: Any) -> Mesh:
+    """Call on every rank, after `init_process_group`. `options` go to each new group."""
+    rank, ranks = dist.get_rank(), list(range(layout.world))
+
+    def group(partition: list[list[int]]) -> Group:
+        size, handle = len(partition[0]), None
+        if size == layout.world:
+            handle = dist.group.WORLD
+        elif size > 1:
+            handle = dist.new_subgroups_by_enumeration(partition, **options)[0]
+        return Group(size, next(members.index(rank) for members in partition if rank in members), handle, ordered)
+
+    tp = group([ranks[start : start + layout.tp] for start in ranks[:: layout.tp]])
+    return Mesh(layout, tp, group([ranks[start :: layout.tp] for start in range(layout.tp)]), group([ranks]))

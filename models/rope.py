@@ -1,0 +1,68 @@
+"""Rotary position settings, from either spelling in `config.json`."""
+
+import math
+
+from mlaserve.models.config import Rope
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.keys import Keys
+
+
+def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, int]:
+    """The rotation, the factor that it puts on an MLA model's softmax scale, and the longest context."""
+    # An explicit `rope_scaling` wins, because that is the key which overrides for longer contexts set.
+    new, old = keys.child("rope_parameters").values, keys.child("rope_scaling").values
+    if "type" in old or "rope_type" in old:
+        new = {key: value for key, value in new.items() if key not in ("type", "rope_type")}
+    rope = Keys(new | old, f"{keys.where}: rope_parameters")
+    for source in (keys, rope):
+        source.require("partial_rotary_factor", 1.0)
+    if dim % 2:
+        raise ConfigError(f"{keys.where}: the rotary dimension must be even, not {dim}")
+    theta = (rope if "rope_theta" in rope.values else keys).number("rope_theta", above=1)
+    if keys.optional(float, "rope_theta") not in (None, theta):
+        raise ConfigError(f"{keys.where} contradicts itself: rope_theta differs from the {theta:g} in rope_parameters")
+    kind = rope.get(str, "rope_type", "type", default="default")
+    positions = keys.size("max_position_embeddings")
+    if kind == "default":
+        return Rope(dim, theta, adjacent_pairs, (1.0,) * (dim // 2), 1.0), 1.0, positions
+
+    original = rope.size("original_max_position_embeddings", default=positions)
+    factor = rope.number("factor", default=positions / original)
+    all_dims = rope.get(float, "mscale_all_dim", default=0.0)
+    if kind == "linear":
+        divisors, magnitude = (factor,) * (dim // 2), 1.0
+    elif kind == "yarn":
+        divisors = _yarn_divisors(rope, dim, theta, factor, original)
+        strength = rope.get(float, "mscale", default=0.0)
+        magnitude = _gain(factor, strength) / _gain(factor, all_dims) if strength and all_dims else _gain(factor, 1.0)
+        positions = max(positions, int(original * factor))
+    elif kind == "longrope":
+        divisors = tuple(rope.get(list[float], "short_factor"))
+        if len(divisors) != dim // 2:
+            raise ConfigError(f"{rope.where}: short_factor needs {dim // 2} entries, not {len(divisors)}")
+        if tuple(rope.get(list[float], "long_factor")) != divisors:
+            positions = min(positions, original)  # past it the frequencies change, which would void cached keys
+        magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    else:
+        raise ConfigError(f"{rope.where}: rope_type {kind!r} is not supported, only default, linear, yarn and longrope")
+    magnitude = rope.number("attention_factor", default=magnitude)
+    return Rope(dim, theta, adjacent_pairs, divisors, magnitude), _gain(factor, all_dims) ** 2, positions
+
+
+def _gain(factor: float, strength: float) -> float:
+    return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
+
+
+def _yarn_divisors(rope: Keys, dim: int, theta: float, factor: float, original: int) -> tuple[float, ...]:
+    """Fast pairs keep their frequency, slow ones are stretched by `factor`, and a ramp joins them."""
+
+    def pair_turning(turns: float) -> float:
+        return dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+
+    low = pair_turning(rope.number("beta_fast", default=32.0))
+    high = pair_turning(rope.number("beta_slow", default=1.0))
+    if rope.get(bool, "truncate", default=True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    ramp = (min(max((pair - low) / (high - low or 1e-3), 0.0), 1.0) for pair in range(dim // 2))
+    return tuple(1 / (1 - t + t / factor) for t in ramp)
