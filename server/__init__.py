@@ -1,0 +1,1 @@
+"""Command line, HTTP, scheduler and workers."""

@@ -1,0 +1,157 @@
+"""The request bodies: OpenAI's fields and vLLM's additions. Unknown fields are ignored, and null means absent."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.params import Conversation, Count, Options, Schema, StructuredOutputs, TopCount, convert
+
+MAX_HEAD_BYTES = 2**20
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 64
+MAX_CHOICES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 2**24  # over all choices
+
+T = TypeVar("T")
+
+# Fields of other servers that would change the reply, each with the value that does not.
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(["suffix", "prompt_embeds", "chat_template", "audio", "web_search_options", "functions"]),
+    **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "stop_regex"]),
+    **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size", "repetition_detection", "top_a", "mirostat"]),
+    **dict.fromkeys(["cache_salt", "priority", "kv_transfer_params", "lora_path", "guided_whitespace_pattern"]),
+    "num_beams": 1,
+    "length_penalty": 1,
+    "typical_p": 1,
+    "modalities": ["text"],
+    "function_call": "none",
+}
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Generation(Options, kw_only=True):
+    model: str | None = None
+    max_completion_tokens: Count | None = None
+    best_of: int | None = None
+    echo: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    # Older spellings of `structured_outputs`.
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
+
+    def settle(self) -> None:
+        """Fold synonyms into the fields of `Options`, and refuse combinations that mean nothing."""
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is not supported: ask for n choices with logprobs", "best_of")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        formats = [self.structured_outputs] if self.structured_outputs else []
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                formats.append(StructuredOutputs(**{kind: value}))
+        if self.response_format and self.response_format.type == "json_object":
+            formats.append(StructuredOutputs(json_object=True))
+        if self.response_format and self.response_format.type == "json_schema":
+            if not self.response_format.json_schema or self.response_format.json_schema.schema is None:
+                raise RequestError("response_format lacks json_schema.schema", "response_format")
+            formats.append(StructuredOutputs(json=self.response_format.json_schema.schema))
+        if len(formats) > 1:
+            raise RequestError("give only one of response_format, structured_outputs and guided_*", "response_format")
+        self.structured_outputs = formats[0] if formats else None
+
+
+class CompletionRequest(Generation, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    logprobs: TopCount | bool | None = None
+    add_special_tokens: bool | None = None
+
+    def prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if len(kinds) > 1 and int in kinds:
+            raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")
+        return [self.prompt] if int in kinds else self.prompt
+
+
+class ChatRequest(Generation, kw_only=True):
+    """Its body is read as a `Conversation` too."""
+
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    include_reasoning: bool | None = None
+
+
+class TokenizeRequest(Struct):
+    """Without `prompt`, its body is read as a `Conversation`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Struct):
+    tokens: Annotated[list[int], Meta(max_length=2**21)]
+    model: str | None = None
+
+
+BODIES = (CompletionRequest, ChatRequest, Conversation, TokenizeRequest, DetokenizeRequest)
+
+
+def read_body(body: bytes) -> dict[str, Any]:
+    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+    try:
+        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict)
+    except RecursionError as error:
+        raise too_deep from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body must be a JSON object in UTF-8: {error}") from error
+    if _nested_deeper(body, MAX_NESTING):
+        raise too_deep
+    return fields
+
+
+def read_generation(fields: dict[str, Any], kind: type[T]) -> T:
+    for name in _UNSUPPORTED.keys() & fields.keys():
+        if fields[name] and fields[name] != _UNSUPPORTED[name]:
+            raise RequestError(f"{name} is not supported", name)
+    if isinstance(structured := fields.get("structured_outputs"), dict):
+        given = {key: value for key, value in structured.items() if value is not None and value is not False}
+        fields = fields | {"structured_outputs": given or None}
+    return convert(fields, kind)
+
+
+def _nested_deeper(body: bytes, limit: int) -> bool:
+    """For valid JSON. Walking a decoded body in Python would take a hundred times as long."""
+    if body.count(b"[") + body.count(b"{") <= limit:
+        return False
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(bytes.maketrans(b"{}", b"[]"), _ALL_BUT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    for _ in range(limit):
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+    return bool(brackets)

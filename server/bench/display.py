@@ -1,0 +1,86 @@
+"""Measurements as tables, warnings and a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from mlaserve.server.bench.results import Level
+
+_BUSY_CLIENT = 0.9
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column, justify="left" if column.endswith("ms") else "right")
+    return table
+
+
+def throughput_table(levels: Sequence[Level]) -> Table:
+    table = _table("clients", "completed", "failed", "seconds", "output tokens/s", "input tokens/s")
+    for level in levels:
+        counts = (level.workload.concurrency, level.completed, level.workload.requests - level.completed)
+        rates = (level.output_tokens_per_s, level.input_tokens_per_s)
+        table.add_row(*map(str, counts), f"{level.duration_s:.2f}", *(f"{rate:,.1f}" for rate in rates))
+    return table
+
+
+def latency_table(levels: Sequence[Level]) -> Table:
+    table = _table("latency, ms", "clients", "mean", "p50", "p90", "p99")
+    names = {
+        "ttft_ms": "first token",
+        "tpot_ms": "per output token",
+        "itl_ms": "between tokens",
+        "e2e_ms": "end to end",
+    }
+    for field, name in names.items():
+        for level in levels:
+            if spread := getattr(level, field):
+                figures = (f"{value:,.2f}" for value in (spread.mean, spread.p50, spread.p90, spread.p99))
+                table.add_row(name, str(level.workload.concurrency), *figures)
+                name = ""
+    return table
+
+
+def caveats(level: Level) -> list[str]:
+    """Whatever keeps the figures from meaning what they seem to."""
+    notes = [f"{count} of {level.workload.requests} requests failed: {error}" for error, count in level.errors.items()]
+    if level.cached_tokens:
+        notes.append(f"{level.cached_tokens:,} prompt tokens came from the server's prefix cache; use another seed")
+    if level.client_cpu_share > _BUSY_CLIENT:
+        notes.append(f"this client used {level.client_cpu_share:.0%} of a core, so the server may be faster than shown")
+    return [f"concurrency {level.workload.concurrency}: {note}" for note in notes]
+
+
+def save_plot(panels: Mapping[str, Mapping[str, Sequence[Level]]], path: Path) -> None:
+    """One panel for each title, one curve for each label. Needs matplotlib."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.8 * len(panels), 4), layout="constrained")
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        decodes = all(level.tpot_ms for levels in curves.values() for level in levels if level.completed)
+        for label, levels in curves.items():
+            points = sorted(
+                (
+                    level.workload.concurrency,
+                    latency.p50,
+                    level.output_tokens_per_s if decodes else level.input_tokens_per_s,
+                )
+                for level in levels
+                if (latency := level.tpot_ms if decodes else level.ttft_ms)
+            )
+            axes.plot([x for _, x, _ in points], [y for _, _, y in points], marker="o", label=label)
+            for clients, x, y in points:
+                axes.annotate(str(clients), (x, y), xytext=(5, -10), textcoords="offset points", fontsize=8)
+        axes.set_xlabel(f"median time {'per output' if decodes else 'to first'} token, ms (labels: clients)")
+        axes.set_ylabel(f"{'output' if decodes else 'input'} tokens/s")
+        axes.set_title(title, parse_math=False)
+        axes.margins(0.1)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        if len(curves) > 1:
+            axes.legend()
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,62 @@
+"""The collectives that this layout uses, on small integers, whose sums are exact in any order."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from mlaserve.models.mesh import Group
+from mlaserve.server.checks.deviation import Finding, exactly
+from mlaserve.server.worker.runner import Runner
+
+_CPU_ROWS = 256
+
+
+@torch.inference_mode()
+def check_collectives(runner: Runner) -> list[Finding]:
+    """Call on every rank. Libraries pick an algorithm by size, so there is a small, a middling and the largest one."""
+    model, mesh = runner.model, runner.model.mesh
+    most = runner.limits.max_tokens if model.device.type == "cuda" else min(runner.limits.max_tokens, _CPU_ROWS)
+    uses = [("tensor-parallel", mesh.tp, name, 1) for name in ("all_reduce", "all_gather", "broadcast")]
+    if mesh.layout.all_to_all:
+        uses.append(("world", mesh.world, "all_to_all", mesh.tp.size))
+    else:
+        uses += [("data-parallel", mesh.dp, name, 1) for name in ("all_gather", "reduce_scatter")]
+    findings, scalar = [], torch.empty((), dtype=model.dtype, device=model.device)
+    for label, group, name, divisor in uses:
+        for tokens in sorted({1, min(67, most), most}) if group.handle is not None else ():
+            if tokens > 67 and group is mesh.tp and name != "all_reduce":  # these carry samples, never a prompt
+                continue
+            like = scalar.expand(-(-tokens // divisor), model.config.hidden_size)
+            right = all(torch.equal(got, wanted) for got, wanted in _run(group, name, like))
+            shape = f"{list(like.shape)} over the {group.size} ranks of the {label} group"
+            findings.append(Finding(name, shape, exactly(right)))
+    return findings
+
+
+def _run(group: Group, name: str, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pairs of a section of the result and what it should be."""
+    me, ranks = group.index, range(group.size)
+
+    def message(senders: Iterable[int], receiver: int = 0) -> Tensor:
+        """The senders' sum. Each sends a column of -1, 0 and 1 plus a row of them."""
+        generators = (torch.Generator().manual_seed(sender * group.size + receiver) for sender in senders)
+        edges = torch.stack([torch.randint(-1, 2, (sum(like.shape),), generator=source) for source in generators])
+        column, row = edges.sum(0).to(like).split(list(like.shape))
+        return column[:, None] + row
+
+    if name == "all_reduce":
+        yield group.all_reduce(message([me])), message(ranks)
+    elif name == "broadcast":
+        yield group.broadcast(message([me])), message([0])
+    elif name == "all_gather":
+        yield from zip(group.all_gather(message([me])).chunk(group.size), (message([r]) for r in ranks), strict=True)
+    else:
+        sections = like.new_empty(group.size, *like.shape)
+        for rank in ranks:
+            sections[rank] = message([me], rank)
+        if name == "reduce_scatter":
+            yield group.reduce_scatter(sections.flatten(0, 1)), message(ranks, me)
+        else:
+            received = group.all_to_all(sections, torch.full_like(sections, torch.nan))
+            yield from zip(received, (message([rank], me) for rank in ranks), strict=True)

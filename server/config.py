@@ -1,0 +1,87 @@
+"""The engine's one validated configuration. Field names are vLLM's flag names."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.layout import Layout
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Index = Annotated[int, Meta(ge=0)]
+FIT_MEMORY = -1  # as `max_model_len`: the longest context that the KV cache can hold
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the scheduler and the workers need. None means "chosen from the model and the device"."""
+
+    model: str
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_overrides: dict[str, Any] = {}
+    load_format: Literal["auto", "dummy"] = "auto"
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    seed: int = 0  # starts the sequence of seeds for requests that bring none
+
+    max_model_len: Annotated[int, Meta(ge=FIT_MEMORY)] | None = None
+    max_num_seqs: Positive | None = None  # per data-parallel group, like the next one
+    max_num_batched_tokens: Positive | None = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
+    num_gpu_blocks_override: Positive | None = None
+    block_size: Literal[16, 32, 64, 128, 256] = 64
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    deterministic: bool = False
+    self_check: bool = True
+    tuning_file: str | None = None  # None: the file that `mlaserve tune` saves by default, if there is one
+
+    tensor_parallel_size: Positive = 1
+    data_parallel_size: Positive = 1
+    enable_expert_parallel: bool = False
+    all2all_backend: Literal["allgather_reducescatter", "all_to_all"] = "allgather_reducescatter"
+    distributed_timeout_seconds: Annotated[float, Meta(gt=0)] = 600.0
+
+    # This node runs the ranks [first_rank, first_rank + local_ranks). The node with rank 0 also runs the scheduler.
+    first_rank: Index = 0
+    local_ranks: Positive | None = None  # None: all of them
+    master_addr: str = "127.0.0.1"
+    master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
+
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=7)] = 0
+    profile_dir: str | None = None
+    verify: bool = False  # before it reports ready, each rank compares the model with the reference
+    report_dir: str | None = None  # where rank 0 then leaves what they found
+
+    def __post_init__(self) -> None:
+        if self.max_model_len in (0, 1):
+            raise ConfigError("max_model_len must be at least 2")
+        if self.ranks.stop > self.world_size:
+            raise ConfigError(f"this node would run ranks up to {self.ranks.stop - 1}, of {self.world_size} in all")
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def layout(self) -> Layout:
+        all_to_all = self.enable_expert_parallel and self.all2all_backend == "all_to_all"
+        return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel, all_to_all)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + (self.local_ranks or self.world_size))
+
+    @property
+    def spans_nodes(self) -> bool:
+        return len(self.ranks) < self.world_size
+
+
+def make_config(**fields: Any) -> EngineConfig:
+    """Build and validate; calling the class itself checks neither types nor ranges."""
+    try:
+        return msgspec.convert(fields, EngineConfig)
+    except msgspec.ValidationError as error:
+        raise ConfigError(str(error).replace("`$.", "`")) from error

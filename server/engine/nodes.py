@@ -1,0 +1,25 @@
+"""What the nodes of one engine must have in common."""
+
+import hashlib
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from mlaserve.models.config import ModelConfig
+from mlaserve.server.config import EngineConfig
+
+PULSE_SECONDS = 1
+SILENCE_SECONDS = 6
+# Places and roles differ between nodes. `hf_overrides` is compared by its effect on the model.
+_PLACES = ("model", "download_dir", "tuning_file", "profile_dir", "report_dir", "master_addr", "master_port")
+_OWN_BUSINESS = (*_PLACES, "first_rank", "local_ranks", "hf_overrides")
+
+
+def shared_settings(config: EngineConfig, model: ModelConfig) -> dict[str, Any]:
+    settings = {key: value for key, value in msgspec.to_builtins(config).items() if key not in _OWN_BUSINESS}
+    return settings | {
+        "the version of mlaserve": version("mlaserve"),
+        "the version of torch": version("torch"),
+        "the digest of config.json": hashlib.sha256(msgspec.json.encode(model)).hexdigest()[:12],
+    }

@@ -1,0 +1,34 @@
+"""What can be checked from `config.json` alone, before any process starts or any weight is fetched."""
+
+from pathlib import Path
+
+from mlaserve.models.architectures import read_config
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.files import locate
+from mlaserve.models.layout import check_layout
+from mlaserve.server.config import EngineConfig
+
+
+def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
+    folder = locate(config.model, config.revision, config.download_dir)
+    model = read_config(folder, config.hf_overrides)
+    check_layout(model, config.layout)
+    if (config.max_model_len or 0) > model.max_positions:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len:,} exceeds the model's {model.max_positions:,} positions"
+        )
+    if config.num_speculative_tokens and not model.draft_layers:
+        raise ConfigError("speculation needs a draft layer, and this model's num_nextn_predict_layers is 0")
+    return folder, model
+
+
+def fetch_weights(config: EngineConfig) -> Path:
+    """Each rank checks that the launch fits its GPU. Where a download comes first, so does that check."""
+    if config.load_format != "dummy" and config.device != "cpu" and not Path(config.model).expanduser().is_dir():
+        folder, model = read_model(config)
+        if not any(folder.glob("*.safetensors")):
+            from mlaserve.server.worker.capacity import check_visible_gpus  # imports torch, which takes seconds
+
+            check_visible_gpus(config, model)
+    return locate(config.model, config.revision, config.download_dir, weights=config.load_format != "dummy")

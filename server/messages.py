@@ -1,0 +1,136 @@
+"""What a front end (HTTP or `LLM`) and the scheduler say to each other. Token ids only, never text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_LOGIT_BIAS = 1024  # entries per request: the size of a row's table on the device
+MAX_LOGPROBS = 20
+
+
+class Reasoning(Struct, frozen=True, kw_only=True):
+    """A reply may begin with free text between two tags."""
+
+    start: str
+    end: str
+    open: bool  # the prompt holds the start tag already
+    interrupt: str = ""  # a marker that ends the reasoning too, and belongs to what follows
+    budget: int | None = None  # after this many tokens of reasoning, the end tag is forced
+
+
+class Constraint(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Limits which tokens may come next. `scheduler/guides.py` turns it into a mask for each step."""
+
+    tokenizer: str | None = None  # its folder; None: the model's
+    grammar: str | None = None  # in llguidance's serialized form; it applies after the reasoning
+    reasoning: Reasoning | None = None
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Already validated: ids lie inside the vocabulary, and prompt + max_tokens inside the context."""
+
+    max_tokens: int  # at least 1
+    min_tokens: int = 0  # until this many tokens exist, `stop_token_ids` cannot be sampled
+    stop_token_ids: tuple[int, ...] = ()  # every id that ends the request, EOS included unless it is ignored
+    temperature: float = 1.0  # under 1e-5: greedy
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None  # a signed 64-bit integer
+    logprobs: int | None = None  # how many alternatives to report beside each generated token
+    prompt_logprobs: int | None = None  # the same for the prompt; such a request takes no prefix hits
+    constraint: Constraint | None = None
+
+
+class Submit(Struct, tag=True):
+    id: int  # chosen by the sender, never reused
+    prompt: list[int]
+    sampling: Sampling
+
+
+class Abort(Struct, tag=True):
+    """Frees the requests without a final `Output`. Unknown or finished ids are fine."""
+
+    ids: list[int]
+
+
+class ResetPrefixCache(Struct, tag=True):
+    pass
+
+
+class Profile(Struct, tag=True):
+    """Starts or stops a trace on every rank; stopping writes it to `profile_dir`."""
+
+    on: bool
+
+
+class Stop(Struct, tag=True):
+    """The engine is ending: in good order, or for `reason`."""
+
+    reason: str | None = None
+    bad_input: bool = False  # a `ConfigError`, not a crash
+
+
+Command = Submit | Abort | ResetPrefixCache | Profile | Stop
+
+
+class Logprob(Struct, array_like=True):
+    """Of the model's own distribution, before penalties and temperature. May be -inf, never NaN."""
+
+    value: float  # of the actual token; where that is among `top_ids`, the very same float
+    rank: int  # of the actual token, from 1
+    top_ids: list[int]  # best first
+    top_values: list[float]
+
+
+class Start(Struct, array_like=True):
+    cached_tokens: int
+    queued_seconds: float
+    prompt_logprobs: list[Logprob] | None  # for prompt[1:]
+
+
+class Output(Struct, array_like=True):
+    """One request's progress in one step."""
+
+    id: int
+    tokens: list[int]  # with finish "stop", the last one is the stop token
+    finish: Literal["stop", "length", "error"] | None = None
+    logprobs: list[Logprob] | None = None  # one per token
+    start: Start | None = None  # on the request's first output, unless that is an error
+    error: str | None = None
+
+
+class GroupStats(Struct, array_like=True):
+    """Of one data-parallel group: three gauges, then totals since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0  # pages that requests hold; cached pages that nobody holds count as free
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    drafts: int = 0  # rows that verified drafts
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    sentinel_hits: int = 0
+    steps: int = 0
+    graph_steps: int = 0  # those that replayed a graph
+
+
+class Update(Struct, tag=True):
+    """Sent after every step, and whenever the statistics change without one."""
+
+    outputs: list[Output]
+    stats: list[GroupStats]
+
+
+class Ready(Struct, tag=True):
+    max_model_len: int
+    kv_tokens: int  # per data-parallel group
+
+
+Event = Update | Ready

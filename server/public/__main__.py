@@ -1,0 +1,3 @@
+from mlaserve.server.cli.main import main
+
+main()

@@ -1,0 +1,156 @@
+"""Turns a request's `Constraint` into a mask of allowed tokens for each step."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlaserve.server.messages import Reasoning, Sampling
+from mlaserve.server.text.errors import GRAMMAR_FAILURE
+from mlaserve.server.text.tokenizer import has_tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Vocabulary:
+    """A tokenizer as llguidance wants it. Grammars match a control token only where they name its id."""
+
+    bos_token_id = None
+
+    def __init__(self, folder: Path, size: int) -> None:
+        import llguidance
+
+        self.tokenizer = load_tokenizer(folder)
+        self.size, self.mask_bytes = size, 4 * -(-size // 32)
+        # One more id stands for "may end here", whichever ids end a given request.
+        self.tokens = [*(self.tokenizer.pieces + [b""] * size)[:size], b"<end>"]
+        self.eos_token_id = size
+        self.special_token_ids = [size, *(id for id in self.tokenizer.controls.values() if id < size)]
+        self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.tokenizer.encode_plain(text.decode())
+
+
+class Guide:
+    """Follows one reply through its reasoning, if it has any, and then through its grammar, if it has one."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        matcher: "LLMatcher | None",
+        reasoning: Reasoning | None,
+        stop_ids: tuple[int, ...],
+    ) -> None:
+        self._vocabulary, self._matcher, self._reasoning = vocabulary, matcher, reasoning
+        self._stop_ids = stop_ids
+        self._thinking = bool(reasoning and reasoning.open)  # with a `_reasoning` but not thinking: undecided
+        self._spent = 0
+        self._seen = b""  # the last bytes, in which a tag may have begun
+        self._forced: list[int] = []  # the rest of a tag
+        if reasoning:
+            encode = vocabulary.tokenizer.encode
+            self._start, self._end = encode(reasoning.start), encode(reasoning.end)
+            interrupt = encode(reasoning.interrupt)
+            barred = {*stop_ids, *interrupt} if len(interrupt) == 1 else set(stop_ids)
+            self._unfinished = self._pack((1 << vocabulary.size) - 1 - sum(1 << id for id in barred))
+            self._check_budget()
+
+    @property
+    def active(self) -> bool:
+        return bool(self._matcher or self._reasoning)
+
+    def mask(self) -> bytes | None:
+        """Bit i, counted from the lowest bit of the first byte, allows token i. None allows all.
+
+        Like `advance`, it raises `ValueError` where the grammar fails.
+        """
+        if self._forced:
+            return self._pack(1 << self._forced[0])
+        if not self._matcher:
+            return None
+        if self._thinking:  # the answer is still owed
+            return self._unfinished
+        size = self._vocabulary.size
+        bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
+        _check(self._matcher)
+        if bits >> size:
+            bits &= (1 << size) - 1
+            for id in self._stop_ids:
+                bits |= 1 << id
+        return self._pack(bits | 1 << self._start[0] if self._reasoning else bits)
+
+    def advance(self, token: int) -> None:
+        if self._forced and self._forced.pop(0) != token:
+            raise ValueError("a token other than the forced one was sampled")
+        if self._reasoning and self._follow_reasoning(self._reasoning, token):
+            return
+        if self._matcher and not (token in self._stop_ids and self._matcher.is_accepting()):
+            self._matcher.consume_token(token)
+            _check(self._matcher)
+
+    def _follow_reasoning(self, reasoning: Reasoning, token: int) -> bool:
+        """Whether the token belongs to the reasoning. Tags are found in bytes, as the reply's parser finds them."""
+        seen = self._seen = self._seen + self._vocabulary.tokens[token]
+        if self._thinking:
+            self._spent += 1
+            self._seen = seen[-len(reasoning.end + reasoning.interrupt) * 4 :]
+            if reasoning.end.encode() in seen or (reasoning.interrupt and reasoning.interrupt.encode() in seen):
+                self._thinking, self._reasoning, self._forced = False, None, []
+        elif seen.lstrip().startswith(reasoning.start.encode()):
+            self._thinking, self._seen = True, b""
+        elif self._matcher and len(seen) == len(self._vocabulary.tokens[token]) and token == self._start[0]:
+            self._forced = self._start[1:]
+        elif not self._forced and (self._matcher or not reasoning.start.encode().startswith(seen.lstrip())):
+            self._reasoning = None
+            return False
+        self._check_budget()
+        return True
+
+    def _check_budget(self) -> None:
+        if self._thinking and self._reasoning and self._spent == self._reasoning.budget:
+            self._forced = self._end.copy()
+
+    def _pack(self, bits: int) -> bytes:
+        return bits.to_bytes(self._vocabulary.mask_bytes, "little")
+
+
+class Guides:
+    def __init__(self, model_folder: Path, vocab_size: int) -> None:
+        self._model_folder, self._vocab_size = model_folder, vocab_size
+        self._vocabularies: dict[Path, Vocabulary] = {}
+        self._loading = threading.Lock()
+        self._pool = ThreadPoolExecutor(4, "grammar")
+        # Loading holds the interpreter lock, which is harmless only while the workers are still loading too.
+        # If it fails, it fails again for the request that needs it.
+        if has_tokenizer(model_folder):
+            self._pool.submit(self._vocabulary, model_folder)
+
+    def start(self, sampling: Sampling) -> "Future[Guide]":
+        return self._pool.submit(self._compile, sampling)
+
+    def _vocabulary(self, folder: Path) -> Vocabulary:
+        with self._loading:
+            if folder not in self._vocabularies:
+                self._vocabularies[folder] = Vocabulary(folder, self._vocab_size)
+            return self._vocabularies[folder]
+
+    def _compile(self, sampling: Sampling) -> Guide:
+        from llguidance import LLMatcher, LLParserLimits
+
+        constraint = sampling.constraint
+        assert constraint
+        vocabulary = self._vocabulary(Path(constraint.tokenizer or self._model_folder))
+        matcher = None
+        if constraint.grammar:
+            limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the reply
+            matcher = LLMatcher(vocabulary.trie, constraint.grammar, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # the first mask is the dearest, and is cached
+            _check(matcher)
+        return Guide(vocabulary, matcher, constraint.reasoning, sampling.stop_token_ids)
+
+
+def _check(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        raise ValueError(f"{GRAMMAR_FAILURE}: {matcher.get_error().splitlines()[0]}")

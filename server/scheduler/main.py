@@ -1,0 +1,111 @@
+"""The scheduler's process: one loop over commands, results and plans."""
+
+import time
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from mlaserve.models.architectures import read_config
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.engine.child import EngineDied, Launch, run_child
+from mlaserve.server.engine.nodes import shared_settings
+from mlaserve.server.engine.sockets import front_address, open_socket, readable
+from mlaserve.server.messages import Abort, Command, Profile, Ready, Stop, Submit
+from mlaserve.server.scheduler.guides import Guides
+from mlaserve.server.scheduler.ranks import Ranks
+from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
+
+_IDLE_MS, _COMPILING_MS = 500, 5
+
+
+class Service:
+    def __init__(self, context: zmq.Context, launch: Launch) -> None:
+        self.config, self.folder = launch.config, Path(launch.model_folder)
+        self.model = read_config(self.folder, self.config.hf_overrides)
+        self.commands, self.events = open_socket(context, zmq.PULL), open_socket(context, zmq.PUSH)
+        self.commands.bind(front_address(launch.private_folder, "commands"))
+        self.events.connect(front_address(launch.private_folder, "events"))
+        self.ranks = Ranks(
+            context, launch, shared_settings(self.config, self.model) if self.config.spans_nodes else None
+        )
+        self.poller = zmq.Poller()
+        for socket in (self.commands, self.ranks.socket):
+            self.poller.register(socket, zmq.POLLIN)
+        self.decoder = msgspec.msgpack.Decoder(Command)
+
+    def run(self) -> Stop:
+        guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
+        backlog: list[Command] = []
+        while (limits := self.ranks.limits) is None:
+            backlog += self._wait(_IDLE_MS)
+            if stop := next((command for command in backlog if isinstance(command, Stop)), None):
+                return stop
+            list(self.ranks.results())
+            self.ranks.watch_nodes()
+        scheduler = Scheduler(self.config, limits, guides.start)
+        self.events.send(msgspec.msgpack.encode(Ready(limits.max_model_len, limits.pages * self.config.block_size)))
+        calm_collector()
+        progressed, timeout = time.monotonic(), self.config.distributed_timeout_seconds
+        while True:
+            changed = bool(backlog)
+            for command in backlog:
+                if isinstance(command, Stop):
+                    return command
+                self._obey(scheduler, command)
+            for result in self.ranks.results():
+                if scheduler.update(result):
+                    changed, progressed = True, time.monotonic()
+            if not scheduler.in_flight:
+                progressed = time.monotonic()
+            elif time.monotonic() > progressed + timeout:
+                raise EngineDied(
+                    f"a step has not finished within {timeout:g} s (--distributed-timeout-seconds): "
+                    "a rank or a collective is hung"
+                )
+            while plan := scheduler.plan():
+                self.ranks.send(plan)
+                changed = True
+            update = scheduler.take_update()
+            if changed or update.outputs:
+                self.events.send(msgspec.msgpack.encode(update))
+            self.ranks.watch_nodes()
+            # An output may have freed something without leaving a step in flight to wake us.
+            stalled = update.outputs and not scheduler.in_flight
+            backlog = self._wait(_COMPILING_MS if scheduler.compiling or stalled else _IDLE_MS)
+
+    def _wait(self, milliseconds: int) -> list[Command]:
+        commands = []
+        if self.commands in dict(self.poller.poll(milliseconds)):
+            while readable(self.commands):
+                commands.append(self.decoder.decode(self.commands.recv()))
+        return commands
+
+    def _obey(self, scheduler: Scheduler, command: Command) -> None:
+        if isinstance(command, Submit):
+            scheduler.submit(command)
+        elif isinstance(command, Abort):
+            scheduler.abort(command.ids)
+        elif isinstance(command, Profile):
+            self.ranks.send(command)
+        else:
+            scheduler.reset_prefix_cache()
+
+
+def serve(launch: Launch) -> None:
+    context = zmq.Context()
+    service = Service(context, launch)
+    stop = Stop("the scheduler failed")
+    try:
+        stop = service.run()
+    except (ConfigError, EngineDied) as error:
+        stop = Stop(str(error), isinstance(error, ConfigError))
+        raise
+    finally:
+        if launch.config.spans_nodes:
+            service.ranks.stop_nodes(stop)
+            context.destroy(linger=500)
+
+
+if __name__ == "__main__":
+    run_child(serve)

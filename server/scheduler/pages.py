@@ -1,0 +1,72 @@
+"""One group's KV pages, and the prefix cache over them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is blank, held by requests, or idle: cached, held by nobody, and taken back oldest first."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._blank = list(range(count - 1, -1, -1))
+        self._holders = [0] * count
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached run at the start of `keys`."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def cost_of_holding(self, pages: list[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def hold(self, pages: list[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Only for a page that the device has finished writing."""
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def withdraw(self, pages: list[int]) -> None:
+        """Take held pages out of the prefix cache."""
+        for page in pages:
+            if page in self._key_of:
+                del self._page_of[self._key_of.pop(page)]
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # a tail is worthless without its head, so it goes first
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def forget(self) -> None:
+        self._blank += self._idle
+        self._idle.clear()
+        self._page_of.clear()
+        self._key_of.clear()

@@ -1,0 +1,122 @@
+"""The scheduler's line to the workers and to the other nodes."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import zmq
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.engine.child import EngineDied, Launch
+from mlaserve.server.engine.nodes import PULSE_SECONDS, SILENCE_SECONDS
+from mlaserve.server.engine.sockets import master_address, open_socket, ranks_address, readable
+from mlaserve.server.messages import Stop
+from mlaserve.server.wire import Join, Limits, Pulse, Result, ToScheduler, ToWorker, Vote
+
+logger = logging.getLogger(__name__)
+_REMINDER_SECONDS = 30
+
+
+class Ranks:
+    def __init__(self, context: zmq.Context, launch: Launch, settings: dict[str, Any] | None) -> None:
+        self.config = config = launch.config
+        self.socket = open_socket(context, zmq.ROUTER)
+        self.socket.bind(ranks_address(config, launch.private_folder))
+        if config.spans_nodes:
+            try:
+                self.socket.bind(address := master_address(config))
+            except zmq.ZMQError as error:
+                raise ConfigError(f"cannot listen for the other nodes: {error}") from error
+            if address.startswith("tcp://127."):  # the default, and what many machines resolve their own name to
+                logger.warning("--master-addr %s is a loopback address: no other machine can join", config.master_addr)
+        self.limits: Limits | None = None  # once every rank is ready
+        self._settings = settings
+        self._decoder = msgspec.msgpack.Decoder(ToScheduler)
+        self._workers: set[bytes] = set()
+        self._nodes: dict[bytes, tuple[list[int], float]] = {}  # its ranks; when it was last heard
+        self._claimed = set(config.ranks)
+        self._votes: dict[int, int] = {}
+        self._ready: list[Limits] = []
+        self._pulsed = self._reminded = time.monotonic()
+
+    def send(self, message: ToWorker) -> None:
+        self._send(self._workers, message)
+
+    def stop_nodes(self, stop: Stop) -> None:
+        self._send(self._nodes, stop)
+
+    def results(self) -> Iterator[Result]:
+        """Deal with whatever has arrived, and pass on the results."""
+        while readable(self.socket):
+            sender, *frames = self.socket.recv_multipart()
+            try:
+                message = self._decoder.decode(frames[-1])
+            except msgspec.DecodeError as error:
+                logger.warning("dropped a message that is none of ours: %s", error)
+                continue
+            if isinstance(message, Result) and sender in self._workers:
+                yield message
+            elif isinstance(message, Vote) and self.limits is None and message.rank in self._claimed:
+                self._vote(sender, message)
+            elif isinstance(message, Limits) and sender in self._workers:
+                self._ready.append(message)
+                if message != self._ready[0]:
+                    raise ConfigError(f"the ranks settled on different limits: {self._ready[0]} and {message}")
+                self.limits = message if len(self._ready) == self.config.world_size else None
+            elif isinstance(message, Join):
+                self._join(sender, message)
+            elif isinstance(message, Pulse) and sender in self._nodes:
+                self._nodes[sender] = self._nodes[sender][0], time.monotonic()
+            elif isinstance(message, Stop) and sender in self._nodes:
+                reason = f"the node of ranks {self._nodes[sender][0]} stopped: {message.reason or 'it was told to'}"
+                raise (ConfigError if message.bad_input else EngineDied)(reason)
+            else:
+                logger.warning("dropped a %s from a peer that has not joined", type(message).__name__)
+
+    def watch_nodes(self) -> None:
+        now = time.monotonic()
+        if now < self._pulsed + PULSE_SECONDS:
+            return
+        self._pulsed = now
+        self._send(self._nodes, Pulse())
+        for ranks, heard in self._nodes.values():
+            if now > heard + SILENCE_SECONDS:
+                raise EngineDied(f"the node of ranks {ranks} has been silent for {SILENCE_SECONDS} s")
+        if len(self._claimed) < self.config.world_size and now > self._reminded + _REMINDER_SECONDS:
+            self._reminded = now
+            missing = sorted(set(range(self.config.world_size)) - self._claimed)
+            logger.info("waiting at %s for ranks %s", master_address(self.config), missing)
+
+    def _send(self, peers: Iterable[bytes], message: object) -> None:
+        data = msgspec.msgpack.encode(message)
+        for peer in peers:
+            self.socket.send_multipart([peer, data])
+
+    def _vote(self, sender: bytes, vote: Vote) -> None:
+        self._workers.add(sender)
+        self._votes[vote.rank] = vote.value
+        if len(self._votes) == self.config.world_size:
+            self.send(Vote(0, min(self._votes.values())))
+            self._votes.clear()
+
+    def _join(self, sender: bytes, join: Join) -> None:
+        ours, theirs = self._settings or {}, join.settings
+        faults = [
+            f"{key} is {theirs.get(key)!r} there and {ours.get(key)!r} on the first node"
+            for key in sorted(ours | theirs)
+            if ours.get(key) != theirs.get(key)
+        ]
+        if taken := sorted(self._claimed.intersection(join.ranks)):
+            faults.append(f"ranks {taken} already run elsewhere")
+        if not faults:
+            self._claimed.update(join.ranks)
+            self._nodes[sender] = join.ranks, time.monotonic()
+            self._send([sender], Pulse())
+            return
+        reason = f"the node of ranks {join.ranks} was refused: {'; '.join(faults)}"
+        self._send([sender], Stop(reason, bad_input=True))
+        if len(self._claimed) < self.config.world_size:
+            raise ConfigError(reason)
+        logger.warning("%s", reason)  # a stray node must not bring down an engine that is complete

@@ -1,0 +1,145 @@
+"""One plan a step for all data-parallel groups."""
+
+import bisect
+import gc
+import logging
+import random
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.messages import Output, Sampling, Submit, Update
+from mlaserve.server.scheduler.group import Group
+from mlaserve.server.scheduler.request import Request
+from mlaserve.server.wire import GRAPH_CHUNKS, GroupPlan, Limits, Plan, Result, Shape
+
+if TYPE_CHECKING:
+    from mlaserve.server.scheduler.guides import Guide
+
+logger = logging.getLogger(__name__)
+
+DEPTH = 2  # steps in flight: one runs while the next is planned and sent
+# A group with a request's prefix gets it, unless it is ahead of the least loaded by this many requests,
+# plus one for each so many tokens of prefix. Otherwise one system prompt would send everything to one group.
+_SLACK_REQUESTS, _TOKENS_PER_SLACK = 8, 256
+
+
+def calm_collector() -> None:
+    """A step's outputs are many small objects without cycles. Left alone, the collector would walk them repeatedly."""
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
+class Scheduler:
+    def __init__(
+        self, config: EngineConfig, limits: Limits, start_guide: "Callable[[Sampling], Future[Guide]] | None" = None
+    ) -> None:
+        self.config, self.limits, self._start_guide = config, limits, start_guide
+        self._outputs: list[Output] = []
+        self.groups = [Group(config, limits, self._outputs) for _ in range(config.data_parallel_size)]
+        self.compiling: dict[int, tuple[Request, Future[Guide]]] = {}
+        self._placed: dict[int, tuple[Request, Group]] = {}
+        self._results: list[deque[Result]] = [deque() for _ in self.groups]
+        self._seeds = random.Random(config.seed)
+        self.in_flight = 0
+
+    def submit(self, submit: Submit) -> None:
+        sampling = submit.sampling
+        if not submit.prompt or not 0 < sampling.max_tokens <= self.limits.max_model_len - len(submit.prompt):
+            self._outputs.append(Output(submit.id, [], "error", error="the request does not fit the context"))
+            return
+        seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
+        request = Request(submit, seed, self.config.block_size, lookahead=int(self.config.num_speculative_tokens > 0))
+        if sampling.constraint:
+            assert self._start_guide
+            self.compiling[request.id] = request, self._start_guide(sampling)
+        else:
+            self._place(request)
+
+    def abort(self, ids: list[int]) -> None:
+        self._forget_finished()
+        for request_id in ids:
+            if compiling := self.compiling.pop(request_id, None):
+                compiling[1].cancel()
+            elif placed := self._placed.pop(request_id, None):
+                placed[1].abort(placed[0])
+
+    def reset_prefix_cache(self) -> None:
+        for group in self.groups:
+            group.pool.forget()
+
+    def plan(self) -> Plan | None:
+        """None if there is nothing to do until a result or a request comes."""
+        self._collect_guides()
+        # A mask depends on the last token, so a guided request leaves no room for overlap.
+        if self.in_flight >= (1 if any(group.guided for group in self.groups) else DEPTH):
+            return None
+        plans, tokens, sequences = (list(part) for part in zip(*(group.plan() for group in self.groups), strict=True))
+        if not any(tokens):
+            return None
+        graph = self._graph_for(plans, max(tokens), max(sequences))
+        for group in self.groups:
+            group.launched(graph=graph is not None)
+        self.in_flight += 1
+        return Plan(plans, tokens, sequences, graph)
+
+    def update(self, result: Result) -> bool:
+        """Whether this result completed a step."""
+        self._results[result.group].append(result)
+        if not all(self._results):
+            return False
+        for index, (group, results) in enumerate(zip(self.groups, self._results, strict=True)):
+            hits = group.stats.sentinel_hits
+            group.update(results.popleft())
+            if group.stats.sentinel_hits > hits:
+                logger.error(
+                    "sentinel: %d request(s) in group %d met non-finite values or a zeroed expert row, and were "
+                    "failed. Run `mlaserve verify` with the same flags",
+                    group.stats.sentinel_hits - hits,
+                    index,
+                )
+        self.in_flight -= 1
+        return True
+
+    def take_update(self) -> Update:
+        self._forget_finished()
+        update = Update(self._outputs.copy(), [group.current_stats() for group in self.groups])
+        self._outputs.clear()
+        return update
+
+    def _graph_for(self, plans: list[GroupPlan], tokens: int, sequences: int) -> Shape | None:
+        limits, mixed = self.limits, any(plan.chunks for plan in plans)
+        sizes, size = (limits.token_buckets, tokens) if mixed else (limits.buckets, sequences)
+        if not sizes or size > sizes[-1]:
+            return None
+        for chunks in (plan.chunks for plan in plans):
+            pairs = sum(chunk.size * (chunk.start + chunk.size // 2) for chunk in chunks)
+            if len(chunks) > GRAPH_CHUNKS or pairs > limits.graph_pairs:
+                return None
+        return Shape(sizes[bisect.bisect_left(sizes, size)], mixed)
+
+    def _forget_finished(self) -> None:
+        for output in self._outputs:
+            if output.finish:
+                self._placed.pop(output.id, None)
+
+    def _collect_guides(self) -> None:
+        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            del self.compiling[request.id]
+            if error := future.exception():
+                self._outputs.append(Output(request.id, [], "error", error=f"the constraint failed: {error}"))
+            else:
+                request.guide = future.result()
+                self._place(request)
+
+    def _place(self, request: Request) -> None:
+        group = lightest = min(self.groups, key=lambda group: group.load)
+        if len(self.groups) > 1:
+            pages, _, index = max((group.prefix_pages(request), -group.load, -i) for i, group in enumerate(self.groups))
+            slack = _SLACK_REQUESTS + pages * self.config.block_size // _TOKENS_PER_SLACK
+            if self.groups[-index].load <= lightest.load + slack:
+                group = self.groups[-index]
+        group.waiting[request.id] = request
+        self._placed[request.id] = request, group

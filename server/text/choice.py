@@ -1,0 +1,87 @@
+"""One reply in the making: its tokens become text, up to a stop."""
+
+from codecs import utf_8_decode
+
+from msgspec import Struct
+
+from mlaserve.server.messages import Logprob, Output, Sampling, Start
+from mlaserve.server.text.markers import Markers
+from mlaserve.server.text.parser import ReplyParser
+
+
+class Prompt(Struct):
+    ids: list[int]
+    text: str | None = None  # as the caller wrote it, if it did and all of it is used
+    added: int = 0  # this many ids at the start stand for nothing in that text
+
+
+class Decoding(Struct, frozen=True):
+    """What the choices of one request share."""
+
+    pieces: list[bytes]  # by id, for the model's whole vocabulary
+    stops: Markers | None = None
+    keeps_stop: bool = False
+    own_stop_ids: frozenset[int] = frozenset()  # the caller's, as opposed to the model's
+
+
+class Choice:
+    def __init__(self, prompt: Prompt, sampling: Sampling, decoding: Decoding, parser: ReplyParser | None) -> None:
+        self.prompt, self.sampling, self.parser = prompt, sampling, parser
+        self.start: Start | None = None
+        self.tokens: list[int] = []
+        self.texts: list[str] = []  # per token: the text that it made certain
+        self.offsets = [0]  # per token: where its own text starts; then the end of the last
+        self.logprobs: list[Logprob] = []
+        self.finish: str | None = None
+        self.stop_reason: str | int | None = None
+        self._decoding = decoding
+        self._partial = b""  # the start of a character
+        self._held = ""  # the start of what may become a stop string
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """For all of the prompt but its first token."""
+        return (self.start and self.start.prompt_logprobs) or []
+
+    def take(self, output: Output) -> None:
+        """Tokens after a stop string are dropped: the engine knows nothing of it, and must then be told to abort."""
+        self.start = self.start or output.start
+        for count, token in enumerate(output.tokens, 1):
+            self.tokens.append(token)
+            self.texts.append(self._text(token, output.finish if count == len(output.tokens) else None))
+            if output.logprobs:
+                self.logprobs.append(output.logprobs[count - 1])
+            if self.finish:
+                return
+
+    def _text(self, token: int, finish: str | None) -> str:
+        decoding = self._decoding
+        data = self._partial + decoding.pieces[token]
+        self.finish = finish
+        if finish == "stop":
+            self.stop_reason = token if token in decoding.own_stop_ids else None
+            data = data if decoding.keeps_stop else self._partial
+        text, used = utf_8_decode(data, "replace", bool(finish))
+        self._partial = data[used:]
+        self.offsets.append(self.offsets[-1] + len(text))
+        if decoding.stops is None:
+            return text
+
+        text = self._held + text
+        at, stop = decoding.stops.find(text)
+        if stop and len(self.tokens) > self.sampling.min_tokens:
+            self.finish, self.stop_reason = "stop", stop
+            return text[: at + len(stop) * decoding.keeps_stop]
+        if finish:
+            return text
+        while stop:  # too early to count, and must not be found again
+            skipped, stop = decoding.stops.find(text[at + 1 :])
+            at += 1 + skipped
+        self._held = text[at:]
+        return text[:at]
+
+
+def ranked(token: int, logprob: Logprob, count: int) -> list[tuple[int, float, int]]:
+    """Id, logprob and rank of the `count` best tokens, and then of `token` if it is not among them."""
+    top = list(zip(logprob.top_ids[:count], logprob.top_values, range(1, count + 1), strict=False))
+    return top if token in logprob.top_ids[:count] else [*top, (token, logprob.value, logprob.rank)]

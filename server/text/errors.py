@@ -1,0 +1,13 @@
+"""The one exception that means "this request cannot be served"."""
+
+# In the engine's error where the fault is the request's own: some grammars exceed llguidance's limits only midway.
+GRAMMAR_FAILURE = "the grammar cannot continue"
+
+
+class RequestError(ValueError):
+    """`param` names the field at fault, and `status` is the HTTP status that reports it."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status

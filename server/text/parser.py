@@ -1,0 +1,120 @@
+"""Splitting a chat reply into reasoning, content and tool calls. How the text is cut into pieces never matters."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from mlaserve.server.messages import Reasoning
+from mlaserve.server.text.markers import Markers
+from mlaserve.server.text.params import Schema
+from mlaserve.server.text.tools import Call, ToolFormat
+
+
+class Delta(Struct):
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = []
+
+
+class ReplyParser:
+    """Each state moves what is certain from `_text` to the delta, and returns the next state or None to wait.
+
+    A call is held back until its end, because only then is it known not to be malformed.
+    """
+
+    def __init__(
+        self, reasoning: Reasoning | None, format: ToolFormat | None, schemas: dict[str, Schema], parallel: bool = True
+    ) -> None:
+        self._reasoning, self._format, self._schemas, self._parallel = reasoning, format, schemas, parallel
+        self._text = ""
+        self._last = False
+        self._searched = 0  # this much of a call is known not to hold its end
+        self._openers = Markers([format.open.strip(), format.begin] if format else [])
+        self._state: State = self._content
+        if reasoning:
+            self._closers = Markers([reasoning.end, reasoning.interrupt])
+            self._state = self._thought if reasoning.open else self._undecided
+        self.call_count = 0
+        self.reasoning_tokens = 0  # calls of `feed` that touched the reasoning, tags included
+
+    def feed(self, text: str, last: bool = False) -> Delta:
+        self._text += text
+        self._last = last
+        delta = Delta()
+        state: State | None = self._state
+        thinking = False
+        while state:
+            thinking = thinking or state == self._thought
+            self._state, state = state, state(delta)
+        self.reasoning_tokens += thinking
+        return delta
+
+    def _take(self, count: int, skip: int = 0) -> str:
+        taken, self._text = self._text[:count], self._text[count + skip :]
+        return taken
+
+    def _undecided(self, delta: Delta) -> "State | None":
+        assert self._reasoning
+        text, tag = self._text.lstrip(), self._reasoning.start
+        if text.startswith(tag):
+            self._text = text[len(tag) :]
+            return self._thought
+        return None if tag.startswith(text) and not self._last else self._content
+
+    def _thought(self, delta: Delta) -> "State | None":
+        assert self._reasoning
+        at, marker = self._closers.find(self._text)
+        if not marker:
+            delta.reasoning += self._take(len(self._text) if self._last else at)
+            return None
+        delta.reasoning += self._take(at, len(marker) if marker == self._reasoning.end else 0)
+        return self._after_thought
+
+    def _after_thought(self, delta: Delta) -> "State | None":
+        self._text = self._text.lstrip("\n")
+        return self._content if self._text else None
+
+    def _content(self, delta: Delta) -> "State | None":
+        if self._format and not self._format.begin:
+            return self._call
+        at, marker = self._openers.find(self._text)
+        if self._last and not marker:
+            at = len(self._text)
+        elif self._format:  # blanks before a call belong to its markup
+            at = len(self._text[:at].rstrip())
+        delta.content += self._take(at)
+        return self._call if marker else None
+
+    def _call(self, delta: Delta) -> "State | None":
+        format = self._format
+        assert format
+        at = self._text.find(format.end, self._searched) if format.end else len(self._text) if self._last else -1
+        if at < 0:
+            self._searched = max(len(self._text) - len(format.end), 0)
+            delta.content += self._take(len(self._text) if self._last else 0)
+            return None
+        self._searched = 0
+        markup = self._take(at + len(format.end))
+        body = markup[:at].lstrip().removeprefix(format.open.strip()).lstrip()
+        calls = format.parse(body[len(format.begin) :], self._schemas) if body.startswith(format.begin) else []
+        if not calls:
+            delta.content += markup
+        elif not self._parallel:
+            delta.calls += calls[: 0 if self.call_count else 1]
+        else:
+            delta.calls += calls
+        self.call_count += len(calls)
+        return None if not format.end else self._after_call if calls else self._content
+
+    def _after_call(self, delta: Delta) -> "State | None":
+        assert self._format
+        text, close = self._text.lstrip(), self._format.close.strip()
+        if close and text.startswith(close):
+            self._text = text[len(close) :]
+            return self._after_call
+        if not text or (close.startswith(text) and not self._last):
+            return None
+        return self._content
+
+
+State = Callable[[Delta], "State | None"]

@@ -1,0 +1,210 @@
+"""Text to ids and back, from `tokenizer.json` exactly as written or from Kimi's `tiktoken.model`."""
+
+import base64
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.files import read_json, refuse_lfs_pointer
+from mlaserve.server.text.errors import RequestError
+
+# Byte-level vocabularies spell the 68 unprintable bytes with the characters from U+0100 on.
+_UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
+_MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_SPLIT = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_LONGEST_RUN = 25_000  # of blanks, or of anything else: tiktoken's regex engine overflows on far longer ones
+
+
+class Tokenizer:
+    """What both file formats share. This class by itself stands for `--skip-tokenizer-init`: it knows no text."""
+
+    def __init__(
+        self,
+        config: dict[str, Any] | None = None,
+        pieces: list[bytes] | None = None,
+        added: dict[str, int] | None = None,
+        special: frozenset[int] = frozenset(),
+    ) -> None:
+        self.config = config or {}
+        self.pieces = pieces or []  # each id's bytes; the model's vocabulary may be longer
+        self.added = added or {}
+        self.special = special  # left out of replies
+        # Role and tool markers steer the model, but publishers do not always flag them as special.
+        self.controls = {text: id for text, id in self.added.items() if id in special or _MARKUP.fullmatch(text)}
+        self.named = {key: text for key, value in self.config.items() if (text := _named_token(key, value))}
+        self.bos_id = self.added.get(self.named.get("bos_token", ""))
+        self.end_ids = {self.added[text] for text in [self.named.get("eos_token")] if text in self.added}
+        self.prefix: list[int] = []  # what `add_special_tokens` puts before and after a text
+        self.suffix: list[int] = []
+        self._added = any_of(self.added)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """With no added token recognised. Releases the interpreter lock, as `encode` does."""
+        raise RequestError("this server runs without a tokenizer (--skip-tokenizer-init): send token ids")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_split(text)
+
+    def encode_split(self, text: str, escape: str = "") -> list[int]:
+        """Find the added tokens, then drop `escape`: a marker that it broke up is encoded as ordinary text."""
+        ids: list[int] = []
+        for index, part in enumerate(self._added.split(text)):
+            ids += [self.added[part]] if index % 2 else self.encode_plain(part.replace(escape, ""))
+        return ids
+
+    def wrap(self, ids: list[int]) -> list[int]:
+        """Add the tokenizer's own special tokens, but never a second BOS."""
+        return ([] if ids[: len(self.prefix)] == self.prefix else self.prefix) + ids + self.suffix
+
+    def piece(self, id: int) -> bytes:
+        return self.pieces[id] if id < len(self.pieces) else b""
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+    def label(self, id: int) -> str:
+        """A token's name in logprobs. Parts of a character stay distinct, as escapes."""
+        return self.piece(id).decode(errors="backslashreplace") or f"token_id:{id}"
+
+
+class JsonTokenizer(Tokenizer):
+    """The class named in `tokenizer_config.json` plays no part: it is wrong for DeepSeek."""
+
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        import tokenizers
+
+        text = read_text(path)
+        try:
+            backend = self._backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ConfigError(f"{path} is not a tokenizer: {error}") from error
+        if not isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
+            raise ConfigError(f"{path}: only byte-level tokenizers are supported, not {backend.decoder}")
+        backend.no_padding()
+        backend.no_truncation()
+        self._plain = tokenizers.Tokenizer(backend.model)
+        self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        for id, token in sorted(_listed_tokens(path, config).items()):  # older exports list some only there
+            if backend.token_to_id(token.content) is None:
+                backend.add_tokens([tokenizers.AddedToken(token.content, special=token.special, normalized=False)])
+                if backend.token_to_id(token.content) != id:
+                    raise ConfigError(f"{path} and tokenizer_config.json disagree about id {id}, {token.content!r}")
+
+        vocabulary, added = backend.get_vocab(with_added_tokens=True), backend.get_added_tokens_decoder()
+        pieces = [b""] * (max(vocabulary.values()) + 1)
+        for spelled, id in vocabulary.items():
+            try:
+                pieces[id] = spelled.translate(_UNPRINTABLE).encode("latin-1")
+            except UnicodeEncodeError:
+                pieces[id] = spelled.encode()
+        special = frozenset(id for id, token in added.items() if token.special)
+        super().__init__(config, pieces, {token.content: id for id, token in added.items()}, special)
+        for marker, id in self.controls.items():
+            pieces[id] = marker.encode()
+
+        probe = backend.encode("a")
+        body = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self.prefix, self.suffix = probe.ids[: body[0]], probe.ids[body[-1] + 1 :]
+        if config.get("add_bos_token") and self.bos_id is not None:  # DeepSeek asks for its BOS only here
+            self.prefix = self.prefix or [self.bos_id]
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+class KimiTokenizer(Tokenizer):
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        import tiktoken
+
+        lines = [line.split() for line in read_text(path).splitlines() if line.strip()]
+        try:
+            ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        except ValueError as error:
+            raise ConfigError(f"{path} is not a list of base64 tokens and ranks: {error}") from error
+        listed = _listed_tokens(path, config)
+        if sorted(ranks.values()) != list(range(len(ranks))) or min(listed, default=-1) != len(ranks):
+            raise ConfigError(f"{path} has {len(ranks)} tokens; tokenizer_config.json must name the ids that follow")
+        self._encoding = tiktoken.Encoding("kimi", pat_str=_KIMI_SPLIT, mergeable_ranks=ranks, special_tokens={})
+        names = [listed[id].content if id in listed else "" for id in range(len(ranks), max(listed) + 1)]
+        super().__init__(
+            config,
+            sorted(ranks, key=ranks.__getitem__) + [name.encode() for name in names],
+            {token.content: id for id, token in listed.items()},
+            frozenset(id for id, token in listed.items() if token.special),
+        )
+        # Kimi's configurations name only one of these two.
+        self.end_ids |= {self.added[text] for text in ("<|im_end|>", "[EOS]") if text in self.added}
+
+    def encode_plain(self, text: str) -> list[int]:
+        cuts = [0]
+        if len(text) > _KIMI_LONGEST_RUN:
+            for run in re.finditer(r"\s+|\S+", text):
+                cuts += range(run.start() + _KIMI_LONGEST_RUN, run.end(), _KIMI_LONGEST_RUN)
+        parts = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True))
+        return [id for part in parts for id in self._encoding.encode_ordinary(part)]
+
+
+_FILES = {"tokenizer.json": JsonTokenizer, "tiktoken.model": KimiTokenizer}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            config |= read_json(folder / name)
+    for name, kind in _FILES.items():
+        if (folder / name).exists():
+            return kind(folder / name, config)
+    raise ConfigError(
+        f"{folder} has neither {' nor '.join(_FILES)}. Name another folder with --tokenizer, "
+        "or pass --skip-tokenizer-init to serve prompts of token ids"
+    )
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, as Windows tools save it."""
+    try:
+        data = path.read_bytes()
+        refuse_lfs_pointer(path, data)
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that starts at a position, as group 1."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
+class _Listed(msgspec.Struct):
+    content: str
+    special: bool = False
+
+
+def _listed_tokens(path: Path, config: dict[str, Any]) -> dict[int, _Listed]:
+    try:
+        return msgspec.convert(config.get("added_tokens_decoder") or {}, dict[int, _Listed], str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path.with_name('tokenizer_config.json')}: added_tokens_decoder: {error}") from error
+
+
+def _named_token(key: str, value: Any) -> str | None:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if key.endswith("_token") and isinstance(text, str) else None

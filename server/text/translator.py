@@ -1,0 +1,284 @@
+"""From what a caller asks to what the engine is told. Everything that the engine trusts is checked here."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.files import read_json
+from mlaserve.models.keys import Keys
+from mlaserve.server.messages import Constraint, Ready, Reasoning, Sampling
+from mlaserve.server.text.chat import Chat
+from mlaserve.server.text.choice import Choice, Decoding, Prompt
+from mlaserve.server.text.config import TextConfig
+from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.grammars import call_grammar, either, output_grammar
+from mlaserve.server.text.markers import Markers
+from mlaserve.server.text.params import Conversation, Options, Tool, convert
+from mlaserve.server.text.parser import ReplyParser
+from mlaserve.server.text.template import load_template
+from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
+from mlaserve.server.text.tools import JSON_LIST
+
+logger = logging.getLogger(__name__)
+_MODEL_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+class Translator:
+    """Holds no state of any request, so several threads may use it at once."""
+
+    def __init__(self, config: TextConfig, folder: Path, model: ModelConfig) -> None:
+        self._config = config
+        self._folder = Path(config.tokenizer or folder)
+        self.vocab_size = model.vocab_size
+        self.max_model_len = model.max_positions
+        self.tokenizer = tokenizer = Tokenizer() if config.skip_tokenizer_init else load_tokenizer(self._folder)
+        self.template = load_template(self._folder, tokenizer, config.chat_template) if tokenizer.pieces else None
+        self._chat = self.template and Chat(tokenizer, self.template, config.tool_call_parser, config.reasoning_parser)
+        if (config.tool_call_parser or config.reasoning_parser) and not self._chat:
+            raise ConfigError("--tool-call-parser and --reasoning-parser need a chat template: pass --chat-template")
+        if config.enable_auto_tool_choice and not (self._chat and self._chat.format):
+            raise ConfigError("--enable-auto-tool-choice: the model's tool calls are unknown; pass --tool-call-parser")
+
+        pieces = self._all_pieces = (tokenizer.pieces + [b""] * self.vocab_size)[: self.vocab_size]
+        self._longest_piece = max(map(len, pieces))
+        self._text_pieces = [b"" if id in tokenizer.special else piece for id, piece in enumerate(pieces)]
+        self._chat_pieces = self._text_pieces.copy()  # keeps the markers that a reply's parser looks for
+        for text, id in tokenizer.added.items():
+            if id < self.vocab_size and any(word in text for word in ("think", "tool", "arg_")):
+                self._chat_pieces[id] = pieces[id]
+
+        path = folder / "generation_config.json"
+        published = read_json(path) if path.exists() else {}
+        self._defaults, self._most_tokens = _defaults(config, published)
+        named = [_end_ids(published), _end_ids(config.override_generation_config), model.eos_token_ids]
+        self.end_ids = {id for id in tokenizer.end_ids.union(*named) if 0 <= id < self.vocab_size}
+
+    def fit(self, ready: Ready) -> None:
+        self.max_model_len = min(ready.max_model_len, ready.kv_tokens)
+
+    def check_ids(self, ids: Any, param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            bad = min(ids) if min(ids) < 0 else max(ids)
+            raise RequestError(f"{param} holds the token id {bad}, outside the vocabulary of {self.vocab_size}", param)
+
+    def encode(self, prompt: str | list[int], add_special_tokens: bool | None) -> Prompt:
+        if not isinstance(prompt, str):
+            return Prompt(prompt)
+        ids = self.tokenizer.encode(prompt)
+        wrapped = ids if add_special_tokens is False else self.tokenizer.wrap(ids)
+        return Prompt(wrapped, prompt, max(len(wrapped) - len(ids) - len(self.tokenizer.suffix), 0))
+
+    def encode_chat(self, conversation: Conversation, refuse_overlong: bool = False) -> list[int]:
+        if not self._chat:
+            lack = "chat template; start it with --chat-template" if self.tokenizer.pieces else "tokenizer"
+            raise RequestError(f"this server has no {lack}, or use /v1/completions", "messages")
+        text = self._chat.render(conversation, self._config.default_chat_template_kwargs)
+        if refuse_overlong:
+            self._refuse_overlong(self._chat.length(text))
+        ids = self._chat.encode(text)
+        return self.tokenizer.wrap(ids) if conversation.add_special_tokens else ids
+
+    def complete(
+        self,
+        prompts: list[str | list[int]],
+        options: Options,
+        *,
+        logprobs: int | None,
+        default_max_tokens: int | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[Choice]:
+        """`n` choices for each prompt, in order."""
+        grammar = output_grammar(options.structured_outputs, False) if options.structured_outputs else None
+        sampling = self._sampling(options, logprobs, grammar, None)
+        decoding = self._decoding(options, self._text_pieces)
+        choices = []
+        for given in prompts:
+            if isinstance(given, str) and options.truncate_prompt_tokens is None:
+                self._refuse_overlong(len(given))
+            prompt = self._truncate(self.encode(given, add_special_tokens), options, default_max_tokens)
+            choices += self._choices(prompt, options, default_max_tokens, sampling, decoding, lambda: None)
+        return choices
+
+    def chat(
+        self, conversation: Conversation, options: Options, *, logprobs: int | None, raw: bool = False
+    ) -> list[Choice]:
+        """`n` choices. With `raw`, the caller takes their text as the model writes it."""
+        ids = self.encode_chat(conversation, refuse_overlong=options.truncate_prompt_tokens is None)
+        assert self._chat
+        prompt = self._truncate(Prompt(ids), options, None)
+        schemas = {tool.function.name: tool.function.parameters or {} for tool in conversation.tools or []}
+        wanted = conversation.tool_choice or "auto"
+        forced = wanted not in ("auto", "none")
+        if isinstance(wanted, Tool):
+            schemas = {name: schema for name, schema in schemas.items() if name == wanted.function.name}
+        if forced and not schemas:
+            raise RequestError("tool_choice asks for a tool that is not among the tools", "tool_choice")
+        format = (self._chat.format or JSON_LIST) if schemas and wanted != "none" else None
+        if format is JSON_LIST and not (forced or raw):
+            raise RequestError(
+                "this model has no known way to call tools: force a call with tool_choice, "
+                "or start the server with --tool-call-parser",
+                "tool_choice",
+            )
+
+        reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, format is not None)
+        parallel = conversation.parallel_tool_calls is not False
+        grammar = None
+        if format and forced:
+            several = parallel and wanted == "required"
+            grammar = call_grammar(format, schemas, several, bool(reasoning), self.tokenizer)
+        elif options.structured_outputs:
+            grammar = output_grammar(options.structured_outputs, bool(reasoning))
+            if format:
+                grammar = either(grammar, call_grammar(format, schemas, parallel, bool(reasoning), self.tokenizer))
+        parses = bool(reasoning or format)
+        return self._choices(
+            prompt,
+            options,
+            None,
+            self._sampling(options, logprobs, grammar, reasoning),
+            self._decoding(options, self._chat_pieces if parses else self._text_pieces),
+            lambda: ReplyParser(reasoning, format, schemas, parallel) if parses else None,
+        )
+
+    def _refuse_overlong(self, characters: int) -> None:
+        """Spares tokenizing a text that cannot fit whatever its tokens are."""
+        if self.tokenizer.pieces and characters > self.max_model_len * self._longest_piece:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, "
+                f"too few for a prompt of {characters} characters",
+                "prompt",
+            )
+
+    def _truncate(self, prompt: Prompt, options: Options, default_max_tokens: int | None) -> Prompt:
+        """Keep the prompt's end: as many tokens as asked, or with -1 as many as leave room for the reply."""
+        keep = options.truncate_prompt_tokens
+        if keep == -1:
+            keep = self.max_model_len - (options.max_tokens or default_max_tokens or 1)
+        if keep is not None and keep < 1:
+            raise RequestError("truncate_prompt_tokens would leave no prompt", "truncate_prompt_tokens")
+        return prompt if keep is None or len(prompt.ids) <= keep else Prompt(prompt.ids[-keep:])
+
+    def _sampling(
+        self, options: Options, logprobs: int | None, grammar: str | None, reasoning: Reasoning | None
+    ) -> Sampling:
+        """All but the length and the seed, which differ between choices."""
+        self.check_ids(options.logit_bias, "logit_bias")
+        self.check_ids(options.stop_token_ids, "stop_token_ids")
+        stop_ids = set(options.stop_token_ids or ()) | (set() if options.ignore_eos else self.end_ids)
+        if grammar and (options.min_tokens or options.ignore_eos or not stop_ids):
+            raise RequestError("a constrained reply must be free to end: drop min_tokens and ignore_eos", "min_tokens")
+        if options.min_tokens and len(stop_ids) == self.vocab_size:
+            raise RequestError("min_tokens leaves no token to sample", "min_tokens")
+        constraint = None
+        if grammar or (reasoning and reasoning.budget is not None):
+            if not self.tokenizer.pieces:
+                raise RequestError("structured output needs a tokenizer (--skip-tokenizer-init)", "response_format")
+            constraint = Constraint(tokenizer=str(self._folder), grammar=grammar, reasoning=reasoning)
+        values = self._defaults | {
+            key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None
+        }
+        if values.get("top_p") == 0:  # keeps the best token alone
+            values |= {"top_p": 1.0, "top_k": 1}
+        if not 0 < values.get("top_k", 0) < self.vocab_size:
+            values["top_k"] = 0
+        return Sampling(
+            **values,
+            max_tokens=1,
+            min_tokens=options.min_tokens or 0,
+            stop_token_ids=tuple(sorted(stop_ids)),
+            logit_bias={id: min(max(bias, -100.0), 100.0) for id, bias in (options.logit_bias or {}).items()},
+            logprobs=logprobs if logprobs is None else min(logprobs, self.vocab_size),
+            prompt_logprobs=options.prompt_logprobs,
+            constraint=constraint,
+        )
+
+    def _decoding(self, options: Options, pieces: list[bytes]) -> Decoding:
+        stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
+        if stops and not self.tokenizer.pieces:
+            raise RequestError("stop strings need a tokenizer (--skip-tokenizer-init): use stop_token_ids", "stop")
+        return Decoding(
+            self._all_pieces if options.skip_special_tokens is False else pieces,
+            Markers(stops) if stops else None,
+            bool(options.include_stop_str_in_output),
+            frozenset(options.stop_token_ids or ()),
+        )
+
+    def _choices(
+        self,
+        prompt: Prompt,
+        options: Options,
+        default_max_tokens: int | None,
+        sampling: Sampling,
+        decoding: Decoding,
+        parser: Callable[[], ReplyParser | None],
+    ) -> list[Choice]:
+        if not prompt.ids:
+            raise RequestError("the prompt is empty", "prompt")
+        self.check_ids(prompt.ids, "prompt")
+        if options.max_tokens == 0:
+            raise RequestError("max_tokens must be at least 1, except with echo", "max_tokens")
+        room, asked = self.max_model_len - len(prompt.ids), options.max_tokens or 1
+        if asked > room:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "
+                f"{len(prompt.ids)} and the reply needs room for {asked}",
+                "max_tokens" if room > 0 else "prompt",
+            )
+        most = min(options.max_tokens or default_max_tokens or room, self._most_tokens or room, room)
+        if sampling.min_tokens > most:
+            raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply is limited to {most}", "min_tokens")
+        return [
+            Choice(prompt, replace(sampling, max_tokens=most, seed=_seed(options.seed, index)), decoding, parser())
+            for index in range(options.n or 1)
+        ]
+
+
+def _seed(seed: int | None, index: int) -> int | None:
+    """Hashed, because with `seed + index` the requests with seeds 1 and 2 would share choices."""
+    if seed is None or index == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), signed=True)
+
+
+def _end_ids(generation: dict[str, Any]) -> list[int]:
+    ids = generation.get("eos_token_id")
+    keys = Keys({"eos_token_id": [ids] if isinstance(ids, int) else ids}, "generation_config.json")
+    return keys.get(list[int], "eos_token_id", default=[])
+
+
+def _defaults(config: TextConfig, published: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """The sampling values for requests that omit them, and the cap on a reply's length."""
+    if config.generation_config == "auto":
+        values = published
+    elif config.generation_config == "vllm":
+        values = {}
+    else:
+        values = read_json(Path(config.generation_config).expanduser() / "generation_config.json")
+    if unknown := config.override_generation_config.keys() - {*_MODEL_DEFAULTS, "max_new_tokens", "eos_token_id"}:
+        raise ConfigError(f"--override-generation-config cannot set {', '.join(sorted(unknown))}")
+    values = values | config.override_generation_config
+    try:
+        fields = {key: values.get(key) for key in _MODEL_DEFAULTS}
+        options = convert(fields | {"max_tokens": values.get("max_new_tokens")}, Options)
+    except RequestError as error:
+        raise ConfigError(f"the generation config is invalid: {error}") from error
+    defaults = {key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None}
+    if defaults or options.max_tokens:
+        cap = f"; replies are capped at {options.max_tokens} tokens" if options.max_tokens else ""
+        logger.info("Sampling defaults from the generation config: %s%s", defaults, cap)
+    return defaults, options.max_tokens

@@ -1,0 +1,1 @@
+"""Kernels outside of serving: `mlaserve compile` and `mlaserve tune`."""

@@ -1,0 +1,90 @@
+"""The operations of a launch, as jobs to tune: what its steps call when they run on the meta device."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.target import Target
+from mlaserve.kernels.tuning import Tuning
+from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Routing, Weight
+from mlaserve.models.loader import META
+from mlaserve.models.mesh import unconnected_mesh
+from mlaserve.server.checks.standin import replaced, stand_in
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.tuning.search import Job
+from mlaserve.server.worker import rehearsal
+from mlaserve.server.worker.runner import Runner
+from mlaserve.server.worker.startup import load_model
+
+_CONTEXT, _MOST_KEYS = 2048, 2**21  # while paged attention is timed: the keys of a block, and of all blocks
+
+
+def _form(weight: Weight) -> str:
+    if weight.kind != "fp8":
+        return weight.kind
+    return weight.activations if weight.column_group else "fp8_channel"
+
+
+class _Describer:
+    """Each method takes the arguments of the operation with its name."""
+
+    def __init__(self) -> None:
+        self._always = 0
+
+    def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Job:
+        normed = x.rounded_for(weight) is not None
+        return Job("matmul", (_form(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32))
+
+    def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> Job:
+        self._always = routing.always
+        return Job("route", (router.rows, router.columns, routing, len(x)))
+
+    def experts(self, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, *_: Any) -> Job:
+        sizes = held.down.stack, ids.shape[1] - self._always, held.down.rows, held.down.columns, len(ids)
+        return Job("experts", (_form(held.down), *sizes), {"total": held.total, "always": self._always})
+
+    def paged_attention(self, query: Tensor, cache: KVCache, plan: PagedPlan, *_: Any) -> Job:
+        page, kv_heads, width = cache.data.shape[1:]
+        layout = {"dims": (cache.value_dim, width - cache.value_dim), "kv_heads": 0 if cache.latent else kv_heads}
+        context = max(min(_CONTEXT, _MOST_KEYS // len(plan.blocks)), plan.block_tokens)
+        rows = query.shape[1], [context] * len(plan.blocks), plan.block_tokens, cache.scales is not None
+        return Job("paged", rows, layout | {"page": page})
+
+    def prefill_attention(self, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, *_: Any) -> Job:
+        return Job("prefill", (query.shape[1], [len(query)], (key.shape[2], shared_key.shape[1], value.shape[2])))
+
+    def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> Job:
+        heads, nope, latent = key_up.shape
+        return Job("absorb", (heads, len(query), nope, query.shape[2] - nope, latent))
+
+    def expand_values(self, mixed: Tensor, value_up: Tensor, out: Tensor) -> Job:
+        return Job("expand", (len(value_up), len(mixed), *value_up.shape[1:]))
+
+
+def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[Job], torch.dtype]:
+    """Those of the first rank. Jobs that share weights stand together, so that these are made once."""
+    runtime, describer, jobs = Runtime(target, Tuning(target.arch)), _Describer(), {}
+    ops = GpuOps(runtime)
+    model, limits = load_model(config, folder, META, unconnected_mesh(config.layout), ops)
+    runner = Runner(model, config, limits)
+
+    def noting(name: str) -> Callable[..., Any]:
+        operation = getattr(ops, name)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            job = getattr(describer, name)(*arguments, **keywords)
+            jobs[repr(job)] = job
+            return operation(*arguments, **keywords)
+
+        return call
+
+    noted = {name: noting(name) for name in vars(_Describer) if not name.startswith("_")}
+    with stand_in(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
+        for plan in rehearsal.every_variant(runner):
+            runner.launch(plan)
+    return sorted(jobs.values(), key=lambda job: (job.method, repr(job.arguments[:3]))), model.dtype

@@ -1,0 +1,164 @@
+"""Hill climbing over launch parameters. Other processes compile the candidates while this one checks and times them."""
+
+import logging
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from mlaserve.kernels.cases import Case, Cases
+from mlaserve.kernels.gpu.offline import compile_for
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.target import Target
+from mlaserve.kernels.tuning import Question, Rule, Tiles, Tuning
+from mlaserve.server.tuning.search_space import neighbours
+from mlaserve.server.tuning.timing import Timer
+
+logger = logging.getLogger(__name__)
+
+_LEAST_GAIN = 0.99  # a candidate has to beat the noise
+
+
+class Job(NamedTuple):
+    """A call of a method of `Cases`, which any process can repeat."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any] = {}  # noqa: RUF012
+
+    def build(self, cases: Cases) -> Case:
+        torch.manual_seed(0)
+        return getattr(cases, self.method)(*self.arguments, **self.keywords)
+
+
+@dataclass
+class Finding:
+    job: Job
+    question: Question
+    best: Tiles
+    before: float = 0  # microseconds of the whole operation, like the next one
+    after: float = 0
+    settled: bool = False
+    tried: list[tuple[Tiles, float]] = field(default_factory=list)  # infinite: it failed to build, or was wrong
+    wrong: int = 0
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.question[0], self.best, dict(self.question[1]))
+
+
+def _offline_cases(target: Target, picked: dict[Question, Tiles], dtype: torch.dtype) -> tuple[Runtime, Cases]:
+    runtime = Runtime(target, Tuning(target.arch))
+    runtime.tuning.picked.update(picked)
+    return runtime, Cases(GpuOps(runtime), torch.device("meta"), dtype)
+
+
+def _questions(job: Job, target: Target, dtype: torch.dtype) -> dict[Question, Tiles]:
+    runtime, cases = _offline_cases(target, {}, dtype)
+    runtime.launch = lambda *_, **__: None  # type: ignore[method-assign]
+    case = job.build(cases)
+    case.plan()
+    case.run()
+    return runtime.tuning.picked
+
+
+def _builds(job: Job, target: Target, picked: dict[Question, Tiles], dtype: torch.dtype) -> bool:
+    """Leaves the kernels in Triton's cache on disk."""
+    runtime, cases = _offline_cases(target, picked, dtype)
+    try:
+        with runtime.compiling(load=False) as kernels:
+            case = job.build(cases)
+            case.plan()
+            case.run()
+    except Exception:  # the compiler has many ways to refuse a tile
+        return False
+    return all(kernel.metadata.shared <= target.shared_bytes for kernel in kernels)
+
+
+def _start_compiler(target: Target) -> None:
+    os.nice(5)
+    torch.set_num_threads(1)
+    compile_for(target)
+
+
+class Search:
+    def __init__(self, target: Target, jobs: list[Job], dtype: torch.dtype = torch.bfloat16) -> None:
+        """Each choice of tiles is judged by the first job that makes it."""
+        self.target, self.dtype, self.runtime = target, dtype, Runtime(target, Tuning(target.arch))
+        self._work: list[tuple[Job, list[Finding]]] = []
+        self._picked = self.runtime.tuning.picked
+        for job in jobs:
+            new = {key: tiles for key, tiles in _questions(job, target, dtype).items() if key not in self._picked}
+            self._picked.update(new)
+            self._work.append((job, [Finding(job, key, tiles) for key, tiles in new.items()]))
+        self.findings = [finding for _, findings in self._work for finding in findings]
+
+    def run(self, rounds: int, seconds: float, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        cases, timer, deadline = (
+            Cases(GpuOps(self.runtime), torch.device("cuda"), self.dtype),
+            Timer(),
+            time.time() + seconds,
+        )
+        workers, context = min(max(len(os.sched_getaffinity(0)) - 1, 1), 32), multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(workers, context, _start_compiler, (self.target,))
+        try:
+            queued = [self._candidates(pool, findings) for _, findings in self._work]
+            for turn in range(rounds * len(queued)):
+                job, findings = self._work[index := turn % len(queued)]
+                builds = [built for candidates in queued[index] for _, built in candidates]
+                late = wait(builds, min(deadline - time.time(), threading.TIMEOUT_MAX)).not_done  # some never end
+                if late or time.time() > deadline:
+                    logger.warning("stopped at the time limit, in round %d of %d", turn // len(queued) + 1, rounds)
+                    break
+                for built in builds:
+                    built.result()  # raises after a crash, before any finding is half updated
+                if builds:
+                    self._improve(job.build(cases), timer, findings, queued[index])
+                    queued[index] = self._candidates(
+                        pool, findings if turn + len(queued) < rounds * len(queued) else []
+                    )
+                progress(turn + 1, rounds * len(queued))
+        except BrokenExecutor:
+            logger.error("stopped early, because a compiler crashed on a candidate")
+        finally:
+            for process in list(pool._processes.values()):  # a compile in progress can take a minute
+                process.kill()
+            pool.shutdown(cancel_futures=True)
+
+    def _candidates(self, pool: ProcessPoolExecutor, findings: list[Finding]) -> list[list[tuple[Tiles, Future[bool]]]]:
+        def of(finding: Finding) -> list[tuple[Tiles, Future[bool]]]:
+            (kernel, facts), known = finding.question, [tiles for tiles, _ in finding.tried]
+            near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
+            own = {other.question: other.best for other in findings}
+            return [
+                (tiles, pool.submit(_builds, finding.job, self.target, own | {finding.question: tiles}, self.dtype))
+                for tiles in ([] if finding.settled else [finding.best, *near])
+            ]
+
+        return [of(finding) for finding in findings]
+
+    def _improve(
+        self, case: Case, timer: Timer, findings: list[Finding], queued: list[list[tuple[Tiles, Future[bool]]]]
+    ) -> None:
+        expected = case.expected()
+        for finding, candidates in zip(findings, queued, strict=True):
+            times = []
+            for tiles, built in candidates:
+                self._picked[finding.question], taken = tiles, float("inf")
+                if built.result() and case.error(*expected) <= 1:
+                    taken = timer.microseconds(case.run, repeats=7)
+                finding.wrong += built.result() and taken == float("inf")
+                finding.tried.append((tiles, taken))
+                times.append(taken)
+            if times:
+                best = min(range(len(times)), key=lambda index: times[index] * (1 if index else _LEAST_GAIN))
+                finding.before = finding.before or times[0]
+                finding.best, finding.after, finding.settled = candidates[best][0], times[best], best == 0
+                self._picked[finding.question] = finding.best

@@ -1,0 +1,109 @@
+"""What the scheduler says to workers and to other nodes, and what they answer. Arrays are int32 bytes."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from mlaserve.server.messages import Logprob, Profile, Sampling, Stop
+
+SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
+GRAPH_CHUNKS = 32  # the most chunks of a group in a step that replays a graph
+
+
+class Shape(NamedTuple):
+    """What a graph's step is padded to."""
+
+    size: int  # decode rows, or tokens if it is mixed
+    mixed: bool = False  # it may hold chunks
+
+    def __str__(self) -> str:
+        return f"{self.size} {'tokens' if self.mixed else 'rows'}"
+
+
+class Limits(Struct, frozen=True, tag=True):
+    """Settled by the workers once they know the device. Sending it means "ready"."""
+
+    max_model_len: int
+    max_seqs: int  # per group, like the next two
+    max_tokens: int
+    pages: int
+    buckets: tuple[int, ...]  # the numbers of decode rows that have a graph, ascending
+    token_buckets: tuple[int, ...] = ()  # the same for the tokens of steps with chunks
+    graph_pairs: int = 0  # (query, key) pairs in a group's chunks; past this many, an eager step is faster
+
+
+class Admit(Struct, array_like=True):
+    """A request takes over a row of the device's table."""
+
+    row: int
+    prompt_length: int
+    sampling: Sampling
+    seed: int
+    history: bytes  # all its tokens so far, if a penalty needs them
+
+
+class Chunk(Struct, array_like=True):
+    """Known tokens to compute: part of a prompt, or of what a preempted request had."""
+
+    row: int
+    start: int
+    tokens: bytes
+    following: int
+    prompt_logprobs: int | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) // 4
+
+
+class GroupPlan(Struct, array_like=True):
+    """The step's sequences are the decode rows, then the chunks that sample."""
+
+    decode: bytes = b""  # rows, each with its 1 + drafts pending tokens
+    chunks: list[Chunk] = []
+    admits: list[Admit] = []
+    pages: bytes = b""  # (row, index in the row, page) for each new entry of the page table
+    masks: list[tuple[int, bytes | None]] = []  # (row, the tokens that it may sample)
+    logprobs: list[tuple[int, int]] = []  # (sequence, alternatives)
+
+
+class Plan(Struct, tag=True):
+    """One step, the same to every worker, so that ranks never have to agree on anything."""
+
+    groups: list[GroupPlan]
+    tokens: list[int]  # per group
+    sequences: list[int]
+    graph: Shape | None  # the one to replay; None: run eagerly
+
+
+class Result(Struct, tag=True):
+    """From the first rank of each group, for each plan."""
+
+    group: int
+    samples: bytes  # per sequence: tokens kept, a spare, then 1 + drafts tokens
+    logprobs: list[list[Logprob]]  # as `GroupPlan.logprobs`, one for each token kept
+    prompt_logprobs: list[list[Logprob]]  # per chunk
+    faulty: list[bool]  # per chunk: some state was not finite
+
+
+class Vote(Struct, tag=True):
+    """Start-up only. Once all ranks have voted, each gets the least value. Waiting has no time-out."""
+
+    rank: int
+    value: int
+
+
+class Join(Struct, tag=True):
+    """From another node, before it starts its ranks. These fields must stay, so that any two versions can disagree."""
+
+    ranks: list[int]
+    settings: dict[str, Any]
+
+
+class Pulse(Struct, tag=True):
+    """Between the scheduler and each other node, every second. The first one accepts a `Join`."""
+
+
+ToWorker = Plan | Vote | Profile
+ToNode = Pulse | Stop
+ToScheduler = Result | Vote | Limits | Join | Pulse | Stop

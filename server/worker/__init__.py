@@ -1,0 +1,1 @@
+"""One process per rank: weights, KV cache, graphs and sampling."""

@@ -1,0 +1,84 @@
+"""Picks a rank's device and kernels."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.reference.rowwise import RowwiseOps
+from mlaserve.kernels.target import Target, detect_target
+from mlaserve.kernels.tuning import Tuning, read_tuning
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+_SHARED_MEMORY_PER_RANK = 64 * 2**20
+
+
+def choose_device(config: EngineConfig, rank: int) -> torch.device:
+    local, index = len(config.ranks), rank - config.first_rank
+    built_for_gpu = torch.version.cuda or torch.version.hip
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        if config.device == "auto":
+            logger.log(logging.WARNING if built_for_gpu else logging.INFO, "no GPU is visible; running on the CPU")
+        if local > 1:
+            torch.set_num_threads(max(torch.get_num_threads() // local, 1))
+        return torch.device("cpu")
+    check_node(local)
+    torch.cuda.set_device(index)
+    torch.set_num_threads(min(torch.get_num_threads(), 4))
+    return torch.device("cuda", index)
+
+
+def check_node(ranks: int) -> None:
+    if (visible := torch.cuda.device_count()) < ranks:
+        hint = "" if torch.version.cuda or torch.version.hip else "; this build of torch is for CPUs only"
+        raise ConfigError(
+            f"this node is to run {ranks} rank(s), one on each GPU, but {visible} GPU(s) are visible{hint}"
+        )
+    # NCCL and RCCL keep their connections in shared memory, and die of a bus error when it fills.
+    needed = ranks * _SHARED_MEMORY_PER_RANK
+    if ranks > 1 and (total := shutil.disk_usage("/dev/shm").total) < needed:
+        raise ConfigError(
+            f"/dev/shm has {total >> 20} MiB, and {ranks} ranks need at least {needed >> 20} MiB. "
+            "Start the container with --shm-size=16g or --ipc=host"
+        )
+
+
+def default_tuning_file(arch: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlaserve" / f"tuning-{arch}.json"
+
+
+def load_tuning(config: EngineConfig, arch: str) -> Tuning:
+    path = Path(config.tuning_file or default_tuning_file(arch))
+    if not config.tuning_file and not path.exists():
+        return Tuning(arch)
+    try:
+        file = read_tuning(path)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot use the tuning file {path}: {error}") from error
+    if file.arch != arch:
+        raise ConfigError(f"the tuning file {path} is for {file.arch}, not for this {arch}")
+    logger.info("using %d tuned launch parameters from %s", len(file.rules), path)
+    return Tuning(arch, file.rules)
+
+
+def gpu_ops(config: EngineConfig, target: Target) -> Ops:
+    try:
+        from mlaserve.kernels.gpu.ops import GpuOps
+        from mlaserve.kernels.gpu.runtime import Runtime
+    except ImportError as error:
+        raise ConfigError(
+            f"the GPU kernels need Triton 3.6 or newer, which a GPU build of torch brings: {error}"
+        ) from error
+    return GpuOps(Runtime(target, load_tuning(config, target.arch), config.deterministic))
+
+
+def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
+    if device.type == "cuda":
+        return gpu_ops(config, detect_target(device))
+    return RowwiseOps() if config.deterministic else Ops()

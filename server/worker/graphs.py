@@ -1,0 +1,76 @@
+"""Steps as CUDA or HIP graphs: one for each bucket of decode rows, and one for each bucket of a short mixed step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mlaserve.models.model import Model
+from mlaserve.server.wire import GRAPH_CHUNKS, Limits, Shape
+from mlaserve.server.worker.inputs import StepInputs
+from mlaserve.server.worker.step import StepOutputs
+
+# Past the last, the device takes longer over a step than the host takes to launch it.
+_TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
+
+
+def graph_shapes(limits: Limits) -> list[Shape]:
+    """In each kind, ascending."""
+    seqs, tokens = limits.max_seqs, min(limits.max_tokens, _TOKEN_BUCKETS[-1])
+    rows = [1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 512, 32), *range(512, seqs, 64)]
+    shapes = [*(Shape(size) for size in rows if size < seqs), Shape(seqs)]
+    return [*shapes, *(Shape(size, True) for size in _TOKEN_BUCKETS if size < tokens), Shape(tokens, True)]
+
+
+def input_buffer(model: Model, limits: Limits) -> Tensor:
+    """Room for any graph's `StepInputs`."""
+    size = 16 * (_TOKEN_BUCKETS[-1] + GRAPH_CHUNKS) + limits.max_seqs + 2 * model.mesh.dp.size
+    return torch.zeros(size, dtype=torch.int32, device=model.device)
+
+
+class Graphs:
+    """Owns all that a replay reads or leaves behind, apart from the weights, the caches and the table.
+
+    The graphs share one memory pool, since only one runs at a time and its results are copied out of the pool.
+    """
+
+    def __init__(self, model: Model, limits: Limits, width: int) -> None:
+        config, self._mesh, self.inputs = model.config, model.mesh, input_buffer(model, limits)
+        samples, logit = limits.max_seqs * width + GRAPH_CHUNKS, torch.float32 if config.float32_head else model.dtype
+        self._kept = self.inputs.new_empty(limits.max_seqs, 2 + width)
+        self._logits = self.inputs.new_empty((samples, config.vocab_size), dtype=logit)
+        self._states = self.inputs.new_empty((graph_shapes(limits)[-1].size, config.hidden_size), dtype=model.dtype)
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture(self, shape: Shape, inputs: StepInputs, step: Callable[[StepInputs], StepOutputs]) -> None:
+        """`inputs` must be all padding, since the step also runs once for real. Capture the largest shapes first."""
+
+        def step_and_keep() -> StepOutputs:
+            kept, logits, states = step(inputs)
+            assert logits is not None and states is not None
+            states = _copied(states, self._states) if shape.mixed else None
+            return StepOutputs(_copied(kept, self._kept), _copied(logits, self._logits), states)
+
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step_and_keep()  # libraries set up their workspaces and connections on first use, which no graph can hold
+            self._stream.synchronize()
+            self._mesh.await_watchdogs()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = step_and_keep()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._graphs[shape] = graph, outputs
+
+    def replay(self, shape: Shape) -> StepOutputs:
+        graph, outputs = self._graphs[shape]
+        graph.replay()
+        return outputs
+
+
+def _copied(tensor: Tensor, buffer: Tensor) -> Tensor:
+    return buffer[: len(tensor)].copy_(tensor)

@@ -1,0 +1,92 @@
+"""A worker's process: start a rank, then run plans as they come."""
+
+import logging
+import time
+from collections import deque
+from pathlib import Path
+
+import msgspec
+import torch
+import zmq
+
+from mlaserve.server.engine.child import Launch, run_child
+from mlaserve.server.engine.sockets import open_socket, ranks_address
+from mlaserve.server.wire import Plan, ToScheduler, ToWorker, Vote
+from mlaserve.server.worker.devices import choose_device, choose_ops
+from mlaserve.server.worker.rendezvous import connect
+from mlaserve.server.worker.runner import Launched, Runner
+from mlaserve.server.worker.startup import start
+
+logger = logging.getLogger("mlaserve.worker")
+
+
+class Line:
+    """To the scheduler."""
+
+    def __init__(self, launch: Launch, rank: int) -> None:
+        self.rank, self.socket = rank, open_socket(zmq.Context(), zmq.DEALER)
+        self.socket.connect(ranks_address(launch.config, launch.private_folder))
+        self._decoder = msgspec.msgpack.Decoder(ToWorker)
+
+    def send(self, message: ToScheduler) -> None:
+        self.socket.send(msgspec.msgpack.encode(message))
+
+    def receive(self) -> ToWorker:
+        return self._decoder.decode(self.socket.recv())
+
+    def agree(self, value: int) -> int:
+        self.send(Vote(self.rank, value))
+        verdict = self.receive()
+        assert isinstance(verdict, Vote)
+        return verdict.value
+
+
+class Tracer:
+    def __init__(self, folder: str | None, rank: int) -> None:
+        self.folder, self.rank = Path(folder or "."), rank
+        self._profile: torch.profiler.profile | None = None
+
+    def switch(self, on: bool) -> None:
+        if on and not self._profile:
+            self._profile = torch.profiler.profile()
+            self._profile.start()
+        elif not on and self._profile:
+            profile, self._profile = self._profile, None
+            profile.stop()
+            path = self.folder / f"trace-{time.strftime('%Y%m%d-%H%M%S')}-rank{self.rank}.json"
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                profile.export_chrome_trace(str(path))
+                logger.info("wrote %s", path)
+            except (OSError, RuntimeError) as error:
+                logger.error("cannot write %s: %s", path, error)
+
+
+def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
+    """While a step runs, watch both for its end and for the next plan. When idle, sleep."""
+    reports, flying = runner.model.mesh.tp.index == 0, deque[Launched]()
+    while True:
+        if flying and (flying[0].done is None or flying[0].done.query()):
+            step = flying.popleft()
+            if reports:
+                line.send(runner.result(step))
+        elif not flying or line.socket.poll(0):
+            message = line.receive()
+            if isinstance(message, Plan):
+                flying.append(runner.launch(message))
+            elif not isinstance(message, Vote):
+                tracer.switch(message.on)
+
+
+def work(launch: Launch) -> None:
+    config, rank = launch.config, launch.rank
+    assert rank is not None
+    line, device = Line(launch, rank), choose_device(config, rank)
+    ops, mesh = choose_ops(config, device), connect(config, rank, device, line.agree)
+    runner = start(config, Path(launch.model_folder), device, mesh, ops, line.agree)
+    line.send(runner.limits)
+    run_plans(runner, line, Tracer(config.profile_dir, rank))
+
+
+if __name__ == "__main__":
+    run_child(work)

@@ -1,0 +1,71 @@
+"""Made-up steps, which between them use every kernel variant and as much memory as any real step can."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mlaserve.server.messages import MAX_LOGPROBS, Sampling
+from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan, Shape
+from mlaserve.server.worker.graphs import graph_shapes
+from mlaserve.server.worker.inputs import CONTEXT_KEYS
+from mlaserve.server.worker.runner import Runner
+
+
+def made_up_plan(
+    runner: Runner,
+    decoding: int,
+    chunks: Sequence[tuple[int, int]] = (),
+    scored: bool = False,
+    graph: Shape | None = None,
+) -> Plan:
+    """The same step in every group: `decoding` rows, then (start, size) chunks. Rows repeat if there are too few."""
+    limits, groups = runner.limits, runner.config.data_parallel_size
+    rows = [index % limits.max_seqs for index in range(decoding + len(chunks))]
+    generator = np.random.default_rng(0)
+    plan = GroupPlan(np.array(rows[:decoding], np.int32).tobytes())
+    for row, (start, size) in zip(rows[decoding:], chunks, strict=True):
+        tokens = generator.integers(runner.model.config.vocab_size, size=size, dtype=np.int32).tobytes()
+        plan.chunks.append(Chunk(row, start, tokens, SAMPLE, MAX_LOGPROBS if scored else None))
+    plan.admits = [Admit(row, 1, Sampling(max_tokens=limits.max_model_len - 1), row, b"") for row in set(rows)]
+    plan.logprobs = [(index, MAX_LOGPROBS) for index in range(len(rows) if scored else 0)]
+    total = decoding * runner.width + sum(size for _, size in chunks)
+    return Plan([plan] * groups, [total] * groups, [len(rows)] * groups, graph)
+
+
+def _powers_of_two(most: int) -> list[int]:
+    return sorted({min(2**exponent, most) for exponent in range(most.bit_length() + 1)})
+
+
+def _filling(tokens: int, start: int, longest: int) -> list[tuple[int, int]]:
+    return [(start, min(longest, tokens - done)) for done in range(0, tokens, longest)]
+
+
+def every_variant(runner: Runner) -> Iterator[Plan]:
+    """Kernels are chosen by counts rounded up to powers of two, so each kind of count takes each such value."""
+    limits, page = runner.limits, runner.config.block_size
+    longest = limits.max_model_len - 1
+    for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.width, 1) for e in range(14))}:
+        if rows <= limits.max_seqs:
+            yield made_up_plan(runner, rows)
+    for tokens in _powers_of_two(limits.max_tokens):
+        yield made_up_plan(runner, 0, _filling(tokens, 0, longest), scored=tokens <= 1024)
+        if longest > 1:  # with context: chunks that are absorbed, then ones that are expanded
+            start = min(page, longest // 2)
+            yield made_up_plan(runner, 0, _filling(tokens, start, min(128, longest - start))[: limits.max_seqs])
+            yield made_up_plan(runner, 0, _filling(tokens, start, longest - start))
+    for tokens in _powers_of_two(min(CONTEXT_KEYS, limits.max_model_len)):
+        if tokens + 129 <= longest and limits.max_tokens > 128:
+            yield made_up_plan(runner, 0, [(tokens, 129)])
+    if not runner.config.enforce_eager:
+        yield from (made_up_plan(runner, 0, graph=shape) for shape in graph_shapes(limits) if shape.mixed)
+
+
+def largest_prefill(runner: Runner) -> Plan:
+    limits = runner.limits
+    size = max(min(limits.max_tokens, limits.max_model_len // 2), 1)
+    start = min(CONTEXT_KEYS, limits.max_model_len - 1 - size)
+    return made_up_plan(runner, 0, _filling(limits.max_tokens, max(start, 0), size), scored=True)
+
+
+def largest_decode(runner: Runner) -> Plan:
+    return made_up_plan(runner, runner.limits.max_seqs, scored=True)

@@ -1,0 +1,119 @@
+"""Runs plans on one rank. Launching a step and reading its result are separate, so that steps overlap."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlaserve.models.model import Model
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.wire import SAMPLE, GroupPlan, Limits, Plan, Result
+from mlaserve.server.worker.graphs import Graphs
+from mlaserve.server.worker.inputs import StepInputs, step_inputs
+from mlaserve.server.worker.logprobs import score, to_messages
+from mlaserve.server.worker.step import StepOutputs, run_step
+from mlaserve.server.worker.table import Table
+from mlaserve.server.worker.transfer import download, upload
+
+
+class Launched(NamedTuple):
+    """A step on its way. The tensors are on the host, and hold their values once `done` has completed."""
+
+    plan: GroupPlan
+    kept: Tensor
+    scores: Tensor | None  # for `plan.logprobs`, 1 + drafts rows each
+    prompt_scores: list[Tensor | None]  # per chunk
+    checksums: Tensor | None  # per token: not finite if the token's state is not
+    offsets: tuple[int, ...]
+    done: torch.cuda.Event | None
+
+
+class Runner:
+    def __init__(self, model: Model, config: EngineConfig, limits: Limits) -> None:
+        self.model, self.config, self.limits = model, config, limits
+        self.group, self.width = model.mesh.dp.index, 1 + config.num_speculative_tokens
+        pages_per_row = -(-limits.max_model_len // config.block_size)
+        self.table = Table(limits.max_seqs, pages_per_row, self.width, model.config.vocab_size, model.device)
+        self.graphs: Graphs | None = None
+        self.allocate(limits.pages)
+
+    def allocate(self, pages: int) -> None:
+        self.caches = self.model.new_caches(pages, self.config.block_size, self.config.kv_cache_dtype == "fp8")
+
+    def inputs(self, plan: Plan, buffer: Tensor | None = None) -> StepInputs:
+        return step_inputs(plan, self.model, self.table, self.config.block_size, buffer)
+
+    def step(self, inputs: StepInputs) -> StepOutputs:
+        return run_step(self.model, self.caches, self.table.requests, inputs)
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> Launched:
+        """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
+        own, graphs = plan.groups[self.group], self.graphs if plan.graph and self.limits.buckets else None
+        self.table.apply(own)
+        inputs = self.inputs(plan, graphs.inputs if graphs else None)
+        outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
+        checksums, prompt_scores = None, []
+        if own.chunks:
+            assert outputs.states is not None
+            checksums = download(outputs.states.sum(1, dtype=torch.float32))
+            prompt_scores = self._score_prompts(own, inputs, outputs.states)
+        scores = self._score_samples(own, outputs) if own.logprobs else None
+        kept, done = download(outputs.kept[: plan.sequences[self.group]]), None
+        if self.model.device.type == "cuda":
+            done = torch.cuda.Event()
+            done.record()
+        return Launched(own, kept, scores, prompt_scores, checksums, inputs.offsets, done)
+
+    def result(self, step: Launched) -> Result:
+        if step.done:
+            step.done.synchronize()
+        kept, logprobs = step.kept.numpy(), []
+        if step.scores is not None:
+            scores = np.nan_to_num(step.scores.numpy(), neginf=-np.inf).reshape(len(step.plan.logprobs), self.width, -1)
+            logprobs = [to_messages(scores[i, : kept[at, 0]], top) for i, (at, top) in enumerate(step.plan.logprobs)]
+        prompt_logprobs, faulty = [], []
+        for chunk, at, scored in zip(step.plan.chunks, step.offsets, step.prompt_scores, strict=True):
+            assert step.checksums is not None
+            sound = np.isfinite(step.checksums.numpy()[at : at + chunk.size]).all()
+            sound &= scored is None or not np.isnan(scored.numpy()).any()
+            faulty.append(not sound)
+            prompt_logprobs.append(
+                to_messages(scored.numpy(), chunk.prompt_logprobs or 0) if sound and scored is not None else []
+            )
+        return Result(self.group, kept.tobytes(), logprobs, prompt_logprobs, faulty)
+
+    def _score_samples(self, plan: GroupPlan, outputs: StepOutputs) -> Tensor:
+        """A chunk has only one sample; it fills its other rows with repeats."""
+        logits, width, decoding = outputs.logits, self.width, len(plan.decode) // 4
+        assert logits is not None
+        sequences, offset = np.array([at for at, _ in plan.logprobs])[:, None], np.arange(width)
+        samples = sequences + np.minimum(sequences, decoding) * (width - 1) + np.where(sequences < decoding, offset, 0)
+        rows, places = upload([samples.ravel(), (sequences * (2 + width) + 2 + offset).ravel()], self.model.device)
+        tokens, top = outputs.kept.flatten().index_select(0, places), max(top for _, top in plan.logprobs)
+        return score(
+            lambda part: logits.index_select(0, rows[part]), tokens, top, logits.shape[1], self.config.deterministic
+        )
+
+    def _score_prompts(self, plan: GroupPlan, inputs: StepInputs, states: Tensor) -> list[Tensor | None]:
+        def of(rows: slice, top: int) -> Tensor:
+            assert inputs.following is not None
+            logits, vocabulary = self.model.vocabulary.logits, self.model.config.vocab_size
+            return score(
+                lambda part: logits(states[rows][part]),
+                inputs.following[rows],
+                top,
+                vocabulary,
+                self.config.deterministic,
+            )
+
+        scores: list[Tensor | None] = []
+        for chunk, at in zip(plan.chunks, inputs.offsets, strict=True):
+            known = chunk.size - (chunk.following == SAMPLE)
+            scores.append(
+                of(slice(at, at + known), chunk.prompt_logprobs)
+                if known and chunk.prompt_logprobs is not None
+                else None
+            )
+        return scores

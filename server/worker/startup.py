@@ -1,0 +1,154 @@
+"""From a configuration to a rank that is ready to serve."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import Progress as Bar
+
+from mlaserve.kernels.ops import Ops
+from mlaserve.models.architectures import read_config
+from mlaserve.models.builder import Builder
+from mlaserve.models.checkpoint import Progress
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.loader import fill, open_checkpoint
+from mlaserve.models.mesh import Mesh
+from mlaserve.models.model import Model
+from mlaserve.server.checks.selfcheck import SelfCheck, fall_back
+from mlaserve.server.checks.standin import stand_in
+from mlaserve.server.checks.verify import hand_in
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.wire import Limits
+from mlaserve.server.worker import sizing, warmup
+from mlaserve.server.worker.capacity import Planner
+from mlaserve.server.worker.graphs import Graphs
+from mlaserve.server.worker.rendezvous import Agree
+from mlaserve.server.worker.runner import Runner
+from mlaserve.server.worker.sizing import GIB
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops) -> tuple[Model, Limits]:
+    """Whatever can be refused without reading a weight is refused first."""
+    spec, gpu, draft = read_config(folder, config.hf_overrides), device.type != "cpu", config.num_speculative_tokens > 0
+    dtype, limits = sizing.choose_dtype(config, spec, gpu), sizing.batch_limits(config, spec, gpu)
+    if device.type == "cuda":
+        Planner(config, spec, dtype, limits, torch.cuda.get_device_properties(device).total_memory).check()
+    real = config.load_format != "dummy" and device.type != "meta"
+    checkpoint = open_checkpoint(folder, spec, draft) if real else None
+    started, allocated = time.monotonic(), torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    build = Builder(spec, mesh, ops, device, dtype, checkpoint.headers if checkpoint else None)
+    model = Model(build, limits.max_model_len, limits.max_tokens, draft)
+    with _progress(shown=mesh.world.index == config.first_rank) as progress:
+        stored = fill(build, checkpoint, progress)
+    # A GPU's own count, which takes in the rotary table and the dispatch buffers too.
+    held = torch.cuda.memory_allocated(device) - allocated if device.type == "cuda" else build.nbytes
+    if stored:
+        logger.info(
+            "%s: %s bytes (%.2f GiB) on %s for %s bytes of %s weights (%+.1f%%), loaded in %.1f s",
+            *(spec.model_type, f"{held:,}", held / GIB, device, f"{stored:,}", "stored" if real else "random"),
+            *(100 * (held / stored - 1), time.monotonic() - started),
+        )
+    return model, limits
+
+
+def start(config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops, agree: Agree = int) -> Runner:
+    gpu = device.type == "cuda"
+    free_at_start = torch.cuda.mem_get_info(device)[0] if gpu else 0
+    try:
+        model, limits = load_model(config, folder, device, mesh, ops)
+        agree(0)  # loading may take one rank far longer than a collective would wait
+        runner = Runner(model, config, limits)
+        per_token = model.kv_bytes_per_token(config.kv_cache_dtype == "fp8")
+        if gpu:
+            if not config.enforce_eager:
+                runner.graphs = Graphs(model, limits, runner.width)  # before the KV cache takes what is left
+            _compile(runner, agree)
+            pages = warmup.spare_memory(runner, free_at_start) // (per_token * config.block_size)
+        else:
+            pages = sizing.cpu_pages(config, limits, per_token)
+        pages = agree(min(config.num_gpu_blocks_override or pages, sizing.MOST_SLOTS // config.block_size))
+        runner.limits = replace(limits, pages=pages, max_model_len=sizing.fit_context(config, limits, pages))
+        runner.allocate(pages)
+        tokens = pages * config.block_size
+        logger.info("KV cache: %s tokens, %.2f GiB", f"{tokens:,}", tokens * per_token / GIB)
+        if gpu and torch.version.hip:  # there a kernel depends on whether its tensors pass 2 GiB, as the cache now may
+            _compile(runner, agree)
+        _check_and_capture(runner, folder, agree)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"{device} ran out of memory while starting. Lower --max-num-batched-tokens, --max-num-seqs or "
+            f"--gpu-memory-utilization, or stop what else is using it. {error}"
+        ) from error
+    gc.collect()
+    gc.freeze()
+    return runner
+
+
+def _compile(runner: Runner, agree: Agree) -> None:
+    """On a GPU. A kernel that cannot be built or loaded on any rank sends all of them to the generic ones."""
+    if runner.model.device.type != "cuda":
+        return
+    failure = None
+    try:
+        with stand_in(runner):
+            warmup.compile_kernels(runner)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        failure = error
+    if not agree(int(failure is None)):
+        if fall_back(runner, f"a kernel cannot be built: {failure!r}" if failure else "another rank's kernel failed"):
+            _compile(runner, agree)
+        elif failure:
+            raise failure
+        else:
+            agree(0)  # the failing rank ends the engine
+
+
+def _check_and_capture(runner: Runner, folder: Path, agree: Agree) -> None:
+    config, check, layers = runner.config, SelfCheck(runner, agree), []
+    checked = (config.self_check or config.verify) and runner.model.device.type != "meta"
+    if checked:
+        check.kernels(lambda: _compile(runner, agree))
+    if config.verify:
+        from mlaserve.server.checks.layers import compare_layers  # it imports transformers, which takes seconds
+
+        layers = compare_layers(runner, folder)
+        agree(0)
+    warmup.capture_graphs(runner, agree)
+    if checked:
+        check.graphs()
+        check.log()
+    if config.verify:
+        hand_in(runner, agree, check.findings, layers)
+    runtime = getattr(runner.model.ops, "runtime", None)
+    if runtime and runtime.tuning.untuned and not runtime.tuning.generic:
+        logger.info(
+            "%d of %d kernel shapes run on default launch parameters; `mlaserve tune` with the same flags tunes them",
+            *(runtime.tuning.untuned, len(runtime.tuning.picked)),
+        )
+
+
+@contextmanager
+def _progress(shown: bool) -> Iterator[Progress]:
+    """A bar on a terminal; elsewhere, a line every ten seconds."""
+    console = Console(stderr=True)
+    with Bar(console=console, disable=not (shown and console.is_terminal), transient=True) as bar:
+        task, logged = bar.add_task("Loading weights", total=None), time.monotonic()
+
+        def report(done: int, total: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and time.monotonic() > logged + 10:
+                logger.info("loading weights: %d%%", 100 * done // total)
+                logged = time.monotonic()
+
+        yield report

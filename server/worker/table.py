@@ -1,0 +1,81 @@
+"""Keeps the device's table of requests in step with the scheduler's plans."""
+
+import numpy as np
+import torch
+
+from mlaserve.kernels import types as t
+from mlaserve.kernels.types import Requests
+from mlaserve.server.messages import MAX_LOGIT_BIAS
+from mlaserve.server.wire import SAMPLE, Admit, GroupPlan
+from mlaserve.server.worker.transfer import upload
+
+GREEDY_BELOW = 1e-5
+
+
+class Table:
+    def __init__(self, rows: int, pages: int, width: int, vocabulary: int, device: torch.device) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(rows + 1, *shape, dtype=dtype, device=device)  # row -1 takes padding's writes
+
+        self.device, self.vocabulary = device, vocabulary
+        self.host_pages = np.zeros((rows, pages), np.int32)
+        self.requests = Requests(
+            pages=zeros(pages),
+            length=zeros(),
+            pending=zeros(width),
+            integers=zeros(t.INTEGERS),
+            floats=zeros(t.FLOATS, dtype=torch.float32),
+            marks=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
+            biases=zeros(MAX_LOGIT_BIAS, dtype=torch.float32),
+            allowed=zeros(-(-vocabulary // 32)),
+        )
+
+    def apply(self, plan: GroupPlan) -> None:
+        table = self.requests
+        if plan.pages:
+            row, index, page = np.frombuffer(plan.pages, np.int32).reshape(-1, 3).T
+            self.host_pages[row, index] = page
+            places, pages = upload([row * self.host_pages.shape[1] + index, page], self.device)
+            table.pages.view(-1)[places] = pages
+        if plan.admits:
+            settings = zip(*(self._admit(admit) for admit in plan.admits), strict=True)
+            rows, integers, floats = upload([[admit.row for admit in plan.admits], *settings], self.device)
+            table.integers[rows], table.floats[rows] = integers, floats.view(torch.float32)
+        # A chunk that samples ends like a decode row whose pending token is the chunk's last.
+        if ends := [(chunk.row, chunk.start + chunk.size - 1) for chunk in plan.chunks if chunk.following == SAMPLE]:
+            rows, lengths = upload(list(zip(*ends, strict=True)), self.device)
+            table.length[rows] = lengths
+        if plan.masks:
+            everything = b"\xff" * 4 * table.allowed.shape[1]
+            bits = np.frombuffer(b"".join(mask or everything for _, mask in plan.masks), np.int32)
+            flags = [mask is not None for _, mask in plan.masks]
+            rows, masked, allowed = upload([[row for row, _ in plan.masks], flags, bits], self.device)
+            table.integers[:, t.MASKED][rows], table.allowed[rows] = masked, allowed.view(len(rows), -1)
+
+    def _admit(self, admit: Admit) -> tuple[np.ndarray, np.ndarray]:
+        sampling = admit.sampling
+        integers, floats = np.zeros(t.INTEGERS, np.int32), np.zeros(t.FLOATS, np.float32)
+        integers[t.LIMIT] = admit.prompt_length + sampling.max_tokens - 1
+        integers[t.MIN_LENGTH] = admit.prompt_length + sampling.min_tokens
+        integers[t.TOP_K] = sampling.top_k if sampling.top_k < self.vocabulary else 0
+        integers[[t.SEED_LOW, t.SEED_HIGH]] = np.array([admit.seed % 2**64], "<u8").view("<i4")
+        if admit.history or sampling.logit_bias or (sampling.min_tokens and sampling.stop_token_ids):
+            integers[t.MARKED] = 1
+            self._mark(admit)
+        floats[t.TEMPERATURE] = min(sampling.temperature, 1e30) if sampling.temperature >= GREEDY_BELOW else 0
+        floats[t.TOP_P], floats[t.MIN_P] = sampling.top_p, sampling.min_p
+        floats[t.PRESENCE], floats[t.FREQUENCY] = sampling.presence_penalty, sampling.frequency_penalty
+        floats[t.REPETITION] = min(max(sampling.repetition_penalty, 1e-30), 1e30)
+        return integers, floats.view(np.int32)
+
+    def _mark(self, admit: Admit) -> None:
+        history, bias = np.frombuffer(admit.history, np.int32), admit.sampling.logit_bias
+        generated, counts = np.unique(history[admit.prompt_length :], return_counts=True)
+        marks = np.zeros(self.vocabulary, np.int32)
+        marks[history[: admit.prompt_length]] = t.IN_PROMPT
+        marks[list(admit.sampling.stop_token_ids)] |= t.IS_STOP
+        marks[list(bias)] |= np.arange(1, len(bias) + 1, dtype=np.int32) << t.BIAS_SHIFT
+        marks[generated] |= np.minimum(counts, t.COUNT_MOST).astype(np.int32) << t.COUNT_SHIFT
+        device_marks, biases = upload([marks, np.array(list(bias.values()), np.float32).view(np.int32)], self.device)
+        self.requests.marks[admit.row] = device_marks
+        self.requests.biases[admit.row, : len(bias)] = biases.view(torch.float32)

@@ -1,0 +1,72 @@
+"""What a GPU rank does before it serves: compile every kernel, measure the working memory, capture the graphs."""
+
+import logging
+import time
+
+import torch
+from msgspec.structs import replace
+
+from mlaserve.server.worker import rehearsal
+from mlaserve.server.worker.graphs import graph_shapes
+from mlaserve.server.worker.inputs import expands_prompts
+from mlaserve.server.worker.rendezvous import Agree
+from mlaserve.server.worker.runner import Runner
+from mlaserve.server.worker.sizing import GIB
+
+logger = logging.getLogger(__name__)
+
+_RESERVE_BYTES = 256 * 2**20  # for fragmentation, and for the driver's copies of the graphs
+_ABSORBED_PAIRS = 2**26  # (query, key, head): about the attention that costs a layer as much as launching it does
+
+
+def compile_kernels(runner: Runner) -> None:
+    started = time.monotonic()
+    with runner.model.ops.compiling():
+        for plan in rehearsal.every_variant(runner):
+            runner.launch(plan)
+    logger.info("kernels ready in %.1f s", time.monotonic() - started)
+
+
+def spare_memory(runner: Runner, free_at_start: int) -> int:
+    """Bytes left for the KV cache, found by running the largest steps on a cache of one page."""
+    peaks, mixed = [], rehearsal.made_up_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
+    for plan in (rehearsal.largest_prefill(runner), rehearsal.largest_decode(runner), *[mixed] * bool(runner.graphs)):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        runner.launch(plan)
+        torch.cuda.synchronize()
+        peaks.append(torch.cuda.max_memory_reserved() - before)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * runner.config.gpu_memory_utilization) - (free_at_start - free)
+    if free < allowed and not runner.config.num_gpu_blocks_override:
+        logger.warning("other programs leave only %.1f GiB of the GPU free, so the KV cache is smaller", free / GIB)
+    working = max(peaks) + (max(peaks[1:]) if runner.graphs else 0)  # the graphs have a pool of their own
+    logger.info("steps need up to %.2f GiB of working memory", working / GIB)
+    return min(allowed, free - GIB) - working - _RESERVE_BYTES
+
+
+@torch.inference_mode()
+def capture_graphs(runner: Runner, agree: Agree) -> None:
+    if not runner.graphs:
+        return
+    started, shapes, model = time.monotonic(), graph_shapes(runner.limits), runner.model
+    for shape in reversed(shapes):
+        inputs, captured = runner.inputs(rehearsal.made_up_plan(runner, 0, graph=shape), runner.graphs.inputs), True
+        try:
+            runner.graphs.capture(shape, inputs, runner.step)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            logger.error("capturing the graph for %s failed: %s", shape, error)
+            captured = False
+        if not agree(int(captured)):
+            logger.error("RUNNING WITHOUT GRAPHS on all ranks, which is much slower; --enforce-eager skips the attempt")
+            runner.graphs = None
+            return
+    torch.cuda.empty_cache()
+    rows, tokens = (tuple(shape.size for shape in shapes if shape.mixed == mixed) for mixed in (False, True))
+    pairs = _ABSORBED_PAIRS // model.attention.heads if expands_prompts(model) else 2**62
+    runner.limits = replace(runner.limits, buckets=rows, token_buckets=tokens, graph_pairs=pairs)
+    logger.info("%d graphs captured in %.1f s", len(shapes), time.monotonic() - started)
