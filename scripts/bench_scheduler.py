@@ -1,0 +1,89 @@
+"""Time the scheduler alone, with a stand-in for the workers.
+
+    python scripts/bench_scheduler.py
+
+Requests are of all ages, so steps mix decoding with new pages, endings, admissions and prompt chunks.
+Times are the CPU's. "plan" includes encoding the message; "update" takes in the results and encodes the outputs.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from collections import deque
+
+import msgspec
+import numpy as np
+
+from mlaserve.server.config import make_config
+from mlaserve.server.messages import Sampling, Submit
+from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
+from mlaserve.server.wire import Limits, Plan, Result
+
+PROMPT, LONGEST_REPLY, PAGE = 1024, 1024, 64
+
+
+def results_of(plan: Plan) -> list[Result]:
+    """Every sequence keeps one token, and it is always the same one."""
+    sample = np.array([1, 0, 7], np.int32).tobytes()
+    return [
+        Result(index, sample * plan.sequences[index], [], [[] for _ in group.chunks], [False] * len(group.chunks))
+        for index, group in enumerate(plan.groups)
+    ]
+
+
+def measure(requests: int, groups: int, steps: int) -> dict[str, np.ndarray]:
+    """Per step: milliseconds of each part, and the sequences in it. A request that ends is replaced."""
+    context, rows = PROMPT + LONGEST_REPLY, -(-requests // groups)
+    config = make_config(model="none", data_parallel_size=groups, block_size=PAGE)
+    scheduler = Scheduler(config, Limits(context, rows, max(16384, 2 * rows), rows * context // PAGE, buckets=(rows,)))
+    ids, lengths, generator = itertools.count(), random.Random(0), np.random.default_rng(0)
+
+    def submit() -> None:
+        sampling = Sampling(max_tokens=lengths.randint(1, LONGEST_REPLY))
+        scheduler.submit(Submit(next(ids), generator.integers(100_000, size=PROMPT).tolist(), sampling))
+
+    for _ in range(requests):
+        submit()
+    calm_collector()
+    flying, records = deque[Plan](), list[tuple[float, float, int]]()
+    while len(records) < steps:
+        started = time.process_time()
+        plan = scheduler.plan()
+        assert plan
+        msgspec.msgpack.encode(plan)
+        planning = time.process_time() - started
+        flying.append(plan)
+        if len(flying) == 1:
+            continue
+        results, started = results_of(flying.popleft()), time.process_time()
+        for result in results:
+            scheduler.update(result)
+        msgspec.msgpack.encode(update := scheduler.take_update())
+        updating = time.process_time() - started
+        if records or sum(plan.sequences) >= 0.98 * requests:
+            records.append((1000 * planning, 1000 * updating, sum(plan.sequences)))
+        for output in update.outputs:
+            if output.finish:
+                submit()
+    return dict(zip(("plan", "update", "running"), np.array(records).T, strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, nargs="+", default=[2048, 20480])
+    parser.add_argument("--groups", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=300)
+    args = parser.parse_args()
+    print("requests  running  plan ms: median     p99  update ms: median     p99")
+    for requests in args.requests:
+        times = measure(requests, args.groups, args.steps)
+        plan, update = (np.percentile(times[part], [50, 99]) for part in ("plan", "update"))
+        print(
+            f"{requests:8}  {times['running'].mean():7.0f}  "
+            f"{plan[0]:15.2f} {plan[1]:7.2f}  {update[0]:17.2f} {update[1]:7.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

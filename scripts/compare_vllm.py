@@ -1,0 +1,302 @@
+"""Measure mlaserve and vLLM one after the other: same card, same checkpoint, same client, same prompts.
+
+    python scripts/compare_vllm.py --output results
+    python scripts/compare_vllm.py --output results --report first/comparison.json second/comparison.json
+
+vLLM must be importable by this interpreter. The output folder gets comparison.json, rewritten after every
+measurement, comparison.png and the servers' logs. The tables go to stdout as Markdown.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+import uvloop
+from msgspec import Struct
+from msgspec.structs import replace
+from server_process import LaunchError, serving
+
+from mlaserve.server.bench.display import caveats, save_plot
+from mlaserve.server.bench.load import measure
+from mlaserve.server.bench.results import Level, Workload
+from mlaserve.server.remote import Remote, RemoteError
+
+MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice")
+ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
+SERVE_FLAGS = ["--max-model-len", "16384", "--max-num-seqs", "256"]
+VLLM_ENVIRONMENT = {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+# With DeepGEMM, its default for block FP8, vLLM compiles for minutes; this selects its CUTLASS kernels.
+VLLM_MODEL_ENVIRONMENT = {"r1-slice": {"VLLM_USE_DEEP_GEMM": "0"}}
+CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+    "CUDA_CACHE_PATH",
+    "XDG_CACHE_HOME",
+)
+
+DECODE = {
+    str(clients): Workload(concurrency=clients, requests=requests, input_len=1024, output_len=256, vocab_size=16000)
+    for clients, requests in ((1, 5), (32, 64), (256, 512))
+}
+GREEDY = DECODE | {"prefill": Workload(concurrency=4, requests=32, input_len=8192, output_len=1, vocab_size=16000)}
+SAMPLED = {f"sampled-{name}": replace(load, temperature=0.7, top_p=0.9) for name, load in DECODE.items()}
+WORKLOADS = GREEDY | SAMPLED
+
+
+class Run(Struct, kw_only=True):
+    """One engine on one model."""
+
+    model: str
+    engine: str
+    started: str
+    device: str
+    versions: dict[str, str]
+    flags: list[str]
+    environment: dict[str, str]
+    launch_s: dict[str, float] = {}  # by the state of the compile caches: "empty" or "warm"
+    kv_tokens: int | None = None
+    levels: dict[str, Level] = {}
+    errors: list[str] = []
+
+
+class Comparison(Struct):
+    version: int = 1
+    command: str = ""
+    runs: list[Run] = []
+
+
+def _device() -> str:
+    """Asks no framework, whose context would take memory from the servers."""
+    if not shutil.which("nvidia-smi"):
+        return "no NVIDIA GPU"
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0] or "an unknown GPU"
+
+
+def _versions(*packages: str) -> dict[str, str]:
+    found = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def _shrink(load: Workload) -> Workload:
+    clients = max(load.concurrency // 32, min(load.concurrency, 2))
+    lengths = {"input_len": load.input_len // 32, "output_len": min(load.output_len, 8)}
+    return replace(load, concurrency=clients, requests=2 * clients, vocab_size=256, **lengths)
+
+
+@contextlib.contextmanager
+def _checkpoint(model: str, args: argparse.Namespace) -> Iterator[Path]:
+    if args.checkpoint:
+        yield args.checkpoint
+        return
+    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+        maker = [sys.executable, str(Path(__file__).with_name("make_checkpoint.py")), model, folder]
+        if subprocess.run(maker + ["--tiny"] * args.tiny + ["--mtp"] * args.mtp).returncode:
+            raise SystemExit(f"error: could not make the {model} checkpoint in {args.scratch}")
+        yield Path(folder)
+
+
+async def _measure(url: str, name: str, tiny: bool) -> Level:
+    async with Remote(url, timeout=120) as remote:
+        load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
+        return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name)])
+
+
+def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, save: Callable[[], None]) -> None:
+    def note(text: str) -> None:
+        save()
+        print(f"{run.model}, {run.engine}: {text}", file=sys.stderr, flush=True)
+
+    state = "warm" if caches.exists() else "empty"
+    caches.mkdir(parents=True, exist_ok=True)
+    # A safe path keeps this checkout's `kernels` folder from posing as the package that transformers looks for.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    environment |= run.environment | {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
+    command = [sys.executable, "-P", "-m", *ENGINES[run.engine], "--model", str(folder), *run.flags]
+    log = args.output / f"{run.model}-{run.engine}.log"
+    try:
+        with serving(command, environment, log, args.launch_timeout) as server:
+            run.launch_s[state], run.kv_tokens = server.launch_s, server.kv_tokens
+            if server.kv_tokens is None:
+                run.errors.append(f"{log} does not state the KV cache's size")
+            note(f"healthy after {server.launch_s:.1f} s with {state} caches, {server.kv_tokens} KV tokens")
+            for name in (name for name in args.workloads if name in GREEDY or run.engine == "mlaserve"):
+                level = run.levels[name] = uvloop.run(_measure(server.url, name, args.tiny))
+                rates = f"{level.output_tokens_per_s:,.0f} output and {level.input_tokens_per_s:,.0f} input tokens/s"
+                note("; ".join([f"workload {name}: {rates}", *caveats(level)]))
+        if state == "empty" and run.engine in args.relaunch:
+            with serving(command, environment, log, args.launch_timeout) as server:
+                run.launch_s["warm"] = server.launch_s
+                note(f"healthy after {server.launch_s:.1f} s with warm caches")
+    except (LaunchError, RemoteError) as error:
+        run.errors.append(str(error))
+        note(f"failed: {error}")
+
+
+def _compare(args: argparse.Namespace, comparison: Comparison, save: Callable[[], None]) -> None:
+    for model in args.models:
+        with _checkpoint(model, args) as folder, tempfile.TemporaryDirectory() as fresh:
+            for engine in args.engines:
+                run = Run(
+                    model=model + "-tiny" * args.tiny,
+                    engine=engine,
+                    started=datetime.now(UTC).isoformat(timespec="seconds"),
+                    device=_device(),
+                    versions=_versions(engine, "torch", "triton"),
+                    flags=SERVE_FLAGS + args.serve_flags + getattr(args, f"{engine}_flags"),
+                    environment=VLLM_ENVIRONMENT | VLLM_MODEL_ENVIRONMENT.get(model, {}) if engine == "vllm" else {},
+                )
+                comparison.runs.append(run)
+                _run_engine(run, folder, Path(args.caches or fresh).resolve() / run.model / engine, args, save)
+
+
+def _figures(run: Run | None) -> dict[str, float]:
+    """The table's rows. A workload in which any request failed gives none."""
+    if run is None:
+        return {}
+    levels = {name: level for name, level in run.levels.items() if not level.errors}
+    figures = {}
+    if "1" in levels and (tpot := levels["1"].tpot_ms):
+        figures["Time per output token, 1 client, ms"] = tpot.p50
+    for name in ("32", "256"):
+        if name in levels:
+            figures[f"Output tokens/s, {levels[name].workload.concurrency} clients"] = levels[name].output_tokens_per_s
+    if level := levels.get("prefill"):
+        figures[f"Input tokens/s, {level.workload.input_len:,}-token prompts"] = level.input_tokens_per_s
+    for level in (levels[name] for name in GREEDY if name in levels):
+        if level.ttft_ms:
+            load = f"{level.workload.concurrency} × {level.workload.input_len:,} tokens"
+            figures[f"Time to first token, {load}, ms"] = level.ttft_ms.p50
+    figures |= {f"Time from launch to healthy, {state} caches, s": seconds for state, seconds in run.launch_s.items()}
+    return figures | ({"KV tokens": run.kv_tokens} if run.kv_tokens else {})
+
+
+def _number(value: float | None) -> str:
+    return "–" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _by_model(comparison: Comparison) -> dict[str, dict[str, Run]]:
+    """Of two runs of one engine on one model, the later one counts."""
+    models: dict[str, dict[str, Run]] = {}
+    for run in comparison.runs:
+        models.setdefault(run.model, {})[run.engine] = run
+    return models
+
+
+def markdown(comparison: Comparison) -> str:
+    lines = ["Latencies are medians. A ratio above 1 favours mlaserve."]
+    for model, runs in _by_model(comparison).items():
+        ours, theirs = _figures(runs.get("mlaserve")), _figures(runs.get("vllm"))
+        lines += ["", f"| {model} | mlaserve | vLLM | Ratio |", "|---|--:|--:|--:|"]
+        for row in ours | theirs:
+            ratio = "–"
+            if row in ours and row in theirs:
+                ratio = f"{theirs[row] / ours[row] if row.startswith('Time') else ours[row] / theirs[row]:.2f}×"
+            lines.append(f"| {row} | {_number(ours.get(row))} | {_number(theirs.get(row))} | {ratio} |")
+        levels = runs["mlaserve"].levels if "mlaserve" in runs else {}
+        for name in DECODE:
+            greedy, sampled = levels.get(name), levels.get(f"sampled-{name}")
+            if greedy and sampled and not (greedy.errors or sampled.errors):
+                cost = 1 - sampled.output_tokens_per_s / greedy.output_tokens_per_s
+                row = f"Throughput lost to temperature and top-p, concurrency {greedy.workload.concurrency}"
+                lines.append(f"| {row} | {cost:.1%} | – | – |")
+        lines.append("")
+        for run in runs.values():
+            versions = ", ".join(f"{package} {version}" for package, version in run.versions.items())
+            settings = shlex.join([*(f"{key}={value}" for key, value in run.environment.items()), *run.flags])
+            lines.append(f"- {run.engine} at {run.started} on {run.device} ({versions}): `{settings}`")
+            notes = [*run.errors, *(note for level in run.levels.values() for note in caveats(level))]
+            lines += [f"  - {note.splitlines()[0]}" for note in notes]
+    return "\n".join(lines)
+
+
+def _plot(comparison: Comparison, path: Path) -> None:
+    panels: dict[str, dict[str, list[Level]]] = {}
+    for model, runs in _by_model(comparison).items():
+        for engine in (engine for engine in ENGINES if engine in runs):  # a fixed order keeps the colours
+            if levels := [level for name, level in runs[engine].levels.items() if name in DECODE and not level.errors]:
+                panels.setdefault(model, {})[engine] = levels
+    if panels:
+        save_plot(panels, path)
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="FOLDER")
+    add("--report", type=Path, nargs="+", metavar="JSON", help="measure nothing: merge and show earlier results")
+    add("--models", nargs="+", choices=MODELS, default=MODELS[:3], help="default: the first three")
+    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="sampled ones run on mlaserve only")
+    add("--relaunch", nargs="*", choices=ENGINES, default=["mlaserve"], help="time a warm launch too (mlaserve)")
+    for name, whom in (("serve", "both servers"), ("mlaserve", "mlaserve"), ("vllm", "vLLM")):
+        add(f"--{name}-flags", type=shlex.split, default=[], metavar="='FLAGS'", help=f"more flags for {whom}")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="use this one; --models then gives its one name")
+    add("--mtp", action="store_true", help="make the checkpoints with a draft layer")
+    add("--scratch", type=Path, default=Path("/dev/shm"), help="holds one checkpoint at a time (/dev/shm)")
+    add("--caches", type=Path, metavar="FOLDER", help="keep compile caches here for a later run (fresh ones)")
+    add("--launch-timeout", type=float, default=600.0, metavar="SECONDS")
+    add("--tiny", action="store_true", help="tiny checkpoints and workloads, to try this script on a CPU")
+    args = parser.parse_args(argv)
+    if len(set(args.workloads)) < len(args.workloads):
+        parser.error("a repeated workload would be answered from the prefix cache")
+    if args.checkpoint and (len(args.models) != 1 or args.mtp or not (args.checkpoint / "config.json").is_file()):
+        parser.error("--checkpoint needs a folder with config.json, one name in --models and no --mtp")
+    if not (args.checkpoint or args.report or args.scratch.is_dir()):
+        parser.error(f"--scratch: {args.scratch} is not a folder")
+    for package in ("matplotlib", *([] if args.report else args.engines)):
+        if importlib.util.find_spec(package) is None:
+            parser.error(f"{package} is not importable by {sys.executable}")
+    return args
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse_arguments(argv)
+    args.output.mkdir(parents=True, exist_ok=True)
+    comparison = Comparison(command=shlex.join(sys.argv[1:] if argv is None else argv))
+
+    def save() -> None:
+        draft = args.output / "comparison.json.tmp"
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(comparison)) + b"\n")
+        draft.replace(args.output / "comparison.json")
+
+    for path in args.report or ():
+        try:
+            comparison.runs += msgspec.json.decode(path.read_bytes(), type=Comparison).runs
+        except (OSError, msgspec.DecodeError) as error:
+            raise SystemExit(f"error: cannot read {path}: {error}") from error
+    try:
+        if not args.report:
+            _compare(args, comparison, save)
+    finally:
+        save()
+        print(markdown(comparison), flush=True)
+        _plot(comparison, args.output / "comparison.png")
+    return int(any(run.errors or any(level.errors for level in run.levels.values()) for run in comparison.runs))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # still stop the server and remove the checkpoint
+    sys.exit(main())
