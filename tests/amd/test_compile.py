@@ -1,0 +1,124 @@
+"""`mlaserve compile`. The deployments themselves are compiled by scripts/compile_deployments.py."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from compile_deployments import DEPLOYMENTS
+
+from mlaserve.models.architectures import read_config
+from mlaserve.models.loader import expected_tensors
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT.parent / "shared/data/configs"
+PUBLISHED = {
+    "kimi-k2-thinking": "Kimi-K2-Thinking",
+    "r1-mxfp4": "DeepSeek-R1-0528-MXFP4-Preview",
+    "hy3": "Hy3-preview",
+    "r1-fp8": "DeepSeek-R1",
+}
+
+
+def deployment(name, folder):
+    config, flags = DEPLOYMENTS[name]
+    (folder / "config.json").write_text(json.dumps(config))
+    return [folder, *shlex.split(flags)]
+
+
+@pytest.fixture(scope="module")
+def reports(findings):
+    return findings("planted.py")
+
+
+@pytest.mark.parametrize(
+    ("case", "instruction"),
+    [
+        ("bf16 on gfx942", r"mfma_f32_\w+_bf16"),
+        ("bf16 on sm90", r"mma\.\w+\.bf16"),
+        ("gluon", ""),
+        ("fnuz on gfx942", r"mfma_f32_\w+_fp8_fp8"),
+        ("fn on gfx950", r"mfma_\w+_(f8f6f4|fp8_fp8)"),
+        ("mxfp4 on gfx950", r"mfma_scale_f32_\w+_f8f6f4"),
+        ("128 KiB on gfx950", r"mfma_f32_\w+_bf16"),
+    ],
+)
+def test_sound_kernels_pass(reports, case, instruction):
+    report = reports[case]
+    assert not report["faults"] and report["registers"] > 0
+    assert re.fullmatch(instruction, " ".join(report["instructions"]))
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        ("error", "does not compile: .*planted error"),
+        ("crash", "does not compile: the compiler crashed"),
+        ("hang", "does not compile: the compiler was stopped"),
+        ("128 KiB on gfx942", "needs 131,072 bytes of LDS, and gfx942 has 65,536"),
+        ("spill in decode", r"spills \d+ registers"),
+        ("tiny product", "without matrix instructions"),
+        ("fn on gfx942", "emulates FP8"),
+        ("fnuz on gfx950", "emulates FP8"),
+        ("mxfp4 by bf16 on gfx950", "emulates MXFP4"),
+    ],
+)
+def test_each_fault_is_found(reports, case, fault):
+    (found,) = reports[case]["faults"]
+    assert re.search(fault, found, re.DOTALL)
+
+
+def test_a_spill_outside_decode_is_only_reported(reports):
+    assert reports["spill in prefill"]["spills"] > 0 and not reports["spill in prefill"]["faults"]
+
+
+def test_buffer_loads_end_at_2_gib(reports):
+    """ROCm/aiter#4417."""
+    assert (reports["under 2 GiB"]["loads"], reports["2 GiB"]["loads"]) == ([1, 0], [0, 1])
+
+
+def test_the_command_names_a_tuning_files_faulty_tile_and_caches_the_rest(compiler, tmp_path):
+    """sgl-project/sglang#2384."""
+    rule = {"kernel": "paged", "use": {"m": 16, "n": 64, "stages": 2}}
+    (tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "arch": "gfx942", "rules": [rule]}))
+    words = "-m", "mlaserve", "compile", *deployment("r1-fp8", tmp_path), "--arch", "gfx942"
+    sound, faulty = compiler(*words), compiler(*words, "--tuning-file", tmp_path / "tuning.json")
+    assert (sound.returncode, faulty.returncode) == (0, 1), sound.stdout + sound.stderr + faulty.stderr
+    assert re.search(r"product +gate_up fp8 .* decode .* buffer +mfma_f32_\w+_fp8_fp8", sound.stdout)
+    assert re.search(r"FAULT: attend_pages paged 16x64.* bytes of LDS", faulty.stdout)
+    total, cached, failed = map(int, re.search(r"(\d+) variants, (\d+) from.*, (\d+) faulty", faulty.stdout).groups())
+    assert cached >= total - failed > 20
+
+
+def test_an_option_of_another_vendor_is_one_message(compiler, tmp_path):
+    rule = {"kernel": "paged", "use": {"options": {"maxnreg": 128}}}
+    (tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "arch": "gfx950", "rules": [rule]}))
+    words = *deployment("r1-fp8", tmp_path), "--arch", "gfx950", "--tuning-file", tmp_path / "tuning.json"
+    result = compiler("-m", "mlaserve", "compile", *words)
+    assert result.returncode == 2 and "maxnreg" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "gpu"), [("kimi-k2-thinking", "gfx942", "mi300x"), ("r1-mxfp4", "gfx950", "mi355x")]
+)
+@pytest.mark.slow
+def test_steps_of_any_size_need_no_other_variant(findings, name, arch, gpu, tmp_path):
+    found = findings("sweep.py", *deployment(name, tmp_path), "--arch", arch, "--gpu", gpu)
+    assert found["known"] > 20 and not found["missed"]
+    assert found["grid"][0] < 2**32 and found["grid"][1] < 2**16  # HIP's limits
+
+
+@pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"the publishers' configs are not in {CONFIGS}")
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_deployments_have_the_published_tensors(name, tmp_path):
+    ours, theirs = read_config(deployment(name, tmp_path)[0]), read_config(CONFIGS / PUBLISHED[name])
+    found, expected = ({t[:3] for t in expected_tensors(config, draft=False).values()} for config in (ours, theirs))
+    assert not found ^ expected  # names, shapes and dtypes
+    assert (ours.experts, ours.dtype, ours.float32_head) == (theirs.experts, theirs.dtype, theirs.float32_head)
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_the_documented_commands_are_the_compiled_ones(name):
+    text = " ".join((ROOT / "docs/deployment.md").read_text().replace("\\\n", " ").split())
+    assert DEPLOYMENTS[name][1] in text

@@ -1,0 +1,151 @@
+"""vLLM's command lines, as the configuration they become."""
+
+import argparse
+import json
+import logging
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from frontend.vllm_lines import KIMI, R1
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.cli import bench, chat
+from mlaserve.server.cli.flags import ENGINE_FLAGS, SERVING_FLAGS
+from mlaserve.server.cli.main import parse
+from mlaserve.server.cli.serve import http_config
+from mlaserve.server.cli.settings import engine_config
+from mlaserve.server.config import FIT_MEMORY, EngineConfig
+
+
+def configs(line):
+    command, args = parse(shlex.split(line))
+    assert command == "serve"
+    engine = engine_config(args)
+    return engine, http_config(args, engine.model)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("mlaserve"), "propagate", True)
+    return caplog
+
+
+@pytest.mark.parametrize("command", ["", "serve "])
+def test_the_kimi_line(command):
+    engine, http = configs(command + KIMI)
+    sizes = {"max_model_len": 102400, "max_num_seqs": 256, "tensor_parallel_size": 4, "data_parallel_size": 2}
+    assert engine == EngineConfig(model="Kimi-K2-Thinking", enforce_eager=True, **sizes)
+    assert (http.host, http.port, http.served_model_name) == ("127.0.0.1", 22234, ["kimi-k2"])
+
+
+def test_the_r1_line_and_what_it_logs(log):
+    engine, http = configs(R1)
+    sizes = {"max_model_len": 70000, "max_num_seqs": 32, "max_num_batched_tokens": 163840, "tensor_parallel_size": 4}
+    assert engine == EngineConfig(model=R1.split()[0], gpu_memory_utilization=0.95, kv_cache_dtype="fp8", **sizes)
+    assert (http.host, http.port, http.served_model_name) == ("localhost", 8989, [engine.model])
+    for flag in ("swap-space", "trust-remote-code", "compilation-config", "async-scheduling", "block-size 1 becomes"):
+        assert log.text.count(f"--{flag}") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("--max_model_len=100k -tp 8 -O3", {"max_model_len": 100_000, "tensor_parallel_size": 8}),
+        ("--max-model-len -1 --max-num-batched-tokens 1.5K", {"max_model_len": -1, "max_num_batched_tokens": 1536}),
+        ("--max-model-len auto --dtype half", {"max_model_len": FIT_MEMORY, "dtype": "float16"}),
+        ("--no-enable_prefix_caching --no-self-check", {"enable_prefix_caching": False, "self_check": False}),
+        ("--kv-cache-dtype fp8_e4m3 --block-size 128", {"kv_cache_dtype": "fp8", "block_size": 128}),
+        ("--load-format dummy --dtype float -pp 1", {"load_format": "dummy", "dtype": "float32"}),
+        ("--all2all-backend mori_high_throughput", {"all2all_backend": "all_to_all"}),
+        ("--speculative-config.method deepseek_mtp", {"num_speculative_tokens": 1}),
+        ("""-sc '{"method": "mtp"}' -sc.num_speculative_tokens=3""", {"num_speculative_tokens": 3}),
+        ("""--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c_d x""", {"hf_overrides": {"a": {"b": 1, "c_d": "x"}}}),
+        ("--profiler-config.torch_profiler_dir traces", {"profile_dir": "traces"}),
+    ],
+)
+def test_spellings(line, fields):
+    assert configs(f"m {line}")[0] == EngineConfig(model="m", **fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "master"),
+    [
+        ("-tp 16 --nnodes 2 --master-addr head", range(8), ("head", 29501)),
+        ("-tp 4 -dp 4 --nnodes 4 --node-rank 3 --headless --master-port 7", range(12, 16), ("127.0.0.1", 7)),
+        ("-tp 2 -dp 4 --data-parallel-size-local 1 -dpa head -dpp 9", range(2), ("head", 9)),
+        ("-tp 2 -dp 4 --headless -dpl 3 --data-parallel-start-rank 1", range(2, 8), ("127.0.0.1", 29501)),
+        ("-dp 2 -dpl 2", range(2), ("127.0.0.1", 29501)),
+    ],
+)
+def test_both_spellings_of_several_nodes(line, ranks, master):
+    engine, _ = configs(f"m {line}")
+    assert (engine.ranks, (engine.master_addr, engine.master_port)) == (ranks, master)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("m --tensor-paralel-size 2", "unknown flag --tensor-paralel-size; did you mean --tensor-parallel-size?"),
+        ("serv m", "did you mean serve?"),
+        ("--port 1", "name a model"),
+        ("m --model n", "two models"),
+        ("m --max-model-len 1x", "not a size"),
+        ("m -tp 0", "tensor_parallel_size"),
+        ("m --port 70000", "port"),
+        ("m --api-key ''", "--api-key is empty"),
+        ("m --gpu-memory-utilization 95", "gpu_memory_utilization"),
+        ("m --kv-cache-dtype fp8_e5m2", "fp8_e5m2 is not supported"),
+        ("m --load-format gguf", "gguf is not supported"),
+        ("m -pp 2", "--pipeline-parallel-size is not supported"),
+        ("m --enable-lora", "--enable-lora is not supported"),
+        ("m --kv-transfer-config.kv_role kv_both", "--kv-transfer-config is not supported"),
+        ("m -q awq", "awq is not supported"),
+        ("m -sc.method eagle", "eagle is not supported"),
+        ("m -sc.model other", "not from another model"),
+        ("m -tp 8 --nnodes 3", "does not divide"),
+        ("m -tp 8 --nnodes 2 --node-rank 2", "--node-rank 2"),
+        ("m --headless", "rank 0 serves HTTP"),
+        ("m -dp 4 -dpl 2 -dpr 2", "needs --headless"),
+        ("m -dp 4 -dpl 2 -dpr 3 --headless", "do not fit"),
+        ("m -dp 4 -dpl 0", "at least 1"),
+        ("m -dp 4 --nnodes 2 -dpl 3", "contradict"),
+        ("m --master-addr a -dpa b", "differ"),
+    ],
+)
+def test_refusals_name_their_cause(line, cause):
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        configs(line)
+
+
+def test_quantization_must_agree_with_the_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ConfigError, match="checkpoint is unquantized"):
+        configs(f"{tmp_path} -q fp8")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
+    assert configs(f"{tmp_path} -q fp8")[0] == EngineConfig(model=str(tmp_path))
+
+
+def test_a_config_file_yields_to_typed_flags(tmp_path):
+    (tmp_path / "a.yaml").write_text("port: 1\nenforce_eager: true\nserved-model-name: [a, b]\nseed: 4\n")
+    for line in (f"m --port 2 --config {tmp_path}/a.yaml", f"--config={tmp_path}/a.yaml m --port 2"):
+        engine, http = configs(line)
+        assert (engine.model, engine.enforce_eager, engine.seed) == ("m", True, 4)
+        assert (http.port, http.served_model_name) == (2, ["a", "b"])
+
+
+def test_keys_and_origins(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "inherited")
+    assert configs("m")[1].api_key == ["inherited"]
+    http = configs("""m --api-key a b --allowed-origins '["https://a.test"]'""")[1]
+    assert (http.api_key, http.allowed_origins) == (["a", "b"], ["https://a.test"])
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
+    flags = [spellings.split()[0] for group in (ENGINE_FLAGS | SERVING_FLAGS).values() for spellings, *_ in group]
+    for command in (bench, chat):
+        command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        flags += re.findall(r"--[a-z][a-z-]+", parser.format_usage())
+    assert [flag for flag in flags if not re.search(rf"`--(no-)?{flag[2:]}[` ]", manual)] == []

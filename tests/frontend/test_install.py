@@ -1,0 +1,34 @@
+"""The wheel holds every file of the package, and serves from outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from support.server import serve
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ("server", "models", "kernels")
+
+
+def files(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+def test_a_wheel_is_whole_and_serves_by_itself(tiny, tmp_path, monkeypatch):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {name.removeprefix("server/public/") for name in files(source)}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", site, source]
+    subprocess.run(install, check=True)
+    assert files(site / "mlaserve") == expected
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    where = "import mlaserve.kernels, mlaserve.server; print(mlaserve.kernels.__file__, mlaserve.server.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", where], text=True).count(str(site)) == 2
+    with serve(tiny[0], "--device", "cpu") as server:
+        assert server.complete("a", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2

@@ -1,0 +1,107 @@
+"""The whole engine on the Triton kernels, under graphs."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from support.engines import LocalEngine, random_prompts
+from support.stock import assert_matches, stock
+
+pytestmark = pytest.mark.gpu
+FLAGS = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 24, "num_gpu_blocks_override": 200}
+
+
+def engine_for(name, recipe=None, draft=False, **flags):
+    folder, model = stock(name, recipe, draft)
+    engine = LocalEngine(folder, **FLAGS | flags)
+    limits = engine.runner.limits
+    engine.scheduler.limits = replace(limits, token_buckets=limits.token_buckets[:2])  # longer steps stay eager
+    assert not engine.runner.model.ops.runtime.tuning.generic
+    return engine, model
+
+
+def outcome(replies):
+    return [(reply.tokens, reply.values.tolist()) for reply in replies]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v2_lite", "deepseek_v3", "glm4_moe_lite", "hy_v3", "granitemoe"])
+def test_float32_matches_transformers_through_chunks_prefix_hits_and_preemption(name):
+    engine, model = engine_for(name, num_gpu_blocks_override=32)
+    prompts = random_prompts([1, 2, 15, 16, 17, 100, 330])
+    assert_matches(model, engine.generate(prompts, prompt_logprobs=2))
+    replies = engine.generate([prompts[-1][:300] + tail for tail in random_prompts([1, 20, 140], seed=1)])
+    assert [reply.cached_tokens for reply in replies] == [288] * 3
+    assert_matches(model, replies)
+    assert_matches(model, engine.generate(random_prompts([40] * 8, seed=2), max_tokens=50))
+    assert engine.stats[0].preemptions
+    assert {plan.graph and plan.graph.mixed for plan in engine.plans} == {None, False, True}
+
+
+def test_graphs_agree_with_eager_steps():
+    prompts = random_prompts(range(3, 40, 2))
+    engines = [engine_for("deepseek_v3", enforce_eager=eager)[0] for eager in (False, True)]
+    graphed, eager = (
+        engine.wait([engine.submit(prompt, max_tokens=len(prompt)) for prompt in prompts]) for engine in engines
+    )
+    assert [engine.stats[0].graph_steps > 0 for engine in engines] == [True, False]
+    for one, other in zip(graphed, eager, strict=True):
+        assert one.tokens == other.tokens
+        torch.testing.assert_close(one.values, other.values, atol=1e-4, rtol=0)
+
+
+def test_drafts_inside_graphs_change_no_token():
+    engine, model = engine_for("deepseek_v3", draft=True, num_speculative_tokens=3)
+    plain, _ = engine_for("deepseek_v3", draft=True)
+    prompts = random_prompts([1, 30, 300])
+    replies = engine.generate(prompts, max_tokens=40)
+    assert_matches(model, replies)
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain.generate(prompts, max_tokens=40)]
+    assert engine.stats[0].draft_tokens and engine.stats[0].graph_steps
+
+
+@pytest.fixture(scope="module")
+def half():
+    """In bfloat16, so on the chip's own tiles. Without a prefix cache, a repeated batch runs the same steps."""
+    return engine_for("deepseek_v3", dtype="bfloat16", enable_prefix_caching=False)[0]
+
+
+def repeatable(engine):
+    replies = engine.generate(random_prompts([5, 60, 200, 33, 9]), max_tokens=20, temperature=1.0, seed=1)
+    engine.drain()
+    return outcome(replies)
+
+
+def test_graphs_outlive_other_shapes_and_a_poisoned_allocator(half):
+    """ROCm/aiter#5193."""
+    before = repeatable(half)
+    for prompt in random_prompts(range(1, 201)):
+        half.generate([prompt], max_tokens=1)
+    half.drain()
+    torch.cuda.empty_cache()
+    poison = [torch.full((2**exponent,), torch.nan, device="cuda") for exponent in range(7, 24) for _ in range(16)]
+    assert repeatable(half) == before
+    assert all(tensor.isnan().all() for tensor in poison)
+
+
+def test_nothing_compiles_after_the_warm_up(half, monkeypatch):
+    """vllm-project/vllm#49349."""
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for rows in (1, 3, 16, 17):
+        half.generate(random_prompts(range(rows, 25 * rows + 1, 25), seed=rows), max_tokens=3)
+        half.generate(random_prompts([rows] * rows), max_tokens=3, temperature=0.8, top_k=5, prompt_logprobs=1)
+    assert not compiled
+
+
+def test_a_stalled_stream_reads_each_steps_own_inputs(half, monkeypatch):
+    """vllm-project/vllm#25279."""
+    before, launch = repeatable(half), half.runner.launch
+
+    def stalled(plan):
+        torch.cuda._sleep(50_000_000)
+        return launch(plan)
+
+    monkeypatch.setattr(half.runner, "launch", stalled)
+    assert repeatable(half) == before

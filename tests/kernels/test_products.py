@@ -1,0 +1,98 @@
+"""Matrix products in every format, against exactly decoded weights in float32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mlaserve.kernels import packing
+from mlaserve.kernels.gpu.rounding import rounded
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.samples import FORMS, random_weight
+from mlaserve.kernels.types import Activations, Weight
+from support.compare import BF16, assert_rows_close, on_gpu
+from support.interpreter import DEVICE, GPU, kernel_ops
+
+
+def check_matmul(ops, form, tokens, rows, columns, dtype=BF16, gated=False, float32=False):
+    stored = random_weight(form, (1, rows, columns), dtype, DEVICE)
+    matrix = packing.decode(stored, 0)
+    weight = ops.prepare(stored, dtype)
+    x = torch.randn(tokens, columns + 16, dtype=dtype)[:, :columns]
+    expected = packing.round_activations(x, weight) @ matrix.T
+    if gated:
+        expected = F.silu(expected[:, : rows // 2]) * expected[:, rows // 2 :]
+    actual = ops.matmul(Activations(x), weight, gated, float32)
+    assert actual.dtype == (torch.float32 if float32 else dtype)
+    assert_rows_close(actual, expected, 1e-3 if form.startswith("fp8") and dtype == torch.float32 else None)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ragged_last_blocks(each_chip, form):
+    check_matmul(each_chip, form, tokens=3, rows=144, columns=608)
+    check_matmul(each_chip, form, tokens=37, rows=256, columns=160, gated=True)
+
+
+@pytest.mark.parametrize("form", ["dense", "fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_dtypes(ops, form, dtype):
+    check_matmul(ops, form, tokens=5, rows=256, columns=288, dtype=dtype, gated=True)
+
+
+def test_float32_results_are_not_rounded(each_chip):
+    check_matmul(each_chip, "dense", tokens=2, rows=50, columns=1040, float32=True)
+
+
+@pytest.mark.parametrize("form", [on_gpu(form) for form in ("dense", "fp8", "int4", "mxfp4")])
+@pytest.mark.parametrize("tokens", [1, 24, 200, 3000])
+def test_real_widths(ops, form, tokens):
+    check_matmul(ops, form, tokens, rows=2112, columns=7168)
+    check_matmul(ops, form, tokens, rows=4608, columns=7168, gated=True)
+    check_matmul(ops, form, tokens, rows=7168, columns=2048)
+
+
+@pytest.mark.parametrize("form", ["int4", "mxfp4"])
+def test_every_nibble_lands_in_its_column(ops, form):
+    stored = random_weight(form, (1, 64, 128), BF16, DEVICE)
+    stored.scale.fill_(1 if form == "int4" else 127)
+    expected = packing.decode(stored, 0).T.to(BF16)
+    assert ops.matmul(Activations(torch.eye(128, dtype=BF16)), ops.prepare(stored, BF16)).equal(expected)
+
+
+@pytest.mark.parametrize("arch", ["native"] if GPU else ["sm90", "gfx942"])
+def test_the_largest_value_negative_zero_and_tiny_negatives_in_both_fp8_encodings(arch):
+    ops = kernel_ops(arch)
+    data = torch.tensor([0x7E, 0x80, 0x81, 0xFE], dtype=torch.uint8).repeat(1, 16, 32).view(torch.float8_e4m3fn)
+    weight = ops.prepare(Weight("fp8", data, torch.ones(1, 1, 1), 128, 128, "fp8"), BF16)
+    assert weight.data.dtype == (torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn)
+    out = ops.matmul(Activations(torch.eye(4, 128, dtype=BF16)), weight)
+    assert out[:, 0].tolist() == [448.0, 0.0, -(2.0**-9), -448.0]
+
+
+@pytest.mark.parametrize(("arch", "form"), [("sm90", "fp8"), ("sm90", "fp8_power_of_two"), ("gfx950", "mxfp4")])
+def test_activations_are_rounded_as_the_reference_rounds_them(arch, form):
+    ops, weight = kernel_ops(arch), random_weight(form, (1, 16, 416), BF16, DEVICE)
+    x = torch.randn(5, 416, dtype=BF16) * torch.tensor([0, 1e-6, 1, 30, 1e4], dtype=BF16)[:, None]
+    gain = torch.rand(416) + 0.5
+    normed, _ = ops.add_rmsnorm(x, None, gain, 1e-6, feeds=weight)
+    for values, (data, scales), _ in (rounded(ops.runtime, Activations(x), weight), normed):
+        decoded = packing.decode(replace(weight, data=data[None], scale=scales[None], row_group=1), 0)
+        expected = packing.round_activations(values, weight)
+        assert decoded.equal(expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("width", [96, 7168])
+def test_residual_and_norm(ops, dtype, width):
+    x, residual, gain = *torch.randn(2, 3, width, dtype=dtype), torch.rand(width) + 0.5
+    for before, total in ((None, x.float()), (residual, residual.float() + 0.22 * x.float())):
+        normed, stream = ops.add_rmsnorm(x, before, gain, 1e-5, 0.22)
+        assert_rows_close(stream, total)
+        assert_rows_close(normed.values, F.rms_norm(total, (width,), gain, 1e-5))
+
+
+def test_the_embedding_gives_zeros_for_other_ranks_ids(ops):
+    table, ids = torch.randn(10, 96, dtype=BF16), torch.tensor([20, 29, 19, 30, -1, 2**31 - 1], dtype=torch.int32)
+    out = ops.embed(ids, table, 20, 3.0)
+    assert out.equal(Ops.embed(ids, table, 20, 3.0)) and out[:2].all() and not out[2:].any()

@@ -1,0 +1,76 @@
+"""Two "nodes" on the loopback interface."""
+
+import time
+from unittest import mock
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.engine.child import EngineDied
+from mlaserve.server.engine.headless import run_headless
+from parallel.workloads import assert_agrees
+from support.nodes import assert_all_end, cluster, equal_nodes, family, free_port
+from support.stock import stock
+
+
+def test_tensor_parallelism_spans_nodes_and_the_first_one_stops_the_other():
+    folder, model = stock("hy_v3")
+    with cluster(folder, {"tensor_parallel_size": 2}, equal_nodes(2)) as (engine, (other,)):
+        with engine:
+            assert_agrees(engine, folder, model)
+            processes = [*family().values(), *family(other.process.pid).values()]
+            sockets = [socket for process in processes for socket in process.net_connections()]
+            assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert len(processes) == 3 and other.process.wait(10) == 0
+        assert_all_end(processes)
+
+
+def test_replicas_span_nodes_and_the_loss_of_one_ends_the_engine():
+    folder, model = stock("deepseek_v3", draft=True)
+    flags = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": "mori_high_throughput"}
+    flags |= {"data_parallel_size_local": 1, "data_parallel_address": "127.0.0.1"}
+    flags |= {"data_parallel_rpc_port": free_port(), "speculative_config": {"method": "deepseek_mtp"}}
+    nodes = [{}, {"headless": True, "data_parallel_start_rank": 1}]
+    with cluster(folder, flags, nodes) as (engine, (other,)), engine:
+        assert engine.engine.config.layout.all_to_all and "mori_high_throughput becomes all_to_all" in other.log
+        assert_agrees(engine, folder, model)
+        (worker,), killed = family(other.process.pid).values(), time.monotonic()
+        other.process.kill()
+        assert_all_end([worker])
+        with pytest.raises(EngineDied, match=r"ranks \[1\] has been silent"):
+            while time.monotonic() < killed + 10:
+                engine.engine.receive(0.1)
+
+
+def test_nodes_that_differ_are_refused_on_both_sides():
+    nodes = equal_nodes(2)
+    nodes[1] |= {"max_model_len": 256, "hf_overrides": {"rms_norm_eps": 0.1}}
+    with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, nodes) as (engine, (other,)):
+        with pytest.raises(ConfigError, match="max_model_len is 256 there and 512 on the first node") as refusal:
+            engine.engine.wait_ready()
+        assert "the digest of config.json" in str(refusal.value)
+        assert other.process.wait(10) == 2 and str(refusal.value) in other.log
+
+
+def test_the_first_node_names_why_another_could_not_get_its_weights():
+    with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, equal_nodes(2)[:1]) as (engine, _):
+        with (
+            mock.patch("mlaserve.server.engine.headless.fetch_weights", side_effect=ConfigError("the disk is full")),
+            pytest.raises(ConfigError, match="the disk is full"),
+        ):
+            run_headless(replace(engine.engine.config, first_rank=1))
+        with pytest.raises(ConfigError, match=r"ranks \[1\] stopped: the disk is full"):
+            engine.engine.wait_ready()
+
+
+def test_a_node_of_another_version_is_refused():
+    with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, equal_nodes(2)[:1]) as (engine, _):
+        config = replace(engine.engine.config, first_rank=1)
+        with (
+            mock.patch("mlaserve.server.engine.nodes.version", lambda name: "0.0.1"),
+            pytest.raises(ConfigError) as refusal,
+        ):
+            run_headless(config)
+        assert "the version of mlaserve is '0.0.1' there" in str(refusal.value)

@@ -1,0 +1,78 @@
+"""One engine over several "nodes" of this machine, each started from its command line."""
+
+import contextlib
+import os
+import socket
+import time
+from unittest import mock
+
+import msgspec
+import psutil
+
+from mlaserve.server.cli.main import parse
+from mlaserve.server.cli.parser import spell
+from mlaserve.server.cli.settings import engine_config
+from support.engines import SMALL, ProcessEngine
+from support.server import serve
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def equal_nodes(count):
+    port = free_port()
+    return [
+        {"nnodes": count, "node_rank": node, "master_addr": "127.0.0.1", "master_port": port} for node in range(count)
+    ]
+
+
+def _as_host(node):
+    """NCCL takes ranks with different host ids for different machines, and so lets them share a GPU."""
+    return {"NCCL_HOSTID": f"node-{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@contextlib.contextmanager
+def cluster(folder, flags, nodes):
+    """Each of `nodes` adds its own flags. Gives the first node's engine, not yet entered, and the others' processes."""
+    first, *others = ([str(folder), *spell(SMALL | flags | node)] for node in nodes)
+    with contextlib.ExitStack() as stack:
+        followers = [
+            stack.enter_context(serve(*words, wait=False, env=_as_host(node))) for node, words in enumerate(others, 1)
+        ]
+        stack.enter_context(mock.patch.dict(os.environ, _as_host(0)))
+        fields = msgspec.structs.asdict(engine_config(parse(first)[1]))
+        engine = ProcessEngine(fields.pop("model"), **fields)
+        stack.callback(engine.engine.close)
+        try:
+            yield engine, followers
+        except BaseException:
+            for node, follower in enumerate(followers, 1):
+                print(f"--- node {node}\n{follower.log[-3000:]}")
+            raise
+
+
+def family(pid=None):
+    """The engine's processes below `pid`, by what their command lines end in: "scheduler", "rank=0" and so on."""
+    found = {}
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.Error):
+            if (words := child.cmdline()) and words[-2].startswith("mlaserve.server."):
+                found[words[-1]] = child
+    return found
+
+
+def assert_all_end(processes, seconds=10):
+    """A zombie has ended; in a container, nobody may ever collect it."""
+
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while alive := [process for process in processes if runs(process)]:
+        assert time.monotonic() < deadline, f"still running: {alive}"
+        time.sleep(0.05)
