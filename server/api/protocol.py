@@ -124,15 +124,15 @@ BODIES = (CompletionRequest, ChatRequest, Conversation, TokenizeRequest, Detoken
 
 
 def read_body(body: bytes) -> dict[str, Any]:
-    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+    too_deep = f"the body is nested more than {MAX_NESTING} levels deep"
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict)
     except RecursionError as error:
-        raise too_deep from error
+        raise RequestError(too_deep) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body must be a JSON object in UTF-8: {error}") from error
     if _nested_deeper(body, MAX_NESTING):
-        raise too_deep
+        raise RequestError(too_deep)
     return fields
 
 

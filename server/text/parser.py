@@ -30,10 +30,10 @@ class ReplyParser:
         self._last = False
         self._searched = 0  # this much of a call is known not to hold its end
         self._openers = Markers([format.open.strip(), format.begin] if format else [])
-        self._state: State = self._content
+        self._state: State = ReplyParser._content
         if reasoning:
             self._closers = Markers([reasoning.end, reasoning.interrupt])
-            self._state = self._thought if reasoning.open else self._undecided
+            self._state = ReplyParser._thought if reasoning.open else ReplyParser._undecided
         self.call_count = 0
         self.reasoning_tokens = 0  # calls of `feed` that touched the reasoning, tags included
 
@@ -44,8 +44,8 @@ class ReplyParser:
         state: State | None = self._state
         thinking = False
         while state:
-            thinking = thinking or state == self._thought
-            self._state, state = state, state(delta)
+            thinking = thinking or state == ReplyParser._thought
+            self._state, state = state, state(self, delta)
         self.reasoning_tokens += thinking
         return delta
 
@@ -58,8 +58,8 @@ class ReplyParser:
         text, tag = self._text.lstrip(), self._reasoning.start
         if text.startswith(tag):
             self._text = text[len(tag) :]
-            return self._thought
-        return None if tag.startswith(text) and not self._last else self._content
+            return ReplyParser._thought
+        return None if tag.startswith(text) and not self._last else ReplyParser._content
 
     def _thought(self, delta: Delta) -> "State | None":
         assert self._reasoning
@@ -68,22 +68,22 @@ class ReplyParser:
             delta.reasoning += self._take(len(self._text) if self._last else at)
             return None
         delta.reasoning += self._take(at, len(marker) if marker == self._reasoning.end else 0)
-        return self._after_thought
+        return ReplyParser._after_thought
 
     def _after_thought(self, delta: Delta) -> "State | None":
         self._text = self._text.lstrip("\n")
-        return self._content if self._text else None
+        return ReplyParser._content if self._text else None
 
     def _content(self, delta: Delta) -> "State | None":
         if self._format and not self._format.begin:
-            return self._call
+            return ReplyParser._call
         at, marker = self._openers.find(self._text)
         if self._last and not marker:
             at = len(self._text)
         elif self._format:  # blanks before a call belong to its markup
             at = len(self._text[:at].rstrip())
         delta.content += self._take(at)
-        return self._call if marker else None
+        return ReplyParser._call if marker else None
 
     def _call(self, delta: Delta) -> "State | None":
         format = self._format
@@ -104,17 +104,18 @@ class ReplyParser:
         else:
             delta.calls += calls
         self.call_count += len(calls)
-        return None if not format.end else self._after_call if calls else self._content
+        return None if not format.end else ReplyParser._after_call if calls else ReplyParser._content
 
     def _after_call(self, delta: Delta) -> "State | None":
         assert self._format
         text, close = self._text.lstrip(), self._format.close.strip()
         if close and text.startswith(close):
             self._text = text[len(close) :]
-            return self._after_call
+            return ReplyParser._after_call
         if not text or (close.startswith(text) and not self._last):
             return None
-        return self._content
+        return ReplyParser._content
 
 
-State = Callable[[Delta], "State | None"]
+# Unbound: a parser that held a method of its own would be a cycle, and keep its schemas until a full collection.
+State = Callable[[ReplyParser, Delta], "State | None"]

@@ -1,6 +1,7 @@
 """The wire format, the limits and the guards, with a scripted engine."""
 
 import gc
+import json
 import math
 import socket
 import threading
@@ -11,6 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from frontend.families import TOOLS
 from frontend.scripted import connect, events, scripted, until
 from mlaserve.server.api import dispatcher, metrics, protocol
 from mlaserve.server.engine.child import EngineDied
@@ -357,13 +359,29 @@ def test_metrics_have_vllms_names(server):
     assert [sample.value for sample in samples if sample.labels.get("finished_reason") == "stop"] == [2]
 
 
-def test_an_answered_request_is_freed_without_the_collector(shared):
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        (COMPLETIONS, {"prompt": "Hello"}, 200),
+        (COMPLETIONS, {"prompt": "Hello" * 1000, "stream": True}, 200),
+        (COMPLETIONS, {"prompt": "Hello", "guided_regex": "("}, 400),
+        (COMPLETIONS, {"prompt": "Hello", "n": 0}, 400),
+        pytest.param(COMPLETIONS, '{"prompt": ' + "[" * 99_999, 400, id="nested"),
+        (CHAT, {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}, 200),
+    ],
+)
+def test_a_request_is_freed_without_the_collector(shared, path, body, status):
     """Full collections are rare in the server, so a cycle for each request would look like a leak."""
+
+    def held():
+        kinds = ("RequestResponseCycle", "RequestError", "Job", "Choice", "ReplyParser")
+        return sum(type(item).__name__ in kinds for item in gc.get_objects())
+
     gc.collect()
     gc.disable()
     try:
-        for stream in [False, True] * 10:
-            assert shared.post(COMPLETIONS, {"prompt": "Hello", "stream": stream}).status_code == 200
-        assert sum(type(item).__name__ == "RequestResponseCycle" for item in gc.get_objects()) < 10
+        before, content = held(), body if isinstance(body, str) else json.dumps(body)
+        assert [shared.post(path, content=content).status_code for _ in range(10)] == [status] * 10
+        assert held() - before < 10
     finally:
         gc.enable()
