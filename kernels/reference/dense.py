@@ -7,6 +7,8 @@ from torch import Tensor
 from mlaserve.kernels.packing import decode, round_activations
 from mlaserve.kernels.types import Activations, Weight
 
+_FEW_TOKENS = 64  # up to here, MKL is faster with the weights on the left: about twice at 4 to 8 tokens
+
 
 def embed(ids: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
     """`table` holds the ids from `first` on; any other id gives zeros."""
@@ -32,10 +34,12 @@ def add_rmsnorm(
 
 def product(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
     """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
-    if weight.data.dtype == x.dtype:
-        out = F.linear(x, weight.data[index])
-    else:
+    if weight.data.dtype != x.dtype:
         out = F.linear(round_activations(x, weight), decode(weight, index))
+    elif x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_TOKENS:
+        out = (weight.data[index] @ x.T).T.contiguous()
+    else:
+        out = F.linear(x, weight.data[index])
     if gated:
         gate, up = out.float().chunk(2, -1)
         out = F.silu(gate) * up

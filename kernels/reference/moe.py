@@ -48,8 +48,7 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
         inputs = x.values[token]
         hidden = product(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
         result = product(hidden, held.down, expert).to(inputs.dtype).float()
-        silent = ~result.any(-1)
-        if silent.any() and held.live[expert]:
-            result[silent & inputs.any(-1)] = torch.nan
+        if not result[:, 0].all() and held.live[expert]:
+            result[~result.any(-1) & inputs.any(-1)] = torch.nan
         out.index_add_(0, token, result * weights[token, choice, None])
     return out.to(x.values.dtype)
