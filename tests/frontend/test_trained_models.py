@@ -39,6 +39,7 @@ def connect(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
 
+@pytest.mark.slow
 def test_granite():
     expected = list(expected_texts(GRANITE))
     with serve(GRANITE, *FLAGS) as server:
