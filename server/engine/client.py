@@ -28,8 +28,8 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        _, self.model = read_model(config)
-        self.folder = fetch_weights(config)
+        folder, self.model = read_model(config)
+        self.folder = fetch_weights(config, folder, self.model)
         self._processes = Processes(config)
         self._context = zmq.Context()
         self._commands = open_socket(self._context, zmq.PUSH)

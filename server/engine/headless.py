@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
@@ -24,14 +25,14 @@ logger = logging.getLogger(__name__)
 
 def run_headless(config: EngineConfig) -> None:
     """Returns when the first node stops in good order. Raises `ConfigError` or `EngineDied` otherwise."""
-    _, model = read_model(config)
+    folder, model = read_model(config)
     context, processes = zmq.Context(), Processes(config)
     socket, stop = open_socket(context, zmq.DEALER), Stop()
     try:
         socket.connect(master_address(config))
         socket.send(msgspec.msgpack.encode(Join(list(config.ranks), shared_settings(config, model))))
         logger.info("ranks %s are waiting for the first node at %s", list(config.ranks), master_address(config))
-        stop = _follow(config, socket, processes)
+        stop = _follow(socket, processes, lambda: fetch_weights(config, folder, model))
     except ConfigError as error:  # the first node should name the cause too
         stop = Stop(str(error), bad_input=True)
     finally:
@@ -42,7 +43,7 @@ def run_headless(config: EngineConfig) -> None:
         raise (ConfigError if stop.bad_input else EngineDied)(stop.reason)
 
 
-def _follow(config: EngineConfig, socket: zmq.Socket, processes: Processes) -> Stop:
+def _follow(socket: zmq.Socket, processes: Processes, fetch: Callable[[], Path]) -> Stop:
     download: Future[Path] | None = None
     heard, pulsed, started = float("inf"), 0.0, False
     while True:
@@ -50,7 +51,7 @@ def _follow(config: EngineConfig, socket: zmq.Socket, processes: Processes) -> S
             message = msgspec.msgpack.decode(socket.recv(), type=ToNode)
             if isinstance(message, Stop):
                 return message
-            heard, download = time.monotonic(), download or _download(config)
+            heard, download = time.monotonic(), download or _download(fetch)
         if processes.failure:
             return processes.failure
         if time.monotonic() > heard + SILENCE_SECONDS:
@@ -63,15 +64,15 @@ def _follow(config: EngineConfig, socket: zmq.Socket, processes: Processes) -> S
             started = True
 
 
-def _download(config: EngineConfig) -> Future[Path]:
+def _download(fetch: Callable[[], Path]) -> Future[Path]:
     """On a thread, so that the pulse goes on."""
     future: Future[Path] = Future()
 
-    def fetch() -> None:
+    def run() -> None:
         try:
-            future.set_result(fetch_weights(config))
+            future.set_result(fetch())
         except Exception as error:
             future.set_exception(error)
 
-    Thread(target=fetch, daemon=True).start()
+    Thread(target=run, daemon=True).start()
     return future

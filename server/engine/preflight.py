@@ -23,12 +23,15 @@ def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
     return folder, model
 
 
-def fetch_weights(config: EngineConfig) -> Path:
-    """Each rank checks that the launch fits its GPU. Where a download comes first, so does that check."""
-    if config.load_format != "dummy" and config.device != "cpu" and not Path(config.model).expanduser().is_dir():
-        folder, model = read_model(config)
-        if not any(folder.glob("*.safetensors")):
-            from mlaserve.server.worker.capacity import check_visible_gpus  # imports torch, which takes seconds
+def fetch_weights(config: EngineConfig, folder: Path, model: ModelConfig) -> Path:
+    """Takes what `read_model` gave.
 
-            check_visible_gpus(config, model)
-    return locate(config.model, config.revision, config.download_dir, weights=config.load_format != "dummy")
+    Each rank checks that the launch fits its GPU. Where a download comes first, so does that check.
+    """
+    if config.load_format == "dummy" or Path(config.model).expanduser().is_dir():
+        return folder
+    if config.device != "cpu" and not any(folder.glob("*.safetensors")):
+        from mlaserve.server.worker.capacity import check_visible_gpus  # imports torch, which takes seconds
+
+        check_visible_gpus(config, model)
+    return locate(config.model, config.revision, config.download_dir, weights=True)

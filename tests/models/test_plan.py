@@ -78,5 +78,6 @@ def test_a_launch_that_cannot_fit_downloads_no_weights(folder, one_h200, monkeyp
         return folder
 
     monkeypatch.setattr(preflight, "locate", locate)
+    config = make_config(model="someone/model", device="cuda")
     with pytest.raises(ConfigError, match="This would fit"):
-        preflight.fetch_weights(make_config(model="someone/model", device="cuda"))
+        preflight.fetch_weights(config, *preflight.read_model(config))
