@@ -1,12 +1,14 @@
 """The engine's one validated configuration. Field names are vLLM's flag names."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import Layout
+
+T = TypeVar("T")
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -80,8 +82,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 def make_config(**fields: Any) -> EngineConfig:
-    """Build and validate; calling the class itself checks neither types nor ranges."""
+    return validated(fields, EngineConfig)
+
+
+def validated(fields: dict[str, Any], kind: type[T]) -> T:
+    """Calling a configuration class itself checks neither types nor ranges."""
     try:
-        return msgspec.convert(fields, EngineConfig)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise ConfigError(str(error).replace("`$.", "`")) from error

@@ -24,11 +24,15 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
+def add_residual(x: Tensor, residual: Tensor | None, scale: float) -> Tensor:
+    return x if residual is None else (residual.float() + scale * x.float()).to(x.dtype)
+
+
 def add_rmsnorm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float = 1.0, feeds: Weight | None = None
 ) -> tuple[Activations, Tensor]:
     """(norm(s), s) for s = residual + scale * x, or s = x. `feeds` is the weight that the norm goes into next."""
-    total = x if residual is None else (residual.float() + scale * x.float()).to(x.dtype)
+    total = add_residual(x, residual, scale)
     return Activations(rmsnorm(total, weight, eps)), total
 
 

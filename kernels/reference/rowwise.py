@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.reference.dense import add_residual, rmsnorm
 from mlaserve.kernels.types import START, Activations, ExpertWeights, KVCache, PagedPlan, Rotary, Routing, Weight
 
 
@@ -25,10 +26,8 @@ class RowwiseOps(Ops):
     def add_rmsnorm(
         x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float = 1.0, feeds: Weight | None = None
     ) -> tuple[Activations, Tensor]:
-        total = x if residual is None else (residual.float() + scale * x.float()).to(x.dtype)
-        return Activations(
-            torch.cat([Ops.add_rmsnorm(row, None, weight, eps)[0].values for row in _each(total)])
-        ), total
+        total = add_residual(x, residual, scale)
+        return Activations(torch.cat([rmsnorm(row, weight, eps) for row in _each(total)])), total
 
     @staticmethod
     def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:

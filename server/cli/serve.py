@@ -7,13 +7,12 @@ import os
 import signal
 import sys
 
-import msgspec
-
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.cli.flags import add_engine_flags
 from mlaserve.server.cli.settings import engine_config, given, text_config
+from mlaserve.server.config import validated
 from mlaserve.server.engine.client import Engine
 
 logger = logging.getLogger(__name__)
@@ -62,7 +61,4 @@ def http_config(args: argparse.Namespace, model: str) -> HttpConfig:
             fields["allowed_origins"] = json.loads(" ".join(origins))
         except ValueError as error:
             raise ConfigError(f"--allowed-origins is not a JSON list: {error}") from error
-    try:
-        return msgspec.convert(fields, HttpConfig)
-    except msgspec.ValidationError as error:
-        raise ConfigError(str(error).replace("`$.", "`")) from error
+    return validated(fields, HttpConfig)
