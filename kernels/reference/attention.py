@@ -7,14 +7,14 @@ from mlaserve.kernels.reference.cache import read_cache, rotate
 from mlaserve.kernels.types import START, KVCache, PagedPlan, Rotary
 
 _SCORES_AT_ONCE = 2**24  # elements; bounds the memory of a long prompt
-_TOKENS_AT_ONCE = 64  # their scores then stay in a CPU's cache
+_CPU_TOKENS, _GPU_TOKENS = 64, 256  # at once: a CPU wants the scores in its cache, and a GPU few launches
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Float32 [tokens, heads, dim] against [keys, KV heads, dim]. Token i sees the first visible[i] keys."""
     (tokens, heads, _), kv_heads = query.shape, key.shape[1]
     out, lse = query.new_zeros(tokens, heads, value.shape[-1]), query.new_full((tokens, heads), -torch.inf)
-    step = min(max(_SCORES_AT_ONCE // (heads * len(key) + 1), 1), _TOKENS_AT_ONCE)
+    step = min(max(_SCORES_AT_ONCE // (heads * len(key) + 1), 1), _CPU_TOKENS if query.is_cpu else _GPU_TOKENS)
     for start in range(0, tokens if len(key) else 0, step):
         part = slice(start, start + step)
         seen = visible[part]
