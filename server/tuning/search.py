@@ -23,6 +23,7 @@ from mlaserve.server.tuning.timing import Timer
 
 logger = logging.getLogger(__name__)
 
+Candidates = list[tuple[Tiles, Future[bool]]]  # with whether each could be built
 _LEAST_GAIN = 0.99  # a candidate has to beat the noise
 
 
@@ -54,14 +55,13 @@ class Finding:
         return Rule(self.question[0], self.best, dict(self.question[1]))
 
 
-def _offline_cases(target: Target, picked: dict[Question, Tiles], dtype: torch.dtype) -> tuple[Runtime, Cases]:
-    runtime = Runtime(target, Tuning(target.arch))
-    runtime.tuning.picked.update(picked)
+def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tuple[Runtime, Cases]:
+    runtime = Runtime(target, Tuning(target.arch, rules))
     return runtime, Cases(GpuOps(runtime), torch.device("meta"), dtype)
 
 
-def _questions(job: Job, target: Target, dtype: torch.dtype) -> dict[Question, Tiles]:
-    runtime, cases = _offline_cases(target, {}, dtype)
+def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[Question, Tiles]:
+    runtime, cases = _offline_cases(target, rules, dtype)
     runtime.launch = lambda *_, **__: None  # type: ignore[method-assign]
     case = job.build(cases)
     case.plan()
@@ -71,7 +71,8 @@ def _questions(job: Job, target: Target, dtype: torch.dtype) -> dict[Question, T
 
 def _builds(job: Job, target: Target, picked: dict[Question, Tiles], dtype: torch.dtype) -> bool:
     """Leaves the kernels in Triton's cache on disk."""
-    runtime, cases = _offline_cases(target, picked, dtype)
+    runtime, cases = _offline_cases(target, [], dtype)
+    runtime.tuning.picked.update(picked)
     try:
         with runtime.compiling(load=False) as kernels:
             case = job.build(cases)
@@ -92,13 +93,22 @@ class Search:
     def __init__(self, target: Target, jobs: list[Job], dtype: torch.dtype = torch.bfloat16) -> None:
         """Each choice of tiles is judged by the first job that makes it."""
         self.target, self.dtype, self.runtime = target, dtype, Runtime(target, Tuning(target.arch))
-        self._work: list[tuple[Job, list[Finding]]] = []
+        self._work: list[tuple[Job, list[Finding]]] = [(job, []) for job in jobs]
         self._picked = self.runtime.tuning.picked
-        for job in jobs:
-            new = {key: tiles for key, tiles in _questions(job, target, dtype).items() if key not in self._picked}
-            self._picked.update(new)
-            self._work.append((job, [Finding(job, key, tiles) for key, tiles in new.items()]))
-        self.findings = [finding for _, findings in self._work for finding in findings]
+        for job, findings in self._work:
+            self._follow(job, findings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for _, findings in self._work for finding in findings]
+
+    def _follow(self, job: Job, findings: list[Finding]) -> None:
+        """One kernel's tiles can change the next one's shape: those of attention decide how many parts are merged."""
+        known = {finding.question: finding.rule for finding in self.findings}
+        asked = _questions(job, self.target, list(known.values()), self.dtype)
+        findings[:] = [finding for finding in findings if finding.question in asked]
+        findings += (Finding(job, question, tiles) for question, tiles in asked.items() if question not in known)
+        self._picked.update(asked)
 
     def run(self, rounds: int, seconds: float, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         cases, timer, deadline = (
@@ -110,21 +120,23 @@ class Search:
         pool = ProcessPoolExecutor(workers, context, _start_compiler, (self.target,))
         try:
             queued = [self._candidates(pool, findings) for _, findings in self._work]
-            for turn in range(rounds * len(queued)):
-                job, findings = self._work[index := turn % len(queued)]
-                builds = [built for candidates in queued[index] for _, built in candidates]
+            turns = (rounds + 1) * len(queued)  # the last round is for the shapes that the one before brought up
+            for turn in range(turns):
+                (job, findings), done = self._work[index := turn % len(queued)], turn // len(queued) + 1
+                builds = [built for _, candidates in queued[index] for _, built in candidates]
                 late = wait(builds, min(deadline - time.time(), threading.TIMEOUT_MAX)).not_done  # some never end
-                if late or time.time() > deadline:
-                    logger.warning("stopped at the time limit, in round %d of %d", turn // len(queued) + 1, rounds)
+                if builds and (late or time.time() > deadline):
+                    logger.warning("stopped at the time limit, in round %d of %d", min(done, rounds), rounds)
                     break
                 for built in builds:
                     built.result()  # raises after a crash, before any finding is half updated
                 if builds:
                     self._improve(job.build(cases), timer, findings, queued[index])
-                    queued[index] = self._candidates(
-                        pool, findings if turn + len(queued) < rounds * len(queued) else []
-                    )
-                progress(turn + 1, rounds * len(queued))
+                for finding in findings:
+                    finding.settled |= done >= rounds and bool(finding.tried)
+                self._follow(job, findings)
+                queued[index] = self._candidates(pool, findings) if done <= rounds else []
+                progress(turn + 1, turns)
         except BrokenExecutor:
             logger.error("stopped early, because a compiler crashed on a candidate")
         finally:
@@ -132,23 +144,25 @@ class Search:
                 process.kill()
             pool.shutdown(cancel_futures=True)
 
-    def _candidates(self, pool: ProcessPoolExecutor, findings: list[Finding]) -> list[list[tuple[Tiles, Future[bool]]]]:
-        def of(finding: Finding) -> list[tuple[Tiles, Future[bool]]]:
+    def _candidates(self, pool: ProcessPoolExecutor, findings: list[Finding]) -> list[tuple[Finding, Candidates]]:
+        def of(finding: Finding) -> Candidates:
             (kernel, facts), known = finding.question, [tiles for tiles, _ in finding.tried]
             near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
             own = {other.question: other.best for other in findings}
             return [
                 (tiles, pool.submit(_builds, finding.job, self.target, own | {finding.question: tiles}, self.dtype))
-                for tiles in ([] if finding.settled else [finding.best, *near])
+                for tiles in [finding.best, *near]
             ]
 
-        return [of(finding) for finding in findings]
+        return [(finding, of(finding)) for finding in findings if not finding.settled]
 
     def _improve(
-        self, case: Case, timer: Timer, findings: list[Finding], queued: list[list[tuple[Tiles, Future[bool]]]]
+        self, case: Case, timer: Timer, findings: list[Finding], queued: list[tuple[Finding, Candidates]]
     ) -> None:
         expected = case.expected()
-        for finding, candidates in zip(findings, queued, strict=True):
+        for finding, candidates in queued:
+            if finding not in findings:
+                continue
             times = []
             for tiles, built in candidates:
                 self._picked[finding.question], taken = tiles, float("inf")
@@ -157,8 +171,8 @@ class Search:
                 finding.wrong += built.result() and taken == float("inf")
                 finding.tried.append((tiles, taken))
                 times.append(taken)
-            if times:
-                best = min(range(len(times)), key=lambda index: times[index] * (1 if index else _LEAST_GAIN))
-                finding.before = finding.before or times[0]
-                finding.best, finding.after, finding.settled = candidates[best][0], times[best], best == 0
-                self._picked[finding.question] = finding.best
+            best = min(range(len(times)), key=lambda index: times[index] * (1 if index else _LEAST_GAIN))
+            finding.before = finding.before or times[0]
+            finding.best, finding.after, finding.settled = candidates[best][0], times[best], best == 0
+            self._picked[finding.question] = finding.best
+            self._follow(finding.job, findings)

@@ -4,16 +4,20 @@ On gfx942 FP8 is e4m3fnuz, and on gfx950 MXFP4 weights get MXFP4 activations.
 """
 
 from concurrent.futures import BrokenExecutor, Future
+from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.packing import decode, to_fnuz
 from mlaserve.kernels.target import TARGETS
-from mlaserve.kernels.tuning import Rule, default_rules
+from mlaserve.kernels.tuning import Rule, Tuning, default_rules
 from mlaserve.kernels.types import Weight
+from mlaserve.models.loader import META
 from mlaserve.server.tuning import search
 from support.interpreter import DEVICE, GPU, kernel_ops
 
@@ -93,3 +97,31 @@ def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(cra
     tuner = search.Search(TARGETS["gfx942"], [search.Job("expand", (2, 4))])
     tuner.run(rounds=1, seconds=float("inf") if crashes else 0.1)
     assert [finding.tried for finding in tuner.findings] == [[]]
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, monkeypatch):
+    """Fewer parts of attention make the merge another shape. Here the clock favours them, and more warps there."""
+    built, target, job = Future(), TARGETS["gfx942"], search.Job("paged", (16, [2048]))
+    built.set_result(True)
+    tuner = search.Search(target, [job])
+    at_first = [finding.question for finding in tuner.findings]
+
+    def microseconds(*_, **__):
+        paged, merge = (tuner.runtime.tuning.picked[finding.question] for finding in tuner.findings)
+        return 100 + 50 * abs(paged.programs - 0.5) - 2 * merge.warps
+
+    case = SimpleNamespace(expected=tuple, error=float, run=None)
+    build = search.Job.build
+    monkeypatch.setattr(search.Job, "build", lambda job, cases: build(job, cases) if cases.device == META else case)
+    monkeypatch.setattr(search, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
+    monkeypatch.setattr(search.ProcessPoolExecutor, "submit", lambda *_: built)
+    tuner.run(rounds, seconds=60)
+    served = GpuOps(Runtime(target, Tuning(target.arch, [finding.rule for finding in tuner.findings])))
+    served.runtime.launch = lambda *_, **__: None
+    real = job.build(Cases(served, META))
+    real.plan()
+    real.run()
+    paged, merge = tuner.findings
+    assert paged.best.programs == 0.5 and merge.question not in at_first and merge.after < merge.before
+    assert served.runtime.tuning.untuned == 0
