@@ -10,7 +10,7 @@ import torch
 import zmq
 
 from mlaserve.server.engine.child import Launch, run_child
-from mlaserve.server.engine.sockets import open_socket, ranks_address
+from mlaserve.server.engine.sockets import open_socket, ranks_address, readable
 from mlaserve.server.wire import Plan, ToScheduler, ToWorker, Vote
 from mlaserve.server.worker.devices import choose_device, choose_ops
 from mlaserve.server.worker.rendezvous import connect
@@ -70,7 +70,7 @@ def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
             step = flying.popleft()
             if reports:
                 line.send(runner.result(step))
-        elif not flying or line.socket.poll(0):
+        elif not flying or readable(line.socket):
             message = line.receive()
             if isinstance(message, Plan):
                 flying.append(runner.launch(message))

@@ -31,7 +31,7 @@ def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
     """With one page, and the longest context that may be wanted: `fit_context` settles both."""
     width = 1 + config.num_speculative_tokens
     seqs = config.max_num_seqs or (1024 // width if gpu else 256)
-    tokens = config.max_num_batched_tokens or max(16384 if gpu else 2048, seqs * width)
+    tokens = config.max_num_batched_tokens or max(8192 if gpu else 2048, seqs * width)
     if tokens < width:
         raise ConfigError(f"--max-num-batched-tokens must be at least {width}, to hold one token and its drafts")
     if config.max_num_seqs and seqs * width > tokens:

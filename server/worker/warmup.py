@@ -33,10 +33,11 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
     for plan in (rehearsal.largest_prefill(runner), rehearsal.largest_decode(runner), *[mixed] * bool(runner.graphs)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_reserved()
+        reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
         runner.launch(plan)
         torch.cuda.synchronize()
-        peaks.append(torch.cuda.max_memory_reserved() - before)
+        # A step may fit into the gaps between the weights, which the graphs' pool cannot use.
+        peaks.append(max(torch.cuda.max_memory_reserved() - reserved, torch.cuda.max_memory_allocated() - allocated))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = int(total * runner.config.gpu_memory_utilization) - (free_at_start - free)
