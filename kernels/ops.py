@@ -15,6 +15,7 @@ class Ops:
     """Shapes and contracts stand with the reference functions. Results in padding rows are undefined."""
 
     embed = staticmethod(dense.embed)
+    add = staticmethod(dense.add)
     add_rmsnorm = staticmethod(dense.add_rmsnorm)
     matmul = staticmethod(dense.matmul)
 

@@ -13,6 +13,11 @@ Question = tuple[str, tuple[tuple[str, int | str], ...]]  # a kernel, and its fa
 DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
 
 
+def padded(size: int, least: int = 1) -> int:
+    """The next power of two."""
+    return max(1 << max(size - 1, 0).bit_length(), least)
+
+
 class Tiles(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Each kernel's module says what its fields mean."""
 

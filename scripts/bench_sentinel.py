@@ -14,12 +14,13 @@ import profile_step
 import torch
 
 from mlaserve.kernels.gpu import experts, sampling
+from mlaserve.kernels.types import TEMPERATURE
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.wire import Shape
 
 ROWS, CONTEXT = (1, 32, 256), 1024
 CUTS = (
-    (experts._combine, r"(?s) +if tl.min\(zero.*", ""),
+    (experts._combine, r"(?s) +if zero:.*", ""),
     (sampling._adjust, r"tl\.where\(broken, t\.FAULT, winner\)", "winner"),
 )
 
@@ -41,6 +42,7 @@ def measure(preset: str) -> None:
     stage, table = Stage(runner), runner.table.requests
     inputs = [runner.inputs(stage.set([CONTEXT] * rows, graph=Shape(rows))) for rows in ROWS]
     pending = table.pending.clone()
+    table.floats[:, TEMPERATURE] = 0  # greedy, the shortest step
 
     def step(index: int) -> None:
         table.length.fill_(CONTEXT)

@@ -1,11 +1,16 @@
-"""The per-head products before and after absorbed MLA. Tiles: `m` tokens by `n` outputs by `k` inputs."""
+"""The per-head products before and after absorbed MLA. Tiles: `m` tokens by `n` outputs by `k` inputs.
+
+The product after it has the variant "vector" too.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.cache import rotated
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, load_columns, padded, store_columns
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, load_columns, store_columns
+from mlaserve.kernels.gpu.vector import launch_vector
+from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import Rotary
 
 
@@ -49,6 +54,8 @@ def _launch(
 ) -> None:
     heads, inputs, outputs = weights.shape
     tiles = runtime.tuning.pick(name, bytes=x.element_size(), heads=heads, tokens=runtime.band(len(x)))
+    if tiles.variant == "vector":
+        return launch_vector(runtime, x, weights.mT, out, tiles, brief=len(x) == 1)
     rope = x.shape[2] - inputs
     runtime.launch(
         _per_head, (cdiv(len(x), tiles.m), heads, cdiv(outputs, tiles.n) + bool(rope)), tiles,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mlaserve.kernels import packing
 from mlaserve.kernels.gpu.norm import normalize
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, load_columns, padded, store_columns
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, load_columns, store_columns
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, Rotary
 
 
@@ -104,6 +104,7 @@ def store_latent(
         projected, query_norm, latent_norm, positions, rotary.table, slots, cache.data, cache.scales,
         projected.shape[1], eps, QUERY=query, LATENT=latent, ROPE=rope, ADJACENT=rotary.adjacent_pairs,
         PADDED_QUERY=padded(query), PADDED_LATENT=padded(latent), PADDED_ROPE=padded(rope),
+        brief=len(projected) == 1,
     )  # fmt: skip
 
 

@@ -10,8 +10,8 @@ from mlaserve.kernels.gpu.jobs import Pairs
 from mlaserve.kernels.gpu.matmul import count_splits, split_product
 from mlaserve.kernels.gpu.product import launch_product, weight_facts
 from mlaserve.kernels.gpu.rounding import rounded
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, padded
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, ExpertWeights, Weight
 
 SCRATCH_BYTES = 4 << 30  # for the pairs' results; a larger batch goes in several rounds
@@ -81,7 +81,7 @@ def _combine(
     spans, choice = tl.cdiv(width, SPAN), tl.arange(0, PADDED_CHOICES)
     for job in range(tl.program_id(0), tokens * spans, tl.num_programs(0)):
         token, columns = tl.cast(job // spans, tl.int64), job % spans * SPAN + tl.arange(0, SPAN)
-        total, zero = tl.zeros((SPAN,), tl.float32), columns >= width
+        total, zero = tl.zeros((SPAN,), tl.float32), False
         for index in tl.static_range(CHOICES):
             pair = token * CHOICES + index
             local = tl.load(ids + pair) - first
@@ -89,9 +89,9 @@ def _combine(
             row = results + (pair if places is None else tl.load(places + pair).to(tl.int64)) * width
             values = tl.load(row + columns, held & (columns < width), 0.0).to(tl.float32)
             total += tl.where(held, tl.load(weights + pair), 0.0) * values
-            zero |= held & (values == 0)
+            zero |= tl.load(row, held, 1.0) == 0
         tl.store(out + token * width + columns, total, columns < width)
-        if tl.min(zero.to(tl.int32)) > 0:  # the sentinel: only a zero in every column is worth a closer look
+        if zero:  # the sentinel: only a row that starts with a zero is worth a closer look
             chosen = tl.load(ids + token * CHOICES + choice, choice < CHOICES, -1) - first
             watched = tl.load(live + chosen, (chosen >= 0) & (chosen < stack), 0) > 0
             rows = token * CHOICES + choice
@@ -174,9 +174,9 @@ def _round(
     for regime in regimes:
         tiles, pairs = prepare("down", held.down, *regime)
         launch_product(runtime, activated, held.down, results, tiles, False, pairs, sorted_count)
-    width, span = out.shape[1], 512
+    width, span, tiles = out.shape[1], 512, Tiles(warps=4 if band <= 16 else 1)
     programs = min(tokens * cdiv(width, span), 32 * runtime.target.processors)
     runtime.launch(
-        _combine, (programs,), Tiles(warps=1), results, places, x.values, ids, weights, held.live, valid, out,
-        tokens, held.first, stack, width, CHOICES=choices, PADDED_CHOICES=padded(choices), SPAN=span,
+        _combine, (programs,), tiles, results, places, x.values, ids, weights, held.live, valid, out, tokens,
+        held.first, stack, width, brief=tokens == 1, CHOICES=choices, PADDED_CHOICES=padded(choices), SPAN=span,
     )  # fmt: skip

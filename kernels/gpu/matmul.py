@@ -55,6 +55,8 @@ def _finished(runtime: Runtime, parts: Tensor, gated: bool, dtype: torch.dtype) 
 
 
 def count_splits(runtime: Runtime, weight: Weight, tiles: Tiles, token_tiles: int) -> int:
+    if tiles.variant == "vector":
+        return 1
     share = tiles.programs * runtime.target.processors / (token_tiles * row_runs(weight.rows, tiles))
     wanted = int(share) if tiles.variant == "hopper" else round(share)  # there one job too many doubles the time
     return max(min(wanted, weight.columns // (2 * column_tile(weight, tiles)), MOST_SPLITS), 1)

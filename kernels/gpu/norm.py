@@ -1,4 +1,4 @@
-"""The embedding, and residual + RMSNorm + quantization in one launch."""
+"""The embedding, a plain sum, and residual + RMSNorm + quantization in one launch."""
 
 import torch
 import triton
@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.rounding import rounded_buffers, store_rounded
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, padded
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, Rounding, Weight
 
 
@@ -80,5 +80,22 @@ def add_rmsnorm(
     runtime.launch(
         _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(rounded or (None, None)),
         eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ROUNDING=rounding,
+        brief=rows == 1 and rounded is None,  # a quantized product is slower for an early start
     )  # fmt: skip
     return Activations(out, rounded, (rounding, group)), total
+
+
+@triton.jit
+def _add(x, other, WIDTH: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) + tl.load(other + offsets, inside), inside)
+
+
+def add(runtime: Runtime, x: Tensor, other: Tensor) -> Tensor:
+    """Torch's own would not overlap its neighbours."""
+    (rows, width), span = x.shape, 1024
+    assert x.is_contiguous() and other.is_contiguous()
+    runtime.launch(_add, (rows, cdiv(width, span)), Tiles(), x, other, brief=rows == 1, WIDTH=width, SPAN=span)
+    return x

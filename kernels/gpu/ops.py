@@ -18,6 +18,7 @@ from mlaserve.kernels.types import Weight
 
 _KERNELS = (
     norm.embed,
+    norm.add,
     norm.add_rmsnorm,
     matmul.matmul,
     cache.rotate,

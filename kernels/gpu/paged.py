@@ -5,25 +5,17 @@ Keys that do not share out evenly over those are cut finer, into about `programs
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import (
-    Runtime,
-    await_inputs,
-    cdiv,
-    dot,
-    load_columns,
-    padded,
-    program_number,
-    store_columns,
-)
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, load_columns, program_number, store_columns
 from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
 from mlaserve.kernels.gpu.splits import UNIT, merge, plan_splits
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, PagedPlan
 
 
@@ -129,7 +121,8 @@ def paged_attention(
     parts = out.new_empty(part_rows, value), lse.new_empty(part_rows)
     grid = (len(work) * per_item,)
     rest = table, work, out, lse, *parts, scale * math.log2(math.e), query.stride(0), table.stride(0)
-    sizes = {"BLOCK_TOKENS": plan.block_tokens, "PAGE": page, "VALUE": value, "KEY": width - value, "M": tiles.m}
+    sizes: dict[str, Any] = {"BLOCK_TOKENS": plan.block_tokens, "PAGE": page, "M": tiles.m}
+    sizes |= {"VALUE": value, "KEY": width - value}
     if tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.paged import attend_pages
 

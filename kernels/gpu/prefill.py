@@ -1,14 +1,16 @@
 """Expanded MLA over ragged batches. Tiles: `m` queries of one head by `n` keys."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, dot, load_columns, padded, store_columns
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, dot, load_columns, store_columns
 from mlaserve.kernels.gpu.segments import count_programs, find_queries
 from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.tuning import padded
 
 
 @triton.jit
@@ -87,7 +89,8 @@ def prefill_attention(
     }
     tiles = runtime.tuning.pick("prefill", **facts)
     programs, count = count_programs(len(query), len(segments), heads, tiles.m)
-    kernel, padding = _attend_rows, dict(zip(("PADDED_NOPE", "PADDED_ROPE", "PADDED_VALUE"), sizes, strict=True))
+    kernel = _attend_rows
+    padding: dict[str, Any] = dict(zip(("PADDED_NOPE", "PADDED_ROPE", "PADDED_VALUE"), sizes, strict=True))
     if usual and tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.prefill import attend_rows
 

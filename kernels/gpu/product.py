@@ -6,10 +6,11 @@ right, which suits few tokens, and it takes only its left operand from registers
 Tiles: `m` tokens by `n` weight rows (of gate and of up each) by `k` columns. Under FP8, `k` is the scale group.
 A job is `run` neighbouring tiles of rows, in one pipelined loop, which matters where the columns are few.
 The variant "round" quantizes FP8 activations inside the loop, which saves a launch when the loop is short.
-The variant "hopper" is `hopper.product`.
+The variant "hopper" is `hopper.product`, and "vector" is `vector`.
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -19,8 +20,9 @@ from torch import Tensor
 from mlaserve.kernels.gpu.jobs import Pairs, count_token_tiles, input_rows, job_arguments, locate, most_token_tiles
 from mlaserve.kernels.gpu.nibbles import load_scales, unpack
 from mlaserve.kernels.gpu.rounding import round_fp8, rounded
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, padded, program_number
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, program_number
+from mlaserve.kernels.gpu.vector import launch_vector
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, Weight
 
 
@@ -167,6 +169,9 @@ def launch_product(
 ) -> None:
     """Fill `out` [splits, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
     assert weight.shuffled == (weight.kind in ("int4", "mxfp4") and weight.activations == "none")
+    if tiles.variant == "vector":
+        assert weight.kind == "dense" and pairs is None and len(out) == 1
+        return launch_vector(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated)
     if not (weight.kind == "fp8" and tiles.variant == "round"):
         x = rounded(runtime, x, weight, valid_inputs)
     values, x_scales = x.rounded_for(weight) or (x.values, None)
@@ -175,7 +180,7 @@ def launch_product(
     jobs = most_token_tiles(pairs, count, tiles.m) * splits * row_runs(rows, tiles, gated)
     sizes = count, splits, weight.stack, rows, weight.columns, values.stride(0), scale_stack, scale_row
     rest = weight.scale, out, *job_arguments(pairs), *sizes
-    shape: dict[str, object] = {"KIND": weight.kind, "GATED": gated, "FROM_TOKENS": not pairs or pairs.from_tokens}
+    shape: dict[str, Any] = {"KIND": weight.kind, "GATED": gated, "FROM_TOKENS": not pairs or pairs.from_tokens}
     shape |= {"M": tiles.m, "N": tiles.n, "K": k, "STAGES": tiles.stages}
     if tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.product import multiply

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.matmul import MOST_SPLITS, partial_products, sum_splits
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, ordered_bits, padded
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, ordered_bits
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Routing, Weight
 
 

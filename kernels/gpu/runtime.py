@@ -12,18 +12,13 @@ from torch import Tensor
 
 from mlaserve.kernels import packing, types
 from mlaserve.kernels.target import Target
-from mlaserve.kernels.tuning import Tiles, Tuning
+from mlaserve.kernels.tuning import Tiles, Tuning, padded
 
 _DETERMINISTIC_TOKENS = 512  # under --deterministic, every batch gets the tiles of this one
 
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def padded(size: int, least: int = 1) -> int:
-    """The next power of two."""
-    return max(1 << max(size - 1, 0).bit_length(), least)
 
 
 class Runtime:
@@ -42,8 +37,14 @@ class Runtime:
         """For results that torch's own operations will index with, even while launches only compile."""
         return like.new_empty(shape) if self._pending is None else like.new_zeros(shape)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any, **constants: Any) -> None:
-        """Only axis 0 of a grid may pass 65,535."""
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any, brief: bool = False, **constants: Any
+    ) -> None:
+        """Only axis 0 of a grid may pass 65,535.
+
+        The next launch starts once this one has its inputs, or at once if this one is `brief`. So a product can load
+        its weights while several small kernels run ahead of it.
+        """
         if 0 in grid:
             return
         if self.overlap_launches:
@@ -55,7 +56,7 @@ class Runtime:
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             enable_fp_fusion=True,  # the default only up to Triton 3.9
-            OVERLAP=self.overlap_launches,
+            OVERLAP=self.overlap_launches * (1 + brief),
             **tiles.options,
             **constants,
         )
@@ -94,8 +95,9 @@ def await_inputs(OVERLAP: tl.constexpr):
     """In every kernel. With overlapped launches, only weights and the like may be read before it."""
     tl.static_assert(_CONSTANTS != "")
     if OVERLAP:
-        text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(text, "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1)
+        early: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; mov.u32 $0, 0;"
+        late: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(early if OVERLAP == 2 else late, "=r,~{memory}", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

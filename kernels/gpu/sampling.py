@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, ordered_bits, padded
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, ordered_bits
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Requests
 
 _SPAN = 2048

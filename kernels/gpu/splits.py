@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, padded
+from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
 from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
-from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Splits
 
 UNIT = 64  # splits start at multiples of this many keys
@@ -131,5 +131,5 @@ def merge(
     at_once = min(count, cdiv(16 * runtime.target.processors, rows * spans))  # often none is in use
     runtime.launch(
         _merge, (at_once * rows, spans), tiles, splits.merges, *parts, out, lse, count,
-        HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, M=tiles.m, N=columns,
+        brief=blocks == 1, HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, M=tiles.m, N=columns,
     )  # fmt: skip

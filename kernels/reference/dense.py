@@ -24,6 +24,11 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
+def add(x: Tensor, other: Tensor) -> Tensor:
+    """The sum of two [tokens, hidden], written over `x`."""
+    return x.add_(other)
+
+
 def add_residual(x: Tensor, residual: Tensor | None, scale: float) -> Tensor:
     return x if residual is None else (residual.float() + scale * x.float()).to(x.dtype)
 

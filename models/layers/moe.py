@@ -91,7 +91,7 @@ class Moe:
             out = dp.reduce_scatter(
                 self.ops.experts(Activations(everyone), *self.route(everyone, batch.valid), self.held)
             )
-        return out.add_(shared()) if shared else out
+        return self.ops.add(out, shared()) if shared else out
 
     def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
         """The group's ranks take a section of its tokens each, and leave zeros in the other sections."""

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Weight
 from mlaserve.server.checks.deviation import Deviation, Finding
 from mlaserve.server.checks.operations import COMPARISONS
@@ -85,7 +86,7 @@ class _Probe:
 
     def call(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
         self.called.add(name)
-        key = name, *(_describe(argument, _band) for argument in arguments)
+        key = name, *(_describe(argument, padded) for argument in arguments)  # as the choice of a kernel sees it
         if key in self.findings:
             result = run(*arguments)
         else:
@@ -100,11 +101,6 @@ class _Probe:
             drafting = len(rows) != self.size  # a step of the draft layer alone has one token a sequence
             rows[self.real_sequences if drafting else self.real_tokens :] = math.nan
         return result
-
-
-def _band(count: int) -> int:
-    """All that the choice of a kernel knows about a number of tokens."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def _describe(argument: object, count: Callable[[int], int]) -> str:

@@ -76,6 +76,13 @@ def embed(run: Run, ids: Tensor, table: Tensor, first: int, scale: float) -> Out
     return out, measure(out[rows], Ops.embed(ids[rows], table, first, scale), rounding_tolerance(out.dtype))
 
 
+def add(run: Run, x: Tensor, other: Tensor) -> Outcome:
+    rows = _watched(_finite(x) & _finite(other))
+    wanted = x[rows].float() + other[rows].float()
+    out = run(x, other)
+    return out, measure(out[rows], wanted, rounding_tolerance(out.dtype))
+
+
 def add_rmsnorm(
     run: Run,
     x: Tensor,
@@ -308,7 +315,7 @@ def commit(run: Run, table: Requests, rows: Tensor, decoding: Tensor, sampled: T
 COMPARISONS: dict[str, Callable[..., Outcome]] = {
     function.__name__: function
     for function in (
-        *(embed, add_rmsnorm, matmul, route, experts, gather, sample, commit, rotate, store_latent, store_grouped),
+        *(embed, add, add_rmsnorm, matmul, route, experts, gather, sample, commit, rotate, store_latent, store_grouped),
         *(absorb_query, paged_attention, expand_values, prefill_attention),
     )
 }

@@ -12,6 +12,15 @@ _PRODUCTS = ("matmul", "gate_up", "down")
 
 
 def neighbours(kernel: str, facts: Facts, tiles: Tiles, target: Target) -> list[Tiles]:
+    if tiles.variant == "vector":  # timed alone, another variant could seem faster and yet lose the overlap
+        rows = [replace(tiles, n=n) for n in (tiles.n // 2, tiles.n * 2) if 1 <= n <= 32]
+        return rows + [replace(tiles, warps=warps) for warps in (tiles.warps // 2, tiles.warps * 2) if 1 <= warps <= 8]
+    plain = kernel == "expand" or (kernel == "matmul" and facts["kind"] == "dense")
+    vector = [Tiles(n=2, k=1024, variant="vector")] * (plain and int(facts["tokens"]) <= 2)
+    return _of_tiled(kernel, facts, tiles, target) + vector
+
+
+def _of_tiled(kernel: str, facts: Facts, tiles: Tiles, target: Target) -> list[Tiles]:
     found: list[Tiles] = []
     if tiles.variant == "library":
         tokens = int(facts["tokens"])

@@ -40,6 +40,15 @@ def test_other_dtypes(ops, form, dtype):
     check_matmul(ops, form, tokens=5, rows=256, columns=288, dtype=dtype, gated=True)
 
 
+@pytest.mark.parametrize("columns", [4, 96, 1100, 2048, 2600, 8200])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
+    ops = kernel_ops("sm90")
+    check_matmul(ops, "dense", tokens, rows=7, columns=columns, float32=True)
+    check_matmul(ops, "dense", tokens, rows=10, columns=columns, gated=True, dtype=torch.float16)
+    assert tokens > 1 or {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"vector"}
+
+
 def test_float32_results_are_not_rounded(each_chip):
     check_matmul(each_chip, "dense", tokens=2, rows=50, columns=1040, float32=True)
 
@@ -90,6 +99,12 @@ def test_residual_and_norm(ops, dtype, width):
         normed, stream = ops.add_rmsnorm(x, before, gain, 1e-5, 0.22)
         assert_rows_close(stream, total)
         assert_rows_close(normed.values, F.rms_norm(total, (width,), gain, 1e-5))
+
+
+@pytest.mark.parametrize("shape", [(1, 96), (3, 2100)])
+def test_a_sum_is_rounded_once(ops, shape):
+    x, other = torch.randn(2, *shape, dtype=BF16)
+    assert ops.add(x.clone(), other).equal((x.float() + other.float()).to(BF16))
 
 
 def test_the_embedding_gives_zeros_for_other_ranks_ids(ops):
