@@ -1,4 +1,4 @@
-"""Measure mlaserve and vLLM one after the other: same card, same checkpoint, same client, same prompts.
+"""Measure mlaserve and vLLM one after the other: same card, same checkpoint, same client, same workloads.
 
     python scripts/compare_vllm.py --output results
     python scripts/compare_vllm.py --output results --report first/comparison.json second/comparison.json
@@ -20,6 +20,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -60,6 +61,7 @@ DECODE = {
 GREEDY = DECODE | {"prefill": Workload(concurrency=4, requests=32, input_len=8192, output_len=1, vocab_size=16000)}
 SAMPLED = {f"sampled-{name}": replace(load, temperature=0.7, top_p=0.9) for name, load in DECODE.items()}
 WORKLOADS = GREEDY | SAMPLED
+ATTEMPTS = 3
 
 
 class Run(Struct, kw_only=True):
@@ -118,10 +120,24 @@ def _checkpoint(model: str, args: argparse.Namespace) -> Iterator[Path]:
         yield Path(folder)
 
 
-async def _measure(url: str, name: str, tiny: bool) -> Level:
-    async with Remote(url, timeout=120) as remote:
-        load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
-        return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name)])
+def _measure(url: str, name: str, tiny: bool, attempt: int) -> Level:
+    async def send() -> Level:
+        async with Remote(url, timeout=120) as remote:
+            load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
+            return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name), attempt])
+
+    return uvloop.run(send())
+
+
+def measure_compiled(run: Run, name: str, caches: Path, once: Callable[[int], Level]) -> Level:
+    """vLLM compiles some kernels on their first use, which stalls it. A workload that met one is repeated."""
+    for attempt in range(ATTEMPTS):
+        before = set(caches.rglob("*.cubin"))
+        level = once(attempt)
+        if set(caches.rglob("*.cubin")) <= before:
+            return level
+    run.errors.append(f"workload {name} still compiled kernels in the last of {ATTEMPTS} attempts")
+    return level
 
 
 def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, save: Callable[[], None]) -> None:
@@ -143,7 +159,8 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
                 run.errors.append(f"{log} does not state the KV cache's size")
             note(f"healthy after {server.launch_s:.1f} s with {state} caches, {server.kv_tokens} KV tokens")
             for name in (name for name in args.workloads if name in GREEDY or run.engine == "mlaserve"):
-                level = run.levels[name] = uvloop.run(_measure(server.url, name, args.tiny))
+                once = partial(_measure, server.url, name, args.tiny)
+                level = run.levels[name] = measure_compiled(run, name, caches, once)
                 rates = f"{level.output_tokens_per_s:,.0f} output and {level.input_tokens_per_s:,.0f} input tokens/s"
                 note("; ".join([f"workload {name}: {rates}", *caveats(level)]))
         if state == "empty" and run.engine in args.relaunch:

@@ -15,7 +15,7 @@ from mlaserve.server.worker.sizing import GIB
 
 logger = logging.getLogger(__name__)
 
-_RESERVE_BYTES = 256 * 2**20  # for fragmentation, and for the driver's copies of the graphs
+_RESERVE_BYTES = 5 * GIB // 4  # always left free: for steps of other sizes, and for the driver's copies of the graphs
 _ABSORBED_PAIRS = 2**26  # (query, key, head): about the attention that costs a layer as much as launching it does
 
 
@@ -28,24 +28,30 @@ def compile_kernels(runner: Runner) -> None:
 
 
 def spare_memory(runner: Runner, free_at_start: int) -> int:
-    """Bytes left for the KV cache, found by running the largest steps on a cache of one page."""
-    peaks, mixed = [], rehearsal.made_up_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
+    """Bytes left for the KV cache, found by running the largest steps on a cache of one page.
+
+    As in vLLM, the share of the GPU counts a step's tensors. The gaps between them only have to fit the card.
+    """
+    tensors, with_gaps, mixed = [], [], rehearsal.made_up_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
     for plan in (rehearsal.largest_prefill(runner), rehearsal.largest_decode(runner), *[mixed] * bool(runner.graphs)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
         runner.launch(plan)
         torch.cuda.synchronize()
-        # A step may fit into the gaps between the weights, which the graphs' pool cannot use.
-        peaks.append(max(torch.cuda.max_memory_reserved() - reserved, torch.cuda.max_memory_allocated() - allocated))
+        tensors.append(torch.cuda.max_memory_allocated() - allocated)
+        with_gaps.append(max(torch.cuda.max_memory_reserved() - reserved, tensors[-1]))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = int(total * runner.config.gpu_memory_utilization) - (free_at_start - free)
     if free < allowed and not runner.config.num_gpu_blocks_override:
         logger.warning("other programs leave only %.1f GiB of the GPU free, so the KV cache is smaller", free / GIB)
-    working = max(peaks) + (max(peaks[1:]) if runner.graphs else 0)  # the graphs have a pool of their own
-    logger.info("steps need up to %.2f GiB of working memory", working / GIB)
-    return min(allowed, free - GIB) - working - _RESERVE_BYTES
+
+    def working(peaks: list[int]) -> int:
+        return max(peaks) + (max(peaks[1:]) if runner.graphs else 0)  # the graphs have a pool of their own
+
+    logger.info("steps need up to %.2f GiB of working memory", working(tensors) / GIB)
+    return min(allowed - working(tensors), free - working(with_gaps) - _RESERVE_BYTES)
 
 
 @torch.inference_mode()

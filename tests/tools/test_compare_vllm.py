@@ -62,3 +62,20 @@ def test_an_engine_that_fails_is_reported_and_the_other_still_runs(compare, caps
     assert "out of memory" in err
     assert "exited with status 1" in out
     assert "| KV tokens | – | 2,000 | – |" in out
+
+
+@pytest.mark.parametrize(("compiling", "attempts", "status"), [(0, 1, 0), (2, 3, 0), (9, 3, 1)])
+def test_a_workload_during_which_a_kernel_compiled_is_repeated(
+    compare, tmp_path, monkeypatch, compiling, attempts, status
+):
+    measure, seen = compare_vllm._measure, []
+
+    def compiles(url, name, tiny, attempt):
+        seen.append(attempt)
+        if attempt < compiling:
+            (tmp_path / "caches" / "r1-slice-tiny" / "vllm" / f"{attempt}.cubin").touch()
+        return measure(url, name, tiny, attempt)
+
+    monkeypatch.setattr(compare_vllm, "_measure", compiles)
+    assert compare("--engines=vllm", "--workloads=prefill", f"--caches={tmp_path / 'caches'}") == status
+    assert seen == list(range(attempts))
