@@ -61,7 +61,7 @@ def save_plot(panels: Mapping[str, Mapping[str, Sequence[Level]]], path: Path) -
     figure = Figure(figsize=(4.8 * len(panels), 4), layout="constrained")
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         decodes = all(level.tpot_ms for levels in curves.values() for level in levels if level.completed)
-        for label, levels in curves.items():
+        for index, (label, levels) in enumerate(curves.items()):
             points = sorted(
                 (
                     level.workload.concurrency,
@@ -73,7 +73,8 @@ def save_plot(panels: Mapping[str, Mapping[str, Sequence[Level]]], path: Path) -
             )
             axes.plot([x for _, x, _ in points], [y for _, _, y in points], marker="o", label=label)
             for clients, x, y in points:
-                axes.annotate(str(clients), (x, y), xytext=(5, -10), textcoords="offset points", fontsize=8)
+                side, offset = ("left", (6, -4)) if index % 2 else ("right", (-4, 5))
+                axes.annotate(str(clients), (x, y), offset, textcoords="offset points", ha=side, fontsize=8)
         axes.set_xlabel(f"median time {'per output' if decodes else 'to first'} token, ms (labels: clients)")
         axes.set_ylabel(f"{'output' if decodes else 'input'} tokens/s")
         axes.set_title(title, parse_math=False)
