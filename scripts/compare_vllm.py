@@ -20,7 +20,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -120,20 +119,17 @@ def _checkpoint(model: str, args: argparse.Namespace) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _measure(url: str, name: str, tiny: bool, attempt: int) -> Level:
-    async def send() -> Level:
-        async with Remote(url, timeout=120) as remote:
-            load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
-            return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name), attempt])
-
-    return uvloop.run(send())
+async def _measure(url: str, name: str, tiny: bool, attempt: int) -> Level:
+    async with Remote(url, timeout=120) as remote:
+        load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
+        return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name), attempt])
 
 
-def measure_compiled(run: Run, name: str, caches: Path, once: Callable[[int], Level]) -> Level:
+def _measure_compiled(run: Run, caches: Path, url: str, name: str, tiny: bool) -> Level:
     """vLLM compiles some kernels on their first use, which stalls it. A workload that met one is repeated."""
     for attempt in range(ATTEMPTS):
         before = set(caches.rglob("*.cubin"))
-        level = once(attempt)
+        level = uvloop.run(_measure(url, name, tiny, attempt))
         if set(caches.rglob("*.cubin")) <= before:
             return level
     run.errors.append(f"workload {name} still compiled kernels in the last of {ATTEMPTS} attempts")
@@ -159,8 +155,7 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
                 run.errors.append(f"{log} does not state the KV cache's size")
             note(f"healthy after {server.launch_s:.1f} s with {state} caches, {server.kv_tokens} KV tokens")
             for name in (name for name in args.workloads if name in GREEDY or run.engine == "mlaserve"):
-                once = partial(_measure, server.url, name, args.tiny)
-                level = run.levels[name] = measure_compiled(run, name, caches, once)
+                level = run.levels[name] = _measure_compiled(run, caches, server.url, name, args.tiny)
                 rates = f"{level.output_tokens_per_s:,.0f} output and {level.input_tokens_per_s:,.0f} input tokens/s"
                 note("; ".join([f"workload {name}: {rates}", *caveats(level)]))
         if state == "empty" and run.engine in args.relaunch:
