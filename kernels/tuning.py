@@ -88,8 +88,9 @@ class Tuning:
     def pick(self, kernel: str, **facts: int | str) -> Tiles:
         key = kernel, tuple(facts.items())
         if key not in self.picked:
-            # Float32 doubles every tile's memory and is for checking, not for speed.
-            special = [] if self.generic or facts.get("bytes") == 4 else [*self._own, *default_rules(self._arch)]
+            special = [] if self.generic else [*self._own, *default_rules(self._arch)]
+            if facts.get("bytes") == 4:  # float32 doubles every tile's memory, so a rule has to be meant for it
+                special = [rule for rule in special if rule.when.get("bytes") == 4]
             rule = next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(facts))
             self.picked[key] = rule.use
             self.untuned += rule not in self._own

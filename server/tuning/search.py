@@ -69,10 +69,9 @@ def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) 
     return runtime.tuning.picked
 
 
-def _builds(job: Job, target: Target, picked: dict[Question, Tiles], dtype: torch.dtype) -> bool:
+def _builds(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> bool:
     """Leaves the kernels in Triton's cache on disk."""
-    runtime, cases = _offline_cases(target, [], dtype)
-    runtime.tuning.picked.update(picked)
+    runtime, cases = _offline_cases(target, rules, dtype)
     try:
         with runtime.compiling(load=False) as kernels:
             case = job.build(cases)
@@ -148,10 +147,10 @@ class Search:
         def of(finding: Finding) -> Candidates:
             (kernel, facts), known = finding.question, [tiles for tiles, _ in finding.tried]
             near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
-            own = {other.question: other.best for other in findings}
+            settings = [other.rule for other in findings]
             return [
-                (tiles, pool.submit(_builds, finding.job, self.target, own | {finding.question: tiles}, self.dtype))
-                for tiles in [finding.best, *near]
+                (rule.use, pool.submit(_builds, finding.job, self.target, [rule, *settings], self.dtype))
+                for rule in (Rule(kernel, tiles, dict(facts)) for tiles in [finding.best, *near])
             ]
 
         return [(finding, of(finding)) for finding in findings if not finding.settled]

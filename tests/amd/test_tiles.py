@@ -99,12 +99,12 @@ def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(cra
     assert [finding.tried for finding in tuner.findings] == [[]]
 
 
-@pytest.mark.parametrize("rounds", [1, 3])
-def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, monkeypatch):
+@pytest.mark.parametrize(("rounds", "dtype"), [(1, torch.bfloat16), (3, torch.bfloat16), (3, torch.float32)])
+def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, monkeypatch):
     """Fewer parts of attention make the merge another shape. Here the clock favours them, and more warps there."""
     built, target, job = Future(), TARGETS["gfx942"], search.Job("paged", (16, [2048]))
     built.set_result(True)
-    tuner = search.Search(target, [job])
+    tuner = search.Search(target, [job], dtype)
     at_first = [finding.question for finding in tuner.findings]
 
     def microseconds(*_, **__):
@@ -119,7 +119,7 @@ def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, monkeyp
     tuner.run(rounds, seconds=60)
     served = GpuOps(Runtime(target, Tuning(target.arch, [finding.rule for finding in tuner.findings])))
     served.runtime.launch = lambda *_, **__: None
-    real = job.build(Cases(served, META))
+    real = job.build(Cases(served, META, dtype))
     real.plan()
     real.run()
     paged, merge = tuner.findings
