@@ -102,7 +102,7 @@ class Moe:
         routes = self.route(own, batch.valid[self.mesh.dp.index, None] - start)
         out = exchange(own, *routes, lambda x, ids, weights: self.ops.experts(Activations(x), ids, weights, self.held))
         if self.shared:
-            out += self.shared(Activations(own), batch)
+            out = self.ops.add(out, self.shared(Activations(own), batch))
         return F.pad(out, (0, 0, start, (tp.size - 1) * count - start))[:tokens]
 
 
