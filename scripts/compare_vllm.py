@@ -142,7 +142,7 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
         print(f"{run.model}, {run.engine}: {text}", file=sys.stderr, flush=True)
 
     state = "warm" if caches.exists() else "empty"
-    caches.mkdir(parents=True, exist_ok=True)
+    (caches / "xdg_cache_home").mkdir(parents=True, exist_ok=True)  # or torch caches none of its own kernels
     # A safe path keeps this checkout's `kernels` folder from posing as the package that transformers looks for.
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     environment |= run.environment | {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
@@ -309,6 +309,12 @@ def main(argv: list[str] | None = None) -> int:
     return int(any(run.errors or any(level.errors for level in run.levels.values()) for run in comparison.runs))
 
 
+def stop_on_sigterm() -> None:
+    """As on Ctrl-C, with the server and the checkpoint cleaned up. A running event loop would swallow a plain exit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # still stop the server and remove the checkpoint
+    stop_on_sigterm()
     sys.exit(main())

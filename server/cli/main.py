@@ -45,7 +45,7 @@ def parse(words: list[str]) -> tuple[str, argparse.Namespace]:
 
 def main() -> NoReturn:
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))  # uvloop may swallow a SystemExit
     start_logging()
     try:
         name, args = parse(sys.argv[1:])

@@ -2,11 +2,14 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import compare_vllm
 import psutil
 import pytest
+
+from mlaserve.server.bench import load
 
 ENGINE = """
 import os, pathlib, sys
@@ -79,3 +82,25 @@ def test_a_workload_during_which_a_kernel_compiled_is_repeated(
     monkeypatch.setattr(compare_vllm, "_measure", compiles)
     assert compare("--engines=vllm", "--workloads=prefill", f"--caches={tmp_path / 'caches'}") == status
     assert seen == list(range(attempts))
+
+
+def test_sigterm_amid_a_stream_stops_the_server_and_saves_no_partial_workload(compare, tmp_path, monkeypatch):
+    decode, signals = load._decode_chunk, [signal.SIGTERM]
+
+    def interrupted(data):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return decode(data)
+
+    monkeypatch.setattr(load, "_decode_chunk", interrupted)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    compare_vllm.stop_on_sigterm()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            compare()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert [run["levels"] for run in json.loads((tmp_path / "comparison.json").read_text())["runs"]] == [{}]
+    pid = (tmp_path / "r1-slice-tiny-mlaserve.log").read_text().splitlines()[1].split()[1]
+    assert not psutil.pid_exists(int(pid))
