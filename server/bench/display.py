@@ -1,5 +1,6 @@
 """Measurements as tables, warnings and a plot."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from rich.table import Table
 from mlaserve.server.bench.results import Level
 
 _BUSY_CLIENT = 0.9
+_ERRORS_SHOWN = 3  # a server that dies cuts each reply at another length, and so gives each its own message
 
 
 def _table(*columns: str) -> Table:
@@ -46,7 +48,10 @@ def latency_table(levels: Sequence[Level]) -> Table:
 
 def caveats(level: Level) -> list[str]:
     """Whatever keeps the figures from meaning what they seem to."""
-    notes = [f"{count} of {level.workload.requests} requests failed: {error}" for error, count in level.errors.items()]
+    errors = Counter(level.errors).most_common()
+    notes = [f"{count} of {level.workload.requests} requests failed: {why}" for why, count in errors[:_ERRORS_SHOWN]]
+    if others := sum(count for _, count in errors[_ERRORS_SHOWN:]):
+        notes.append(f"{others} more failed with other messages, which the JSON report lists")
     if level.cached_tokens:
         notes.append(f"{level.cached_tokens:,} prompt tokens came from the server's prefix cache; use another seed")
     if level.client_cpu_share > _BUSY_CLIENT:

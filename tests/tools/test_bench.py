@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from mlaserve.server.bench.display import caveats
 from mlaserve.server.bench.results import Reply, Workload, summarize
 from mlaserve.server.cli import bench
 from support.mock_openai import DONE, completion, mock_server
@@ -92,6 +93,13 @@ def test_one_bad_reply_is_named_and_fails_the_run(tmp_path, capsys, fault, messa
     assert message in capsys.readouterr().err
     (level,) = json.loads((tmp_path / "report.json").read_text())["levels"]
     assert (level["completed"], level["output_tokens"]) == (3, 60)
+
+
+def test_many_kinds_of_failure_take_few_lines():
+    causes = [f"cut after {length}" for length in range(50)] + ["refused"] * 10
+    load = Workload(concurrency=2, requests=60, input_len=4, output_len=50, vocab_size=9)
+    notes = caveats(summarize(load, [Reply(0.0, ended=1.0, error=cause) for cause in causes], cpu_seconds=0.0))
+    assert len(notes) == 4 and notes[0].endswith("10 of 60 requests failed: refused") and "48 more failed" in notes[3]
 
 
 def test_unusable_servers_and_flags_are_explained(capsys):
