@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from mlaserve.models.formats.base import Piece, Stored
 Progress = Callable[[int, int], None]  # (done, total)
 _READERS = 4
 _BYTES_PER_MAPPING = 2**30  # a reader unmaps its file after this much, which bounds the host memory in use
+_STAGING_BYTES = 2**26  # a reader's pinned buffer
 _LONGEST_HEADER = 100 * 2**20
 
 
@@ -56,6 +58,14 @@ def _read_headers(path: Path) -> dict[str, Header]:
     if size != promised:
         raise ConfigError(f"{path} has {size:,} bytes where its header promises {promised:,}; download it again")
     return headers
+
+
+def _staged(values: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+    """`values` in a reader's pinned `buffer`, if they fit, so that the page faults happen outside the GPU's driver."""
+    if not 0 < values.nbytes <= len(buffer):
+        return values
+    raw = values.view(torch.uint8)
+    return buffer[: values.nbytes].view(raw.shape).copy_(raw).view(values.dtype)
 
 
 class Checkpoint:
@@ -106,8 +116,8 @@ class Checkpoint:
             more = f"; and {len(faults) - 5:,} more" if len(faults) > 5 else ""
             raise ConfigError(f"{self.folder} does not match its config.json: {'; '.join(faults[:5])}{more}")
 
-    def read(self, pieces: Iterable[Piece], progress: Progress) -> None:
-        """Files are mapped, so only the pages under a piece's region are fetched."""
+    def read(self, pieces: Iterable[Piece], progress: Progress, to_gpu: bool = False) -> None:
+        """Files are mapped, so only the pages under a piece's region are fetched. A `put` must copy, and wait."""
         jobs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
         queued: dict[Path, int] = defaultdict(int)
         for piece in pieces:
@@ -117,18 +127,19 @@ class Checkpoint:
         done, total = 0, sum(map(len, jobs.values()))
         pool = ThreadPoolExecutor(_READERS)
         try:
-            for count in pool.map(self._read_job, (path for path, _ in jobs), jobs.values()):
+            for count in pool.map(self._read_job, (path for path, _ in jobs), jobs.values(), repeat(to_gpu)):
                 done += count
                 progress(done, total)
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _read_job(self, path: Path, pieces: list[Piece]) -> int:
+    def _read_job(self, path: Path, pieces: list[Piece], to_gpu: bool) -> int:
+        buffer = torch.empty(_STAGING_BYTES * to_gpu, dtype=torch.uint8, pin_memory=to_gpu)
         try:
             with safe_open(path, "pt") as file:
                 for stored, region, put in pieces:
                     assert put is not None
-                    put(file.get_slice(self.prefix + stored.name)[region])
+                    put(_staged(file.get_slice(self.prefix + stored.name)[region], buffer))
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
         return len(pieces)

@@ -40,7 +40,7 @@ def fill(build: Builder, checkpoint: Checkpoint | None, progress: Progress = lam
     """
     pieces = [] if build.device == META else [piece for piece in build.pieces() if piece.put]
     if checkpoint:
-        checkpoint.read(pieces, progress)
+        checkpoint.read(pieces, progress, to_gpu=build.device.type == "cuda")
     else:
         draw_pieces(pieces, build.device, progress)
     build.finish()
