@@ -23,6 +23,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     download_dir: str | None = None
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "dummy"] = "auto"
+    safetensors_load_strategy: Literal["lazy", "eager", "prefetch"] | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
@@ -32,9 +33,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_num_seqs: Positive | None = None  # per data-parallel group, like the next one
     max_num_batched_tokens: Positive | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
+    kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = None  # per GPU, in place of what the share leaves
     num_gpu_blocks_override: Positive | None = None
     block_size: Literal[16, 32, 64, 128, 256] = 64
     enable_prefix_caching: bool = True
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    long_prefill_token_threshold: Index | None = None  # the most tokens of one prompt in a step; 0: no limit
+    max_logprobs: Annotated[int, Meta(ge=-1)] = 20  # alternatives for a token; -1: the whole vocabulary
     enforce_eager: bool = False
     deterministic: bool = False
     self_check: bool = True

@@ -7,6 +7,8 @@ from msgspec import Struct
 MAX_LOGIT_BIAS = 1024  # entries per request: the size of a row's table on the device
 MAX_LOGPROBS = 20
 
+Fallback = Literal["kernels", "graphs"]  # what failed at the start, so that a slower path serves in its place
+
 
 class Reasoning(Struct, frozen=True, kw_only=True):
     """A reply may begin with free text between two tags."""
@@ -131,6 +133,7 @@ class Update(Struct, tag=True):
 class Ready(Struct, tag=True):
     max_model_len: int
     kv_tokens: int  # per data-parallel group
+    fallbacks: tuple[Fallback, ...] = ()
 
 
 Event = Update | Ready

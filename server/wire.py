@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from mlaserve.server.messages import Logprob, Profile, Sampling, Stop
+from mlaserve.server.messages import Fallback, Logprob, Profile, Sampling, Stop
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
 GRAPH_CHUNKS = 32  # the most chunks of a group in a step that replays a graph
@@ -30,6 +30,7 @@ class Limits(Struct, frozen=True, tag=True):
     buckets: tuple[int, ...]  # the numbers of decode rows that have a graph, ascending
     token_buckets: tuple[int, ...] = ()  # the same for the tokens of steps with chunks
     graph_pairs: int = 0  # (query, key) pairs in a group's chunks; past this many, an eager step is faster
+    fallbacks: tuple[Fallback, ...] = ()
 
 
 class Admit(Struct, array_like=True):
@@ -93,6 +94,13 @@ class Vote(Struct, tag=True):
     value: int
 
 
+class Phase(Struct, tag=True):
+    """Start-up only. A rank enters a phase, or repeats its name to say that it has made progress there."""
+
+    rank: int
+    name: str  # such as "loading weights"
+
+
 class Join(Struct, tag=True):
     """From another node, before it starts its ranks. These fields must stay, so that any two versions can disagree."""
 
@@ -106,4 +114,4 @@ class Pulse(Struct, tag=True):
 
 ToWorker = Plan | Vote | Profile
 ToNode = Pulse | Stop
-ToScheduler = Result | Vote | Limits | Join | Pulse | Stop
+ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Stop

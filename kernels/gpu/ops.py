@@ -58,7 +58,7 @@ class GpuOps(Ops):
             weight = replace(weight, scale=scale.mT.contiguous().mT)
         elif groups % 4 or not scale.is_contiguous():  # a row's scales are read in whole 32-bit words
             weight = replace(weight, scale=F.pad(scale, (0, -groups % 4)).contiguous()[..., :groups])
-        if weight.activations == "mxfp4" and self.runtime.target.native_mxfp4:
+        if weight.activations == "mxfp4" and self.runtime.target.native_mxfp4 and not self.runtime.tuning.generic:
             return weight
         if weight.data.numel() and not weight.data.is_meta:
             for rows in weight.data.flatten(0, 1).split(max(_SHUFFLE_BYTES // weight.data.shape[2], 1)):

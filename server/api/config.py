@@ -21,3 +21,4 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     enable_tokenizer_info_endpoint: bool = False
     enable_log_requests: bool = False
     disable_log_stats: bool = False
+    otlp_traces_endpoint: str | None = None

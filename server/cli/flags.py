@@ -31,6 +31,7 @@ ENGINE_FLAGS: Flags = {
         ("--download-dir", _FOLDER, "where hub files are kept"),
         ("--hf-overrides", _JSON, "changes to config.json"),
         ("--load-format", _NAME, "dummy for random weights; otherwise safetensors are read"),
+        ("--safetensors-load-strategy", _NAME, "lazy, eager or prefetch: how the files are read"),
         ("--quantization -q", _NAME, "must agree with the checkpoint, which decides"),
         ("--device", {"choices": ["auto", "cuda", "rocm", "cpu"]}, "cuda covers ROCm (auto)"),
         ("--dtype", _NAME, "auto, bfloat16, float16 or float32 (auto: the checkpoint's)"),
@@ -41,10 +42,14 @@ ENGINE_FLAGS: Flags = {
         ("--max-num-seqs", _SIZE, "running sequences per data-parallel group"),
         ("--max-num-batched-tokens", _SIZE, "tokens per step and group"),
         ("--gpu-memory-utilization", {"type": float, "metavar": "X"}, "share of each GPU, weights included (0.92)"),
+        ("--kv-cache-memory-bytes", _SIZE, "the KV cache's size on each GPU, in place of what that share leaves"),
         ("--kv-cache-dtype", _NAME, "auto or fp8 (auto)"),
         ("--block-size", _INT, "tokens per KV page: 16, 32, 64, 128 or 256 (64)"),
         ("--num-gpu-blocks-override", _INT, "KV pages per group, in place of what memory allows"),
         ("--enable-prefix-caching", _SWITCH, "reuse the KV of shared prefixes (on)"),
+        ("--scheduling-policy", _NAME, "fcfs, or priority to follow the requests' own (fcfs)"),
+        ("--long-prefill-token-threshold", _SIZE, "the most tokens of one prompt in a step; 0 for no limit"),
+        ("--max-logprobs", _INT, "the most alternatives that a request may ask for; -1 for all (20)"),
     ],
     "execution": [
         ("--enforce-eager", _SWITCH, "capture no graphs"),
@@ -100,6 +105,7 @@ SERVING_FLAGS: Flags = {
         ("--enable-tokenizer-info-endpoint", _SWITCH, "serve /tokenizer_info"),
         ("--enable-log-requests", _SWITCH, "log a line for each request, without its text"),
         ("--disable-log-stats", _SWITCH, "log no status line"),
+        ("--otlp-traces-endpoint", {"metavar": "URL"}, "send OpenTelemetry traces there"),
     ],
 }
 

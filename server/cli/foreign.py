@@ -18,11 +18,11 @@ _IGNORED_VALUES = """
     swap-space max-seq-len-to-capture compilation-config,-cc,-O distributed-executor-backend attention-backend
     attention-config moe-backend additional-config tokenizer-mode uvicorn-log-level max-log-len
     api-server-count,-asc cuda-graph-sizes cudagraph-capture-sizes max-cudagraph-capture-size num-scheduler-steps
-    stream-interval long-prefill-token-threshold max-num-partial-prefills max-long-partial-prefills
-    prefix-caching-hash-algo model-loader-extra-config safetensors-load-strategy max-parallel-loading-workers
+    stream-interval max-num-partial-prefills max-long-partial-prefills
+    prefix-caching-hash-algo model-loader-extra-config max-parallel-loading-workers
     config-format eplb-config guided-decoding-backend structured-outputs-config chat-template-content-format
     mm-encoder-tp-mode limit-mm-per-prompt mm-processor-cache-gb mm-processor-cache-type data-parallel-backend,-dpb
-    optimization-level max-logprobs allowed-methods allowed-headers kernel-config performance-mode code-revision
+    optimization-level allowed-methods allowed-headers kernel-config performance-mode code-revision
 """
 _REFUSED_SWITCHES = """
     enable-lora enable-prompt-embeds enable-sleep-mode data-parallel-hybrid-lb data-parallel-external-lb
@@ -36,12 +36,11 @@ _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "prefill-context-parallel-size,-pcp": ("1",),
     "cpu-offload-gb": ("0", "0.0"),
     "logprobs-mode": ("raw_logprobs",),
-    "scheduling-policy": ("fcfs",),
     "response-role": ("assistant",),
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
     "model-impl": ("auto", "vllm"),
-    **dict.fromkeys(["kv-transfer-config", "kv-events-config", "kv-cache-memory-bytes", "data-parallel-rank"], ()),
+    **dict.fromkeys(["kv-transfer-config", "kv-events-config", "data-parallel-rank"], ()),
     **dict.fromkeys(["lora-modules", "max-loras", "max-lora-rank", "logits-processors", "rope-scaling"], ()),
     **dict.fromkeys(["middleware", "tool-parser-plugin", "uds", "root-path", "speculative-model", "hf-token"], ()),
 }

@@ -44,7 +44,8 @@ class Service:
             list(self.ranks.results())
             self.ranks.watch_nodes()
         scheduler = Scheduler(self.config, limits, guides.start)
-        self.events.send(msgspec.msgpack.encode(Ready(limits.max_model_len, limits.pages * self.config.block_size)))
+        ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
+        self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()
         progressed, timeout = time.monotonic(), self.config.distributed_timeout_seconds
         while True:
