@@ -13,7 +13,7 @@ from mlaserve.server.engine.child import EngineDied, Launch
 from mlaserve.server.engine.nodes import PULSE_SECONDS, SILENCE_SECONDS
 from mlaserve.server.engine.sockets import master_address, open_socket, ranks_address, readable
 from mlaserve.server.messages import Stop
-from mlaserve.server.wire import Join, Limits, Pulse, Result, ToScheduler, ToWorker, Vote
+from mlaserve.server.wire import Join, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
 
 logger = logging.getLogger(__name__)
 _REMINDER_SECONDS = 30
@@ -60,6 +60,8 @@ class Ranks:
                 yield message
             elif isinstance(message, Vote) and self.limits is None and message.rank in self._claimed:
                 self._vote(sender, message)
+            elif isinstance(message, Phase) and message.rank in self._claimed:
+                logger.debug("rank %d: %s", message.rank, message.name)
             elif isinstance(message, Limits) and sender in self._workers:
                 self._ready.append(message)
                 if message != self._ready[0]:
