@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -45,6 +45,15 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         )
 
 
+class Origin(NamedTuple):
+    rule: Rule
+    place: str
+    own: bool  # the user's rule, not a default
+
+    def __str__(self) -> str:
+        return f"{self.place}, {msgspec.json.format(msgspec.json.encode(self.rule), indent=0).decode()}"
+
+
 class TuningFile(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1]
     arch: str
@@ -79,8 +88,11 @@ def default_rules(arch: str) -> list[Rule]:
 class Tuning:
     """Looks in the user's rules, then the architecture's, then the generic ones, which fit every chip."""
 
-    def __init__(self, arch: str, rules: Sequence[Rule] = ()) -> None:
-        self._own, self._arch = list(rules), arch
+    def __init__(self, arch: str, rules: Sequence[Rule] = (), source: str = "the given rules") -> None:
+        """`source` says where the user's rules come from."""
+        self._own = list(rules)
+        self._arch = arch
+        self._source = source
         self.generic = False
         self.picked: dict[Question, Tiles] = {}  # every question asked so far
         self.untuned = 0  # how many of them the user's rules did not answer
@@ -95,6 +107,19 @@ class Tuning:
             self.picked[key] = rule.use
             self.untuned += rule not in self._own
         return self.picked[key]
+
+    def origin(self, tiles: Tiles) -> Origin | None:
+        """The rule that a launch got its tiles from. The launch may have lowered their `grid`."""
+        sources = {self._source: self._own, **{f"the {a} defaults": default_rules(a) for a in (self._arch, "generic")}}
+        used = [
+            Origin(rule, f"rule {number} of {source}", own=rules is self._own)
+            for source, rules in sources.items()
+            for number, rule in enumerate(rules, 1)
+            if any(rule.use is picked for picked in self.picked.values())
+        ]
+        same = [origin for origin in used if origin.rule.use is tiles]
+        alike = [origin for origin in used if msgspec.structs.replace(origin.rule.use, grid=tiles.grid) == tiles]
+        return next(iter(same or alike), None)
 
     def fall_back(self) -> None:
         """From now on, use only the generic parameters."""

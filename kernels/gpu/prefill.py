@@ -86,6 +86,7 @@ def prefill_attention(
         "width": sum(sizes),
         "tokens": runtime.band(len(query)),
         "hopper": int(usual),
+        "rope": sizes[1],  # the depth of the second dot, which limits kpack: see `miscompiles`
     }
     tiles = runtime.tuning.pick("prefill", **facts)
     programs, count = count_programs(len(query), len(segments), heads, tiles.m)

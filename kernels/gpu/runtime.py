@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import packing, types
+from mlaserve.kernels.gpu.miscompiles import MiscompiledError, explain, find_miscompiles
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Tiles, Tuning, padded
 
@@ -22,12 +23,23 @@ def cdiv(a: int, b: int) -> int:
 
 
 class Runtime:
-    def __init__(self, target: Target, tuning: Tuning, deterministic: bool = False) -> None:
-        self.target, self.tuning, self.deterministic = target, tuning, deterministic
+    def __init__(
+        self,
+        target: Target,
+        tuning: Tuning,
+        deterministic: bool = False,
+        user_error: type[Exception] = MiscompiledError,
+    ) -> None:
+        """`user_error` is raised where one of the user's own rules leads into a fault of the compiler."""
+        self.target = target
+        self.tuning = tuning
+        self.deterministic = deterministic
         self.ptx = not target.amd and not triton.knobs.runtime.interpret  # whether kernels may hold NVIDIA assembly
         self.hopper = self.ptx and target.arch == "sm90"  # whether those of the `hopper` package can run
         self.overlap_launches = self.ptx and target.overlaps_launches
-        self._pending: list[Any] | None = None
+        self._user_error = user_error
+        self._pending: list[tuple[Any, Tiles]] | None = None
+        self._inspected: set[str] = set()  # the hashes of the variants that hold no known fault
 
     def band(self, count: int) -> int:
         """All that a choice of kernel may know about a per-step count, so that warm-up can try every choice."""
@@ -61,7 +73,19 @@ class Runtime:
             **constants,
         )
         if self._pending is not None:
-            self._pending.append(compiled)
+            self._pending.append((compiled, tiles))
+        elif self.target.amd and compiled is not None:  # the interpreter generates no code
+            self._inspect(compiled, tiles)
+
+    def _inspect(self, compiled: Any, tiles: Tiles) -> None:
+        """Raises if the variant's code holds a known fault of the compiler."""
+        if compiled.hash in self._inspected:
+            return
+        if found := find_miscompiles(compiled.asm):
+            origin = self.tuning.origin(tiles)
+            error = self._user_error if origin and origin.own else MiscompiledError
+            raise error(f"the kernel {compiled.name.lstrip('_')} {explain(found[0], origin)}")
+        self._inspected.add(compiled.hash)
 
     @contextmanager
     def compiling(self, load: bool = True) -> Iterator[list[Any]]:
@@ -72,8 +96,10 @@ class Runtime:
             with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool, ignore_errors=True):  # or it stays active; `result` raises below
                     yield kernels
-                results = (k.result() if hasattr(k, "result") else k for k in self._pending if k is not None)
-                kernels += {kernel.hash: kernel for kernel in results}.values()
+                built = [(k.result() if hasattr(k, "result") else k, t) for k, t in self._pending if k is not None]
+                for kernel, tiles in built:
+                    self._inspect(kernel, tiles)
+                kernels += {kernel.hash: kernel for kernel, _ in built}.values()
                 if load:  # building a launcher runs the C compiler, so do that in parallel too
                     launcher = triton.runtime.driver.active.launcher_cls
                     fresh = {str(kernel.src.signature): kernel for kernel in kernels if kernel.module is None}

@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.runtime.cache import triton_key
 
+from mlaserve.kernels.gpu.miscompiles import explain, find_miscompiles
 from mlaserve.kernels.target import Target
 from mlaserve.server.tuning.variants import Variant
 
@@ -89,7 +90,7 @@ def _build(variant: Variant, target: Target) -> Report:
     report = Report([], kernel.hash, all(hits), kernel.metadata.shared, registers, spills, sorted(set(instructions)))
     if target.amd:
         report = report._replace(loads=(_count_loads(kernel, "buffer"), _count_loads(kernel, "global")))
-    return report._replace(faults=list(_faults(report, kernel, target, variant.decode)))
+    return report._replace(faults=list(_faults(report, kernel, target, variant)))
 
 
 def _read_amd(kernel: Any) -> tuple[int, int, list[str]]:
@@ -113,10 +114,12 @@ def _read_nvidia(kernel: Any) -> tuple[int, int, list[str]]:
     return int(registers), int(stack) // 4, [".".join(parts) for parts in found]
 
 
-def _faults(report: Report, kernel: Any, target: Target, decode: bool) -> Iterator[str]:
+def _faults(report: Report, kernel: Any, target: Target, variant: Variant) -> Iterator[str]:
+    for found in find_miscompiles(kernel.asm):
+        yield explain(found, variant.origin)
     if report.shared > target.shared_bytes:
         yield f"needs {report.shared:,} bytes of LDS, and {target.arch} has {target.shared_bytes:,}"
-    if report.spills and decode:
+    if report.spills and variant.decode:
         yield f"spills {report.spills} registers in a decode step"
 
     lowered = kernel.asm["ttgir"]

@@ -17,7 +17,7 @@ from mlaserve.kernels.gpu.offline import compile_for
 from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import Target
-from mlaserve.kernels.tuning import Tiles, Tuning
+from mlaserve.kernels.tuning import Origin, Tiles, Tuning
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.loader import META
@@ -40,6 +40,7 @@ class Variant:
     tiles: Tiles
     build: Callable[[], Any]  # Triton's own call, which compiles into its cache
     decode: bool = False  # a step of decode rows alone launches it
+    origin: Origin | None = None
 
 
 class _Postponing:
@@ -72,9 +73,9 @@ class Recorder(Runtime):
             raise ConfigError(f"{self.target.arch} cannot launch {kernel.__name__} with {tiles}: {error}") from error
         build = build.result() if hasattr(build, "result") else build
         if build not in self.variants:
-            rule = next((name for (name, _), used in self.tuning.picked.items() if used is tiles), "")
-            choice = f"{rule} {keywords.get('KIND', '')}".strip()
-            self.variants[build] = Variant(kernel.__name__.lstrip("_"), choice, tiles, build)
+            origin = self.tuning.origin(tiles)
+            choice = f"{origin.rule.kernel if origin else ''} {keywords.get('KIND', '')}".strip()
+            self.variants[build] = Variant(kernel.__name__.lstrip("_"), choice, tiles, build, origin=origin)
         self.variants[build].decode |= self.decoding
 
     @contextmanager

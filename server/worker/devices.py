@@ -64,7 +64,7 @@ def load_tuning(config: EngineConfig, arch: str) -> Tuning:
     if file.arch != arch:
         raise ConfigError(f"the tuning file {path} is for {file.arch}, not for this {arch}")
     logger.info("using %d tuned launch parameters from %s", len(file.rules), path)
-    return Tuning(arch, file.rules)
+    return Tuning(arch, file.rules, f"the tuning file {path}")
 
 
 def gpu_ops(config: EngineConfig, target: Target) -> Ops:
@@ -75,7 +75,7 @@ def gpu_ops(config: EngineConfig, target: Target) -> Ops:
         raise ConfigError(
             f"the GPU kernels need Triton 3.6 or newer, which a GPU build of torch brings: {error}"
         ) from error
-    return GpuOps(Runtime(target, load_tuning(config, target.arch), config.deterministic))
+    return GpuOps(Runtime(target, load_tuning(config, target.arch), config.deterministic, user_error=ConfigError))
 
 
 def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
