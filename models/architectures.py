@@ -10,22 +10,47 @@ from mlaserve.models.config import Experts, GroupedAttention, LatentAttention, M
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
-from mlaserve.models.quantization import read_quantization
+from mlaserve.models.quantization import read_quantization, refuse_formats_in_other_files
 from mlaserve.models.rope import read_rope
+from mlaserve.models.unread import unknown_keys
+
+_KIMI_VISION = (
+    "vision_config",
+    "use_unified_vision_chunk",
+    "video_placeholder",
+    "media_placeholder_token_id",
+    "image_token_id",
+    "video_token_id",
+    "vision_start_token_id",
+    "vision_end_token_id",
+    "projection_hidden_size",
+    "projection_layer_norm_eps",
+)
 
 
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
-    return parse_config(_merge(read_json(folder / "config.json"), overrides or {}))
+    return inspect_config(folder, overrides)[0]
+
+
+def inspect_config(folder: Path, overrides: dict[str, Any] | None = None) -> tuple[ModelConfig, list[str]]:
+    """The model, and the names of the keys that were ignored without being known as harmless."""
+    config, unknown = _parse(_merge(read_json(folder / "config.json"), overrides or {}))
+    refuse_formats_in_other_files(folder, config.quantization)
+    return config, unknown
 
 
 def parse_config(values: dict[str, Any]) -> ModelConfig:
+    return _parse(values)[0]
+
+
+def _parse(values: dict[str, Any]) -> tuple[ModelConfig, list[str]]:
     keys = Keys(values)
     model_type = keys.get(str, "model_type")
     if model_type not in ARCHITECTURES:
         raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
     config = ARCHITECTURES[model_type](keys)
     _check_experts(config.experts)
-    return config
+    return config, list(unknown_keys(keys))
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +64,7 @@ def _common(keys: Keys) -> dict[str, Any]:
     keys.require("hidden_act", "silu")
     keys.require("attention_bias", False)
     keys.require("mlp_bias", False)
+    keys.ignore("eos_token_id", "torch_dtype")  # read below, but not always through `keys`
     eos = keys.values.get("eos_token_id", [])
     return {
         "model_type": keys.get(str, "model_type"),
@@ -56,9 +82,22 @@ def _common(keys: Keys) -> dict[str, Any]:
     }
 
 
+def _require_full_attention(keys: Keys, positions: int) -> None:
+    """A sliding window asks for nothing if it is switched off, no layer has it, or no context can outgrow it."""
+    kinds = keys.get(list[str], "layer_types", default=[])
+    if others := sorted(set(kinds) - {"full_attention", "attention"}):
+        raise ConfigError(f"{keys.where}: layer_types holds {others}, and only 'full_attention' is supported")
+    keys.ignore("max_window_layers", "sliding_window_pattern")
+    window = keys.get(int, "sliding_window", default=0)
+    switched_on = keys.get(bool, "use_sliding_window", default=True)
+    if switched_on and not kinds and 0 < window < positions:
+        keys.require("sliding_window")
+
+
 def _sparse_layers(keys: Keys, dense_default: int) -> tuple[bool, ...]:
     layers = keys.size("num_hidden_layers")
     if kinds := keys.optional(list[str], "mlp_layer_types"):
+        keys.ignore("first_k_dense_replace", "moe_layer_freq")
         if len(kinds) < layers or not set(kinds) <= {"dense", "sparse"}:
             raise ConfigError(f"{keys.where}: mlp_layer_types needs 'dense' or 'sparse' for each of {layers} layers")
         return tuple(kind == "sparse" for kind in kinds[:layers])
@@ -73,10 +112,12 @@ def _deepseek(keys: Keys) -> ModelConfig:
     keys.require("scoring_func", "softmax" if v2 else "sigmoid")
     keys.require("topk_method", *(("greedy", "group_limited_greedy") if v2 else ("noaux_tc",)))
     grouped = not v2 or keys.optional(str, "topk_method") == "group_limited_greedy"
+    keys.ignore("n_group", "topk_group", "routed_scaling_factor")  # where V2's routing has no use for them
+    keys.ignore("num_key_value_heads", "head_dim", "qk_head_dim")  # they follow from MLA's own sizes
     top_k = keys.size("num_experts_per_tok")
     renormalize = keys.get(bool, "norm_topk_prob", default=not v2) and (top_k > 1 or not v2)
     experts = Experts(
-        count=keys.size("n_routed_experts"),
+        count=keys.size("n_routed_experts", "num_experts", "num_local_experts"),
         top_k=top_k,
         width=keys.size("moe_intermediate_size"),
         shared=keys.size("n_shared_experts", default=0, least=0),
@@ -97,6 +138,7 @@ def _deepseek(keys: Keys) -> ModelConfig:
         value_dim=keys.size("v_head_dim"),
     )
     rope, gain, positions = read_rope(keys, attention.rope_dim, keys.get(bool, "rope_interleave", default=True))
+    _require_full_attention(keys, positions)
     return ModelConfig(
         **_common(keys),
         sparse=_sparse_layers(keys, dense_default=int(model_type == "glm4_moe_lite")),
@@ -110,10 +152,23 @@ def _deepseek(keys: Keys) -> ModelConfig:
 
 def _kimi_k25(keys: Keys) -> ModelConfig:
     """The text part of a multimodal checkpoint."""
-    outer = {k: v for k, v in keys.values.items() if k in ("dtype", "quantization_config", "eos_token_id")}
-    text = keys.child("text_config")
-    config = _deepseek(Keys(outer | text.values | {"model_type": "kimi_k2"}, text.where))
-    return replace(config, names=Names(prefix="language_model.", foreign=("vision_tower.", "mm_projector.")))
+    inherited = {key: keys.values.get(key) for key in ("dtype", "quantization_config", "eos_token_id")}
+    own = keys.child("text_config")
+    methods = {part.child("quantization_config").values.get("quant_method") for part in (keys, own)} - {None}
+    if len(methods) > 1:
+        raise ConfigError(f"{keys.where} contradicts itself: it and its text_config give quant_method {methods}")
+    del keys.children["quantization_config"]  # it is read below, as the text model's
+    text = keys.adopt("text_config", inherited | own.values | {"model_type": "kimi_k2"})
+    config = _deepseek(text)
+
+    # Whether the head is tied shows in the tensors, which the loader checks.
+    keys.ignore(*inherited, "torch_dtype", "tie_word_embeddings", *_KIMI_VISION)
+    for key in text.asked.intersection(keys.unread()):
+        if keys.values[key] != text.values.get(key):
+            raise ConfigError(f"{keys.where}: {key} has no effect at the top level; put it under text_config")
+        keys.ignore(key)
+    names = Names(prefix="language_model.", foreign=("vision_tower.", "mm_projector."))
+    return replace(config, names=names, quantization=replace(config.quantization, prefix=names.prefix))
 
 
 def _grouped_attention(keys: Keys, qk_norm: bool) -> GroupedAttention:
@@ -128,8 +183,9 @@ def _hy3(keys: Keys) -> ModelConfig:
     keys.require("moe_router_use_sigmoid", True)
     attention = _grouped_attention(keys, qk_norm=keys.get(bool, "qk_norm", default=True))
     rope, _, positions = read_rope(keys, attention.head_dim, adjacent_pairs=False)
+    _require_full_attention(keys, positions)
     experts = Experts(
-        count=keys.size("num_experts"),
+        count=keys.size("num_experts", "num_local_experts"),
         top_k=keys.size("num_experts_per_tok"),
         width=keys.size("moe_intermediate_size", "expert_hidden_dim"),
         shared=keys.size("num_shared_experts", default=0, least=0),
@@ -160,6 +216,7 @@ def _hy3(keys: Keys) -> ModelConfig:
 def _granite(keys: Keys) -> ModelConfig:
     attention = _grouped_attention(keys, qk_norm=False)
     rope, _, positions = read_rope(keys, attention.head_dim, adjacent_pairs=False)
+    _require_full_attention(keys, positions)
     # A softmax over the chosen logits is a softmax over all of them, renormalised.
     experts = Experts(
         count=keys.size("num_local_experts"),

@@ -10,10 +10,11 @@ from mlaserve.models.keys import Keys
 def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, int]:
     """The rotation, the factor that it puts on an MLA model's softmax scale, and the longest context."""
     # An explicit `rope_scaling` wins, because that is the key which overrides for longer contexts set.
-    new, old = keys.child("rope_parameters").values, keys.child("rope_scaling").values
+    new = Keys(keys.get(dict, "rope_parameters", default={})).values
+    old = Keys(keys.get(dict, "rope_scaling", default={})).values
     if "type" in old or "rope_type" in old:
         new = {key: value for key, value in new.items() if key not in ("type", "rope_type")}
-    rope = Keys(new | old, f"{keys.where}: rope_parameters")
+    rope = keys.adopt("rope_scaling" if old else "rope_parameters", new | old)
     for source in (keys, rope):
         source.require("partial_rotary_factor", 1.0)
     if dim % 2:
@@ -24,14 +25,17 @@ def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, 
     kind = rope.get(str, "rope_type", "type", default="default")
     positions = keys.size("max_position_embeddings")
     if kind == "default":
+        keys.ignore("original_max_position_embeddings")
         return Rope(dim, theta, adjacent_pairs, (1.0,) * (dim // 2), 1.0), 1.0, positions
 
     original = rope.size("original_max_position_embeddings", default=positions)
+    keys.require("original_max_position_embeddings", original)  # transformers would prefer it to the one above
     factor = rope.number("factor", default=positions / original)
     all_dims = rope.get(float, "mscale_all_dim", default=0.0)
     if kind == "linear":
         divisors, magnitude = (factor,) * (dim // 2), 1.0
     elif kind == "yarn":
+        rope.ignore("finetuned")  # a note of YaRN's authors, which only their dynamic kind reads
         divisors = _yarn_divisors(rope, dim, theta, factor, original)
         strength = rope.get(float, "mscale", default=0.0)
         magnitude = _gain(factor, strength) / _gain(factor, all_dims) if strength and all_dims else _gain(factor, 1.0)

@@ -1,18 +1,28 @@
 """What can be checked from `config.json` alone, before any process starts or any weight is fetched."""
 
+import logging
 from pathlib import Path
 
-from mlaserve.models.architectures import read_config
+from mlaserve.models.architectures import inspect_config
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import locate
 from mlaserve.models.layout import check_layout
 from mlaserve.server.config import EngineConfig
 
+logger = logging.getLogger(__name__)
+
 
 def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
+    """Each command calls this once, so warnings about the config belong here and not in the ranks."""
     folder = locate(config.model, config.revision, config.download_dir)
-    model = read_config(folder, config.hf_overrides)
+    model, unknown = inspect_config(folder, config.hf_overrides)
+    if unknown:
+        logger.warning(
+            "ignoring unknown keys of %s: %s. If they change the model, its output will be wrong",
+            "config.json and --hf-overrides" if config.hf_overrides else "config.json",
+            ", ".join(unknown),
+        )
     check_layout(model, config.layout)
     if (config.max_model_len or 0) > model.max_positions:
         raise ConfigError(

@@ -1,5 +1,6 @@
 """The publishers' own config.json files, which are not ours to ship: they are read from beside the checkout."""
 
+import json
 import math
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from mlaserve.kernels.ops import Ops
-from mlaserve.models.architectures import read_config
+from mlaserve.models.architectures import ARCHITECTURES, inspect_config, read_config
 from mlaserve.models.builder import Builder
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import ITEM_BYTES
@@ -63,6 +64,19 @@ def test_softmax_scales_and_yarn_ramps(name, scale, ramp):
     assert config.softmax_scale == pytest.approx(scale, abs=1e-6) and config.rope.magnitude == 1
     assert config.rope.adjacent_pairs == (name != "Hy3-preview")
     assert (divisors.count(1) - 1, divisors.index(divisors[-1])) == ramp if ramp else set(divisors) == {1}
+
+
+def test_no_published_config_of_a_supported_model_has_an_unknown_key():
+    files = sorted(CONFIGS.glob("*/config.json"))
+    folders = [file.parent for file in files if json.loads(file.read_text())["model_type"] in ARCHITECTURES]
+    assert len(folders) >= 12
+    assert {folder.name: keys for folder in folders if (keys := inspect_config(folder)[1])} == {}
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "GLM-5", "GLM-5.2"])
+def test_sparse_attention_is_refused_under_another_model_type_too(name):
+    with pytest.raises(ConfigError, match=r"index_\w+=\d+ is not supported|layer_types holds"):
+        read_config(CONFIGS / name, {"model_type": "deepseek_v3"})
 
 
 def test_only_v31_rounds_its_activation_scales():
