@@ -1,11 +1,14 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from mlaserve.models.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METADATA = ["*.json", "*.jinja", "*.model"]
@@ -22,16 +25,29 @@ def locate(model: str, revision: str | None = None, cache: str | None = None, *,
     if not _HUB_NAME.fullmatch(model):
         raise ConfigError(f"the folder {model} does not exist")
 
-    import httpx
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
     patterns = [*_METADATA, "*.safetensors"] if weights else _METADATA
     try:
         found = snapshot_download(
-            model, revision=revision, cache_dir=cache, allow_patterns=patterns, ignore_patterns=["*/*"]
+            model,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            local_files_only=constants.HF_HUB_OFFLINE,  # or some releases ask the hub for a commit's list of files
         )
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Exception as error:  # among them those of an HTTP client, which differs between releases
         reason = " ".join(str(error).split())
+        if snapshot := getattr(error, "snapshot_path", None):
+            # Another program cached only what it reads. A missing file that we need is named when it is opened.
+            logger.warning("using the cached files as they are. %s", reason)
+            return Path(snapshot)
+        if constants.HF_HUB_OFFLINE:
+            raise ConfigError(
+                f"HF_HUB_OFFLINE is set, and {cache or constants.HF_HUB_CACHE} does not hold {model} "
+                f"at revision {revision or 'main'}"
+            ) from error
         raise ConfigError(f"{model} is not a folder, and the hub did not provide it: {reason}") from error
     return Path(found)
 
@@ -42,7 +58,7 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Given bytes, `json.loads` takes UTF-8, UTF-16 and UTF-32, with or without a byte-order mark."""
     try:
         data = path.read_bytes()
     except OSError as error:
