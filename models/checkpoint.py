@@ -6,16 +6,17 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json, refuse_lfs_pointer
 from mlaserve.models.formats.base import Piece, Stored
+from mlaserve.models.storage import Strategy, choose_strategy, prefetch
 
 Progress = Callable[[int, int], None]  # (done, total)
 _READERS = 4
@@ -116,30 +117,54 @@ class Checkpoint:
             more = f"; and {len(faults) - 5:,} more" if len(faults) > 5 else ""
             raise ConfigError(f"{self.folder} does not match its config.json: {'; '.join(faults[:5])}{more}")
 
-    def read(self, pieces: Iterable[Piece], progress: Progress, to_gpu: bool = False) -> None:
-        """Files are mapped, so only the pages under a piece's region are fetched. A `put` must copy, and wait."""
-        jobs: dict[tuple[Path, int], list[Piece]] = defaultdict(list)
-        queued: dict[Path, int] = defaultdict(int)
+    def read(
+        self, pieces: Iterable[Piece], progress: Progress, to_gpu: bool = False, strategy: Strategy | None = None
+    ) -> None:
+        """A `put` must copy, and wait."""
+        by_file: dict[Path, list[Piece]] = defaultdict(list)
         for piece in pieces:
-            header = self.headers[piece.stored.name]
-            jobs[header.path, queued[header.path] // _BYTES_PER_MAPPING].append(piece)
-            queued[header.path] += header.nbytes
-        done, total = 0, sum(map(len, jobs.values()))
-        pool = ThreadPoolExecutor(_READERS)
+            by_file[self.headers[piece.stored.name].path].append(piece)
+        strategy = choose_strategy(strategy, by_file)
+        jobs = sorted(by_file.items())  # every rank takes the files in this order
+        if strategy == "lazy":  # several readers can then share a file
+            jobs = [(path, batch) for path, own in jobs for batch in self._batches(own)]
+
+        done = 0
+        total = sum(map(len, by_file.values()))
+        pool = ThreadPoolExecutor(1 if strategy == "eager" else _READERS)
         try:
-            for count in pool.map(self._read_job, (path for path, _ in jobs), jobs.values(), repeat(to_gpu)):
+            for count in pool.map(lambda job: self._read_job(job[0], job[1], to_gpu, strategy), jobs):
                 done += count
                 progress(done, total)
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _read_job(self, path: Path, pieces: list[Piece], to_gpu: bool) -> int:
+    def _batches(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """One file's pieces, in a list for each mapping."""
+        batches: dict[int, list[Piece]] = defaultdict(list)
+        queued = 0
+        for piece in pieces:
+            batches[queued // _BYTES_PER_MAPPING].append(piece)
+            queued += self.headers[piece.stored.name].nbytes
+        return list(batches.values())
+
+    def _read_job(self, path: Path, pieces: list[Piece], to_gpu: bool, strategy: Strategy) -> int:
         buffer = torch.empty(_STAGING_BYTES * to_gpu, dtype=torch.uint8, pin_memory=to_gpu)
+
+        def copy(batch: list[Piece], tensor_named: Callable[[str], Any]) -> None:
+            for stored, region, put in batch:
+                assert put is not None
+                put(_staged(tensor_named(self.prefix + stored.name)[region], buffer))
+
         try:
-            with safe_open(path, "pt") as file:
-                for stored, region, put in pieces:
-                    assert put is not None
-                    put(_staged(file.get_slice(self.prefix + stored.name)[region], buffer))
+            if strategy == "eager":
+                copy(pieces, load(path.read_bytes()).__getitem__)
+                return len(pieces)
+            if strategy == "prefetch":
+                prefetch(path)
+            for batch in self._batches(pieces) if strategy == "prefetch" else [pieces]:
+                with safe_open(path, "pt") as file:  # maps it, so only the pages under a region are touched
+                    copy(batch, file.get_slice)
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
         return len(pieces)

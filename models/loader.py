@@ -12,6 +12,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import ITEM_BYTES, Piece, Stored
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
+from mlaserve.models.storage import Strategy
 
 META = torch.device("meta")
 
@@ -33,14 +34,19 @@ def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoin
     return checkpoint
 
 
-def fill(build: Builder, checkpoint: Checkpoint | None, progress: Progress = lambda done, total: None) -> int:
+def fill(
+    build: Builder,
+    checkpoint: Checkpoint | None,
+    progress: Progress = lambda done, total: None,
+    strategy: Strategy | None = None,
+) -> int:
     """Fill the weights of what was built, and return the stored bytes that this took.
 
     Without a checkpoint they are random, as a publisher would store them; on the meta device they stay empty.
     """
     pieces = [] if build.device == META else [piece for piece in build.pieces() if piece.put]
     if checkpoint:
-        checkpoint.read(pieces, progress, to_gpu=build.device.type == "cuda")
+        checkpoint.read(pieces, progress, to_gpu=build.device.type == "cuda", strategy=strategy)
     else:
         draw_pieces(pieces, build.device, progress)
     build.finish()

@@ -3,11 +3,13 @@
 import cProfile
 import json
 import logging
+import os
 import pstats
 import re
 import shutil
 import threading
 from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models import checkpoint as source
+from mlaserve.models import storage
 from mlaserve.models.architectures import read_config
 from mlaserve.models.builder import Builder
 from mlaserve.models.errors import ConfigError
@@ -54,12 +57,12 @@ def folder(tmp_path, tensors):
     return tmp_path
 
 
-def load(folder, layout=None, rank=0, draft=False):
+def load(folder, layout=None, rank=0, draft=False, strategy=None):
     config = read_config(folder)
     checkpoint, mesh = open_checkpoint(folder, config, draft), unconnected_mesh(layout, rank)
     build = Builder(config, mesh, Ops(), torch.device("cpu"), torch.float32, checkpoint.headers)
     Model(build, positions=8, tokens=8, draft=draft)
-    fill(build, checkpoint)
+    fill(build, checkpoint, strategy=strategy)
 
 
 class Reads:
@@ -133,11 +136,70 @@ def test_a_start_logs_the_bytes_held_and_read_and_the_kv_tokens(name, reads, cap
     assert "KV cache: 1,600 tokens" in caplog.text
 
 
-def test_host_memory_is_bounded_by_a_few_mappings(folder, tensors, reads, monkeypatch):
+@pytest.mark.parametrize("strategy", ["lazy", "prefetch"])
+def test_host_memory_is_bounded_by_a_few_mappings(strategy, folder, tensors, reads, monkeypatch):
     monkeypatch.setattr(source, "_BYTES_PER_MAPPING", 20_000)
-    load(folder)
+    load(folder, strategy=strategy)
     assert len(reads.per_mapping) > 20 and reads.most_open <= 4 and not reads.open
     assert max(reads.per_mapping) <= 20_000 + max(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("strategy", ["lazy", "eager", "prefetch"])
+def test_every_strategy_delivers_the_stored_bytes(strategy, folder, tensors, reads):
+    expected = expected_tensors(read_config(folder), draft=False)
+    found = {}
+
+    def piece(name):
+        region = (slice(None),) * (tensors[name].ndim - 1) + (slice(1, None),)
+        return Piece(expected[name], region, lambda values: found.update({name: values.clone()}))
+
+    source.Checkpoint(folder).read(map(piece, tensors), lambda *_: None, strategy=strategy)
+    for name, tensor in tensors.items():
+        assert found[name].dtype == tensor.dtype and found[name].float().equal(tensor[..., 1:].float()), name
+    assert bool(reads.per_mapping) == (strategy != "eager")
+
+
+@pytest.mark.parametrize(
+    ("file_system", "asked", "prefetched"),
+    [
+        ("nfs4", None, True),
+        ("lustre", None, True),
+        ("fuse.gcsfuse", None, True),
+        ("ext4", None, False),
+        ("fuse.fuse-overlayfs", None, False),
+        ("nfs4", "lazy", False),
+        ("ext4", "prefetch", True),
+    ],
+)
+def test_on_network_storage_each_file_is_read_once_and_in_order_before_it_is_mapped(
+    file_system, asked, prefetched, folder, monkeypatch, tmp_path_factory
+):
+    links = tmp_path_factory.mktemp("links")  # as in the hub's cache
+    for path in folder.iterdir():
+        (links / path.name).symlink_to(path)
+    mounts = {"/": "overlay", str(folder): file_system, str(folder)[:-1]: "nfs"}
+    table = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts.items()]
+    monkeypatch.setattr(storage.psutil, "disk_partitions", lambda all: table)
+    monkeypatch.setattr(storage, "_PREFETCH_BYTES", 10_000)
+    monkeypatch.setattr(storage, "logger", logger := mock.Mock())
+    fetched, sendfile, safe_open = Counter(), os.sendfile, source.safe_open
+
+    def sending(sink, file, offset, count):
+        inode = os.fstat(file).st_ino
+        assert offset == fetched[inode]
+        fetched[inode] += (sent := sendfile(sink, file, offset, count))
+        return sent
+
+    def mapping(path, framework):
+        assert fetched[path.stat().st_ino] == path.stat().st_size * prefetched
+        return safe_open(path, framework)
+
+    monkeypatch.setattr(os, "sendfile", sending)
+    monkeypatch.setattr(source, "safe_open", mapping)
+    load(links, strategy=asked)
+    assert fetched.total() == prefetched * sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    logged = [call.args[1] for call in logger.info.call_args_list]
+    assert logged == ([asked] if asked else [file_system] * prefetched)
 
 
 def test_shards_are_read_side_by_side_and_progress_reaches_the_end(folder):
