@@ -14,6 +14,7 @@ from mlaserve.server.engine.preflight import read_model
 # In GiB, a little under the data sheets: drivers keep some of it.
 GPU_MEMORY = {"mi300x": 191.9, "mi325x": 255.9, "mi355x": 287.9, "h100": 79.1, "h200": 139.8}
 _SIZES_SHOWN = 3  # from the fewest GPUs that fit, doubling
+_ESTIMATES = "KV tokens are estimates; a start measures them."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,10 @@ def run(args: argparse.Namespace) -> int:
     if named and (asked := planner.measure(config.layout)) not in fits and asked.kv_tokens >= planner.context:
         fits = sorted([asked, *fits], key=lambda fit: fit.layout.world)
     if not fits:
-        raise ConfigError(f"no layout holds the weights and a context of {planner.context:,} tokens on {args.gpu} GPUs")
+        cache = f" in --kv-cache-memory-bytes {planner.kv_bytes:,}" if planner.kv_bytes else ""
+        raise ConfigError(
+            f"no layout holds the weights and a context of {planner.context:,} tokens{cache} on {args.gpu} GPUs"
+        )
 
     numbers = "GPUs", "weights/GPU", "KV tokens/replica", "KV tokens in all"
     table = Table("flags", *(Column(title, justify="right") for title in numbers), box=None, pad_edge=False)
@@ -47,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     console.print(table)
     console.print(
         f"\nFor {planner.budget / GIB:.1f} GiB of each {args.gpu} and a context of at least {planner.context:,}. "
-        "KV tokens are estimates; a start measures them."
+        + ("KV tokens follow from --kv-cache-memory-bytes." if planner.kv_bytes else _ESTIMATES)
     )
     if named:
         planner.check()

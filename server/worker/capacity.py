@@ -50,16 +50,21 @@ class Planner:
         self, config: EngineConfig, model: ModelConfig, dtype: torch.dtype, limits: Limits, memory: int
     ) -> None:
         self.config, self.model, self.dtype, self.limits = config, model, dtype, limits
-        self.budget = int(memory * config.gpu_memory_utilization)
+        self.kv_bytes = config.kv_cache_memory_bytes
+        self.budget = memory if self.kv_bytes else int(memory * config.gpu_memory_utilization)
         named = config.max_model_len == limits.max_model_len
-        self.context = limits.max_model_len if named else min(_LEAST_CONTEXT, limits.max_model_len)
+        least = config.block_size if self.kv_bytes else _LEAST_CONTEXT
+        self.context = limits.max_model_len if named else min(least, limits.max_model_len)
 
     def measure(self, layout: Layout) -> Fit:
         """By building the first rank, which is never smaller than another, without storage."""
         build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
         rank = Model(build, positions=0, tokens=0, draft=self.config.num_speculative_tokens > 0)
         working, per_token = self._working_bytes(layout), rank.kv_bytes_per_token(self.config.kv_cache_dtype == "fp8")
-        pages = max(self.budget - rank.weight_bytes - working, 0) // (per_token * self.config.block_size)
+        spare = max(self.budget - rank.weight_bytes - working, 0)
+        if self.kv_bytes:
+            spare = self.kv_bytes if self.kv_bytes <= spare else 0
+        pages = spare // (per_token * self.config.block_size)
         return Fit(layout, rank.weight_bytes, working, per_token, pages * self.config.block_size)
 
     def fitting(self, most_gpus: int = _GPU_COUNTS[-1]) -> Iterator[Fit]:
@@ -74,13 +79,25 @@ class Planner:
     def check(self) -> None:
         """Refuse a launch that cannot fit. Working memory is only an estimate, so it counts against no launch."""
         fit = self.measure(self.config.layout)
-        if fit.weights + self.context * fit.per_token <= self.budget:
+        context_bytes = self.context * fit.per_token
+        if self.kv_bytes and self.kv_bytes < context_bytes:
+            raise ConfigError(
+                f"--kv-cache-memory-bytes {self.kv_bytes:,} is less than the {context_bytes:,} bytes "
+                f"that a context of {self.context:,} tokens takes on each GPU"
+            )
+        if fit.weights + (self.kv_bytes or context_bytes) <= self.budget:
             return
+        if self.kv_bytes:
+            cache = f"{self.kv_bytes / GIB:.1f} GiB for --kv-cache-memory-bytes, but it has"
+        else:
+            cache = (
+                f"{context_bytes / GIB:.1f} GiB for a context of {self.context:,} tokens, but "
+                f"--gpu-memory-utilization {self.config.gpu_memory_utilization} allows"
+            )
         better = next(self.fitting(), None)
         raise ConfigError(
             f"with {layout_flags(fit.layout)}, each GPU needs {fit.weights / GIB:.1f} GiB for weights and "
-            f"{self.context * fit.per_token / GIB:.1f} GiB for a context of {self.context:,} tokens, but "
-            f"--gpu-memory-utilization {self.config.gpu_memory_utilization} allows {self.budget / GIB:.1f} GiB. "
+            f"{cache} {self.budget / GIB:.1f} GiB. "
             + (f"This would fit: {layout_flags(better.layout)} ({better.describe()})" if better else "No layout fits")
         )
 

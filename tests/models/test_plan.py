@@ -14,6 +14,7 @@ from mlaserve.server.cli.main import parse
 from mlaserve.server.config import make_config
 from mlaserve.server.engine import preflight
 from mlaserve.server.worker.startup import load_model
+from support.checkpoints import edit_config
 from support.stock import stock
 
 # DeepSeek-V3's dimensions. Its 671 billion parameters take 627 GiB in FP8.
@@ -61,6 +62,43 @@ def test_the_flags_count(table):
         table("--gpu", "a100")
 
 
+def test_a_fixed_kv_cache_takes_the_place_of_the_share_of_memory(table):
+    cache = "--gpu", "mi300x", "--gpu-memory-utilization", "0.1", "--kv-cache-memory-bytes"
+    rows = table(*cache, str(60 * 2**30))
+    assert "-tp 4" not in rows  # 157 GiB of weights leave no 60
+    assert rows["-tp 8"][2] == 60 * 2**30 // (61 * 576 * 2) // 64 * 64
+    with pytest.raises(ConfigError, match=r"60\.0 GiB for --kv-cache-memory-bytes, but it has 191\.9 GiB.*size 8"):
+        table(*cache, str(60 * 2**30), "-tp", "4")
+    with pytest.raises(ConfigError, match="context of 8,192 tokens in --kv-cache-memory-bytes 100,000,000"):
+        table(*cache, "100000000", "--max-model-len", "8192")
+
+
+@pytest.mark.parametrize(
+    ("file", "values", "message"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}, "'NVFP4' is not"),
+        ("hf_quant_config.json", {"quant_algo": "FP8"}, "'FP8' is not"),
+        ("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}, "kv_cache_quant_algo='FP8'"),
+        ("quantize_config.json", {"bits": 4}, "GPTQ is not"),
+        ("quant_config.json", {"w_bit": 4}, "AWQ is not"),
+    ],
+)
+def test_a_format_that_only_another_file_declares_is_refused(file, values, message, folder, table):
+    edit_config(folder, quantization_config=None)
+    (folder / file).write_text(json.dumps(values))
+    with pytest.raises(ConfigError, match=f"{file}.*{message}"):
+        table("--gpu", "mi300x")
+
+
+def test_another_file_may_repeat_the_configs_format_but_not_contradict_it(folder, table):
+    alone, path = table("--gpu", "mi355x"), folder / "hf_quant_config.json"
+    path.write_text(json.dumps({"quantization": {"quant_algo": "FP8_BLOCK_SCALES"}}))
+    assert table("--gpu", "mi355x") == alone
+    path.write_text(json.dumps({"quantization": {"quant_algo": "MIXED_PRECISION"}}))
+    with pytest.raises(ConfigError, match="MIXED_PRECISION"):
+        table("--gpu", "mi355x")
+
+
 @pytest.fixture
 def one_h200(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -70,6 +108,12 @@ def one_h200(monkeypatch):
 def test_a_rank_refuses_before_it_looks_for_weights(folder, one_h200):
     with pytest.raises(ConfigError, match=r"This would fit: --tensor-parallel-size 8 \("):
         load_model(make_config(model=str(folder)), folder, torch.device("cuda"), unconnected_mesh(), None)
+
+
+def test_a_rank_refuses_a_fixed_kv_cache_that_cannot_hold_the_context(folder, one_h200):
+    config = make_config(model=str(folder), kv_cache_memory_bytes=10**8, max_model_len=8192)
+    with pytest.raises(ConfigError, match=f"100,000,000 is less than the {8192 * 61 * 576 * 2:,} bytes"):
+        load_model(config, folder, torch.device("cuda"), unconnected_mesh(), None)
 
 
 def test_a_launch_that_cannot_fit_downloads_no_weights(folder, one_h200, monkeypatch):
