@@ -1,12 +1,15 @@
 # One image for MI300X and MI355:  docker build -t mlaserve .
 # For NVIDIA GPUs:                 docker build -t mlaserve --build-arg GPU=cuda .
+# On another base:                 docker build -t mlaserve --build-arg ROCM_BASE=rocm/pytorch:TAG .
 ARG GPU=rocm
+ARG ROCM_BASE=rocm/pytorch:rocm7.2.4_ubuntu24.04_py3.12_pytorch_release_2.10.0
+ARG CUDA_BASE=pytorch/pytorch:2.10.0-cuda12.8-cudnn9-devel
 
-FROM rocm/pytorch:rocm7.2.4_ubuntu24.04_py3.12_pytorch_release_2.10.0 AS rocm
+FROM ${ROCM_BASE} AS rocm
 # Without it, RCCL rejects hosts with older GPU firmware.
 ENV HSA_NO_SCRATCH_RECLAIM=1
 
-FROM pytorch/pytorch:2.10.0-cuda12.8-cudnn9-devel AS cuda
+FROM ${CUDA_BASE} AS cuda
 # This base keeps torch in the system's Python.
 ENV PIP_BREAK_SYSTEM_PACKAGES=1
 

@@ -1,6 +1,6 @@
 """The chip that kernels are built for."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -26,6 +26,16 @@ class Target(NamedTuple):
     def dies(self) -> int:
         """Consecutive programs rotate over this many dies (XCDs), each with an L2 cache of its own."""
         return 8 if self.arch in ("gfx942", "gfx950") else 1
+
+    @property
+    def second_stream(self) -> Literal["always", "tuned", "never"]:
+        """When the shared expert gets a stream of its own.
+
+        On gfx942 side streams have hung RCCL and crashed graph captures (vllm-project/vllm#56630 and #57288).
+        """
+        if not self.amd:
+            return "always"
+        return "tuned" if self.arch == "gfx950" else "never"
 
     @property
     def overlaps_launches(self) -> bool:

@@ -1,5 +1,6 @@
 """Launch parameters as data: rules that map a kernel's shape to its tiles."""
 
+import json
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -64,8 +65,8 @@ class TuningFile(msgspec.Struct, frozen=True, kw_only=True):
 def read_tuning(path: Path) -> TuningFile:
     """Raises OSError or ValueError."""
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=TuningFile)
-    except msgspec.DecodeError as error:
+        return msgspec.convert(json.loads(path.read_bytes()), TuningFile)
+    except (ValueError, msgspec.ValidationError) as error:
         raise ValueError(f"not a version 1 tuning file: {error}") from error
 
 
@@ -109,17 +110,15 @@ class Tuning:
         return self.picked[key]
 
     def origin(self, tiles: Tiles) -> Origin | None:
-        """The rule that a launch got its tiles from. The launch may have lowered their `grid`."""
-        sources = {self._source: self._own, **{f"the {a} defaults": default_rules(a) for a in (self._arch, "generic")}}
-        used = [
+        """The rule that a launch got its tiles from, if any."""
+        defaults = [(f"the {arch} defaults", default_rules(arch)) for arch in (self._arch, "generic")]
+        found = [
             Origin(rule, f"rule {number} of {source}", own=rules is self._own)
-            for source, rules in sources.items()
+            for source, rules in [(self._source, self._own), *defaults]
             for number, rule in enumerate(rules, 1)
-            if any(rule.use is picked for picked in self.picked.values())
+            if rule.use.options is tiles.options  # which a copy of the tiles with another `grid` shares
         ]
-        same = [origin for origin in used if origin.rule.use is tiles]
-        alike = [origin for origin in used if msgspec.structs.replace(origin.rule.use, grid=tiles.grid) == tiles]
-        return next(iter(same or alike), None)
+        return min(found, key=lambda origin: origin.rule.use is not tiles, default=None)
 
     def fall_back(self) -> None:
         """From now on, use only the generic parameters."""

@@ -70,7 +70,7 @@ class GpuOps(Ops):
 
     def beside(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
         """The second stream's memory is reused only by that stream, and each use of it first waits for the main one."""
-        if not rows.is_cuda or len(rows) > _MOST_ROWS_BESIDE or self.runtime.tuning.generic:
+        if not (self.wants_second_stream(rows) and rows.is_cuda):
             return work
         main, second = torch.cuda.current_stream(), self._second_stream
         second.wait_stream(main)
@@ -82,6 +82,15 @@ class GpuOps(Ops):
             return result
 
         return join
+
+    def wants_second_stream(self, rows: Tensor) -> bool:
+        runtime = self.runtime
+        if len(rows) > _MOST_ROWS_BESIDE or runtime.tuning.generic:
+            return False
+        if runtime.target.second_stream == "tuned":
+            tiles = runtime.tuning.pick("shared_expert", tokens=runtime.band(len(rows)), hidden=rows.shape[1])
+            return tiles.variant == "second_stream"
+        return runtime.target.second_stream == "always"
 
     @cached_property
     def _second_stream(self) -> torch.cuda.Stream:

@@ -66,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
     console.print(_table(reached))
     candidates, wrong = sum(len(finding.tried) for finding in reached), sum(finding.wrong for finding in reached)
     console.print(f"{candidates} candidates, of which {wrong} gave wrong results and were passed over")
+    if miscompiled := sum(finding.miscompiled for finding in reached):
+        console.print(f"{miscompiled} were not run, because their code holds a known fault of the compiler")
     console.print(f"saved {len(sound)} of {len(search.findings)} kernel shapes in {path}", soft_wrap=True)
     return int(len(sound) < len(reached))
 

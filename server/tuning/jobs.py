@@ -68,7 +68,10 @@ class _Describer:
 
 def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[Job], torch.dtype]:
     """Those of the first rank. Jobs that share weights stand together, so that these are made once."""
-    runtime, describer, jobs = Runtime(target, Tuning(target.arch)), _Describer(), {}
+    runtime = Runtime(target, Tuning(target.arch))
+    describer = _Describer()
+    calls: list[Job] = []
+    layers: list[Job] = []
     ops = GpuOps(runtime)
     model, limits = load_model(config, folder, META, unconnected_mesh(config.layout), ops)
     runner = Runner(model, config, limits)
@@ -77,14 +80,31 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
         operation = getattr(ops, name)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
-            job = getattr(describer, name)(*arguments, **keywords)
-            jobs[repr(job)] = job
+            calls.append(getattr(describer, name)(*arguments, **keywords))
             return operation(*arguments, **keywords)
 
         return call
 
+    def beside(work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+        """Notes the shared expert's two products, and the router and the experts that follow them."""
+        first = len(calls)
+        result = work()
+
+        def join() -> Tensor:
+            layers.append(Job("shared_expert", tuple(calls[first:])))
+            return result
+
+        return join
+
     noted = {name: noting(name) for name in vars(_Describer) if not name.startswith("_")}
+    if target.second_stream == "tuned":
+        noted["beside"] = beside
     with stand_in(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
         for plan in rehearsal.every_variant(runner):
             runner.launch(plan)
-    return sorted(jobs.values(), key=lambda job: (job.method, repr(job.arguments[:3]))), model.dtype
+    operations = sorted(_distinct(calls), key=lambda job: (job.method, repr(job.arguments[:3])))
+    return operations + _distinct(layers), model.dtype  # a layer comes after its parts, whose tiles it uses
+
+
+def _distinct(jobs: list[Job]) -> list[Job]:
+    return list({repr(job): job for job in jobs}.values())

@@ -8,22 +8,25 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from mlaserve.kernels.cases import Case, Cases
+from mlaserve.kernels.gpu.miscompiles import MiscompiledError
 from mlaserve.kernels.gpu.offline import compile_for
 from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Question, Rule, Tiles, Tuning
 from mlaserve.server.tuning.search_space import neighbours
+from mlaserve.server.tuning.streams import LayerCases
 from mlaserve.server.tuning.timing import Timer
 
 logger = logging.getLogger(__name__)
 
-Candidates = list[tuple[Tiles, Future[bool]]]  # with whether each could be built
+Verdict = Literal["built", "unusable", "miscompiled"]
+Candidates = list[tuple[Tiles, Future[Verdict]]]
 _LEAST_GAIN = 0.99  # a candidate has to beat the noise
 
 
@@ -49,6 +52,7 @@ class Finding:
     settled: bool = False
     tried: list[tuple[Tiles, float]] = field(default_factory=list)  # infinite: it failed to build, or was wrong
     wrong: int = 0
+    miscompiled: int = 0  # never run, since a race can pass any comparison
 
     @property
     def rule(self) -> Rule:
@@ -57,7 +61,7 @@ class Finding:
 
 def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tuple[Runtime, Cases]:
     runtime = Runtime(target, Tuning(target.arch, rules))
-    return runtime, Cases(GpuOps(runtime), torch.device("meta"), dtype)
+    return runtime, LayerCases(GpuOps(runtime), torch.device("meta"), dtype)
 
 
 def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[Question, Tiles]:
@@ -69,7 +73,7 @@ def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) 
     return runtime.tuning.picked
 
 
-def _builds(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> bool:
+def _builds(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> Verdict:
     """Leaves the kernels in Triton's cache on disk."""
     runtime, cases = _offline_cases(target, rules, dtype)
     try:
@@ -77,9 +81,11 @@ def _builds(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> 
             case = job.build(cases)
             case.plan()
             case.run()
+    except MiscompiledError:
+        return "miscompiled"
     except Exception:  # the compiler has many ways to refuse a tile
-        return False
-    return all(kernel.metadata.shared <= target.shared_bytes for kernel in kernels)
+        return "unusable"
+    return "built" if all(kernel.metadata.shared <= target.shared_bytes for kernel in kernels) else "unusable"
 
 
 def _start_compiler(target: Target) -> None:
@@ -110,11 +116,9 @@ class Search:
         self._picked.update(asked)
 
     def run(self, rounds: int, seconds: float, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        cases, timer, deadline = (
-            Cases(GpuOps(self.runtime), torch.device("cuda"), self.dtype),
-            Timer(),
-            time.time() + seconds,
-        )
+        cases = LayerCases(GpuOps(self.runtime), torch.device("cuda"), self.dtype)
+        timer = Timer()
+        deadline = time.time() + seconds
         workers, context = min(max(len(os.sched_getaffinity(0)) - 1, 1), 32), multiprocessing.get_context("spawn")
         pool = ProcessPoolExecutor(workers, context, _start_compiler, (self.target,))
         try:
@@ -165,9 +169,10 @@ class Search:
             times = []
             for tiles, built in candidates:
                 self._picked[finding.question], taken = tiles, float("inf")
-                if built.result() and case.error(*expected) <= 1:
+                if built.result() == "built" and case.error(*expected) <= 1:
                     taken = timer.microseconds(case.run, repeats=7)
-                finding.wrong += built.result() and taken == float("inf")
+                finding.wrong += built.result() == "built" and taken == float("inf")
+                finding.miscompiled += built.result() == "miscompiled"
                 finding.tried.append((tiles, taken))
                 times.append(taken)
             best = min(range(len(times)), key=lambda index: times[index] * (1 if index else _LEAST_GAIN))

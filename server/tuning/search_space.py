@@ -12,6 +12,8 @@ _PRODUCTS = ("matmul", "gate_up", "down")
 
 
 def neighbours(kernel: str, facts: Facts, tiles: Tiles, target: Target) -> list[Tiles]:
+    if kernel == "shared_expert":
+        return [Tiles(variant="" if tiles.variant else "second_stream")]
     if tiles.variant == "vector":  # timed alone, another variant could seem faster and yet lose the overlap
         rows = [replace(tiles, n=n) for n in (tiles.n // 2, tiles.n * 2) if 1 <= n <= 32]
         return rows + [replace(tiles, warps=warps) for warps in (tiles.warps // 2, tiles.warps * 2) if 1 <= warps <= 8]
@@ -79,6 +81,8 @@ def _changes(kernel: str, facts: Facts, tiles: Tiles, target: Target) -> Iterato
             yield from ({"variant": variant} for variant in ("", "round"))
     if target.amd:
         yield from ({"options": tiles.options | {"waves_per_eu": waves}} for waves in (0, 1, 2))
+    if target.arch == "gfx942":  # later chips have no kpack
+        yield {"options": tiles.options | {"kpack": 1 if tiles.options.get("kpack") == 2 else 2}}
 
 
 def _plausible(kernel: str, facts: Facts, tiles: Tiles, target: Target) -> bool:

@@ -17,6 +17,7 @@ from mlaserve.server.config import EngineConfig
 logger = logging.getLogger(__name__)
 
 _SHARED_MEMORY_PER_RANK = 64 * 2**20
+_NUMA_BALANCING = Path("/proc/sys/kernel/numa_balancing")
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:
@@ -29,6 +30,8 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
             torch.set_num_threads(max(torch.get_num_threads() // local, 1))
         return torch.device("cpu")
     check_node(local)
+    if torch.version.hip and index == 0:
+        _warn_of_numa_balancing()
     torch.cuda.set_device(index)
     torch.set_num_threads(min(torch.get_num_threads(), 4))
     return torch.device("cuda", index)
@@ -46,6 +49,15 @@ def check_node(ranks: int) -> None:
         raise ConfigError(
             f"/dev/shm has {total >> 20} MiB, and {ranks} ranks need at least {needed >> 20} MiB. "
             "Start the container with --shm-size=16g or --ipc=host"
+        )
+
+
+def _warn_of_numa_balancing() -> None:
+    """A kernel that was built without it has no such file."""
+    if _NUMA_BALANCING.exists() and _NUMA_BALANCING.read_text().strip() != "0":
+        logger.warning(
+            "automatic NUMA balancing is on, which AMD says makes its GPUs slower and less steady. "
+            "Turn it off on the host: sudo sysctl kernel.numa_balancing=0"
         )
 
 

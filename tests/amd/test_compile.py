@@ -3,16 +3,19 @@
 import json
 import re
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from compile_deployments import DEPLOYMENTS
 
+from mlaserve.kernels.tuning import default_rules
 from mlaserve.models.architectures import read_config
 from mlaserve.models.loader import expected_tensors
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT.parent / "shared/data/configs"
+FAULTY_TRITON = version("triton").startswith("3.6.")  # it has both of the known faults
 PUBLISHED = {
     "kimi-k2-thinking": "Kimi-K2-Thinking",
     "r1-mxfp4": "DeepSeek-R1-0528-MXFP4-Preview",
@@ -67,6 +70,45 @@ def test_sound_kernels_pass(reports, case, instruction):
 def test_each_fault_is_found(reports, case, fault):
     (found,) = reports[case]["faults"]
     assert re.search(fault, found, re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def miscompiled(findings, tmp_path_factory):
+    return findings("miscompiled.py", tmp_path_factory.mktemp("tuning"))
+
+
+def test_a_halved_accumulator_is_found_exactly_where_llvm_multiplies_it(miscompiled):
+    """These kernels hold no multiplication of their own."""
+    dots = miscompiled["dots"]
+    assert all(bool(dot["found"]) == dot["scales"] for dot in dots.values()), dots
+    assert not miscompiled["from zero"]["found"]
+    assert not FAULTY_TRITON or sum(dot["scales"] for dot in dots.values()) == 3
+
+
+def test_of_the_ping_pong_schedules_only_the_one_with_a_bare_barrier_is_refused(miscompiled):
+    """triton-lang/triton#11765 mends the race by giving that barrier a fence."""
+    for schedule in ("one cluster", "two clusters", "four clusters"):
+        found = miscompiled[schedule]
+        assert found["ping-pong"] and bool(found["found"]) == found["bare barrier"], schedule
+    assert not FAULTY_TRITON or "triton#11696" in miscompiled["two clusters"]["found"][0]
+
+
+def test_the_defaults_are_clear_at_the_least_depth_of_every_dot(miscompiled):
+    assert len(miscompiled["defaults"]) >= 10 and not any(miscompiled["defaults"])
+    assert miscompiled["start on defaults"] is None and miscompiled["tune"][1] == "built"
+
+
+def test_no_default_of_gfx942_has_the_eight_warps_that_the_racing_schedule_needs():
+    assert max(rule.use.warps for arch in ("gfx942", "generic") for rule in default_rules(arch)) == 4
+
+
+@pytest.mark.skipif(not FAULTY_TRITON, reason="needs a Triton that has the fault")
+def test_compile_tune_and_a_start_refuse_a_rule_that_is_hit(miscompiled):
+    ((printed,),) = miscompiled["compile"]
+    assert re.search(r"miscompiled under rule 1 .*kpack.*halves the accumulator", printed)
+    assert miscompiled["tune"][0] == "miscompiled"
+    rule = r'rule 2 of the tuning file \S+tuning.json, \{"kernel": "prefill"'
+    assert re.match(f"ConfigError: the kernel attend_rows .*{rule}.*halves the accumulator", miscompiled["start"])
 
 
 def test_a_spill_outside_decode_is_only_reported(reports):

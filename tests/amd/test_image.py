@@ -59,6 +59,12 @@ def test_the_defaults_of_the_image():
     assert "serve" in run(*instruction("ENTRYPOINT"), *instruction("CMD"), check=True).stdout
 
 
+def test_every_base_image_is_a_build_argument():
+    before, stages = DOCKERFILE.split("\nFROM ", 1)  # only an argument declared before the first stage can name a base
+    bases = re.findall(r"^FROM (\S+)", f"FROM {stages}", re.MULTILINE)
+    assert sorted(bases) == sorted(f"${{{name}}}" for name in re.findall(r"^ARG (\w+)=\S", before, re.MULTILINE))
+
+
 def test_a_model_and_flags_serve_transformers_logprobs_until_sigterm(tmp_path):
     folder, model = stock("deepseek_v3")
     with container(tmp_path, folder, "-tp", 2, *FLAGS) as server:

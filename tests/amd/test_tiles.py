@@ -4,6 +4,7 @@ On gfx942 FP8 is e4m3fnuz, and on gfx950 MXFP4 weights get MXFP4 activations.
 """
 
 from concurrent.futures import BrokenExecutor, Future
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,14 +15,21 @@ from mlaserve.kernels.cases import Cases
 from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.packing import decode, to_fnuz
-from mlaserve.kernels.target import TARGETS
-from mlaserve.kernels.tuning import Rule, Tuning, default_rules
+from mlaserve.kernels.target import TARGETS, Target
+from mlaserve.kernels.tuning import Rule, Tiles, Tuning, default_rules
 from mlaserve.kernels.types import Weight
 from mlaserve.models.loader import META
+from mlaserve.server import testmodel
+from mlaserve.server.cli.tune import save
+from mlaserve.server.config import make_config
 from mlaserve.server.tuning import search
+from mlaserve.server.tuning.jobs import find_jobs
+from mlaserve.server.tuning.streams import LayerCases
+from mlaserve.server.worker.devices import gpu_ops
 from support.interpreter import DEVICE, GPU, kernel_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about the poison in masked lanes
+TEST_MODEL = Path(testmodel.__file__).parent
 
 
 def forms(arch, rule):
@@ -86,6 +94,87 @@ def test_every_fp8_number_survives_the_conversion_to_fnuz():
     assert converted.data.dtype == torch.float8_e4m3fnuz and decode(converted, 0).equal(expected)
 
 
+def test_a_search_never_runs_a_miscompiled_candidate_however_fast(monkeypatch):
+    tuner = search.Search(TARGETS["gfx942"], [search.Job("expand", (2, 4))])
+    (finding,) = tuner.findings
+    default = finding.best
+
+    def submit(pool, function, job, target, rules, dtype):
+        built = Future()
+        built.set_result("miscompiled" if rules[0].use.warps == 8 else "built")
+        return built
+
+    def microseconds(*_, **__):
+        return 100 - 10 * tuner.runtime.tuning.picked[finding.question].warps
+
+    pretend(monkeypatch, microseconds, submit)
+    tuner.run(rounds=2, seconds=60)
+    assert finding.best == default and finding.miscompiled == 2 and not finding.wrong
+
+
+def pretend(monkeypatch, microseconds, submit=None):
+    """A GPU on which every candidate is right, and a compiler that builds them all."""
+    built = Future()
+    built.set_result("built")
+    case = SimpleNamespace(expected=tuple, error=float, run=None)
+    build = search.Job.build
+    monkeypatch.setattr(search.Job, "build", lambda job, cases: build(job, cases) if cases.device == META else case)
+    monkeypatch.setattr(search, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
+    monkeypatch.setattr(search.ProcessPoolExecutor, "submit", submit or (lambda *_: built))
+
+
+def layer_jobs(arch, expert_parallel=True):
+    config = make_config(model="", enable_expert_parallel=expert_parallel, max_num_seqs=2, max_num_batched_tokens=2)
+    return find_jobs(config, TEST_MODEL, TARGETS[arch])[0]
+
+
+@pytest.mark.parametrize(("arch", "expert_parallel"), [("gfx950", False), ("gfx942", True), ("sm90", True)])
+def test_streams_are_timed_only_on_gfx950_and_for_a_shared_expert_that_is_not_folded(arch, expert_parallel):
+    jobs = layer_jobs(arch, expert_parallel)
+    assert "shared_expert" not in {job.method for job in jobs}
+    assert {job.keywords["always"] for job in jobs if job.method == "experts"} == {int(not expert_parallel)}
+
+
+def test_gfx950_gets_a_second_stream_where_the_search_measures_a_gain(monkeypatch, tmp_path):
+    """Here the clock gives it 10% at one token, and less than the noise at two."""
+    target = TARGETS["gfx950"]
+    tuner = search.Search(target, [job for job in layer_jobs("gfx950") if job.method == "shared_expert"])
+
+    def rows(tokens):
+        return torch.empty(tokens, 128, device=META)
+
+    def microseconds(*_, **__):
+        ops = GpuOps(tuner.runtime)
+        return 100 - 10 * ops.wants_second_stream(rows(1)) - 0.5 * ops.wants_second_stream(rows(2))
+
+    pretend(monkeypatch, microseconds)
+    tuner.run(rounds=1, seconds=60)
+    save(tmp_path / "tuning.json", "gfx950", "", [finding.rule for finding in tuner.findings])
+    served = gpu_ops(make_config(model="", tuning_file=str(tmp_path / "tuning.json")), target)
+    assert [served.wants_second_stream(rows(tokens)) for tokens in (1, 2, 4)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("arch", "by_default", "by_a_rule"), [("gfx942", False, False), ("gfx950", False, True), ("sm90", True, True)]
+)
+def test_which_chips_use_a_second_stream(arch, by_default, by_a_rule):
+    for rules, wanted in (([], by_default), ([Rule("shared_expert", Tiles(variant="second_stream"))], by_a_rule)):
+        ops = GpuOps(Runtime(TARGETS[arch], Tuning(arch, rules)))
+        assert ops.wants_second_stream(torch.empty(256, 8)) == wanted
+        assert not ops.wants_second_stream(torch.empty(257, 8))
+
+
+@pytest.mark.parametrize("variant", ["", "second_stream"])
+def test_the_case_that_times_the_streams_gives_the_references_result(variant, monkeypatch):
+    monkeypatch.setattr(Target, "second_stream", "tuned")
+    ops = kernel_ops("gfx950", rules=[Rule("shared_expert", Tiles(variant=variant))])
+    case = layer_jobs("gfx950")[-1].build(LayerCases(ops, DEVICE))
+    assert case.error(*case.expected()) <= 1
+    if GPU:
+        assert search.Timer().microseconds(case.run) > 0  # it can be captured
+        assert ("_second_stream" in vars(ops)) == bool(variant)
+
+
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(crashes, monkeypatch):
     """It has to return, or `mlaserve tune` would save nothing of what it had found."""
@@ -102,8 +191,7 @@ def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(cra
 @pytest.mark.parametrize(("rounds", "dtype"), [(1, torch.bfloat16), (3, torch.bfloat16), (3, torch.float32)])
 def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, monkeypatch):
     """Fewer parts of attention make the merge another shape. Here the clock favours them, and more warps there."""
-    built, target, job = Future(), TARGETS["gfx942"], search.Job("paged", (16, [2048]))
-    built.set_result(True)
+    target, job = TARGETS["gfx942"], search.Job("paged", (16, [2048]))
     tuner = search.Search(target, [job], dtype)
     at_first = [finding.question for finding in tuner.findings]
 
@@ -111,11 +199,7 @@ def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, 
         paged, merge = (tuner.runtime.tuning.picked[finding.question] for finding in tuner.findings)
         return 100 + 50 * abs(paged.programs - 0.5) - 2 * merge.warps
 
-    case = SimpleNamespace(expected=tuple, error=float, run=None)
-    build = search.Job.build
-    monkeypatch.setattr(search.Job, "build", lambda job, cases: build(job, cases) if cases.device == META else case)
-    monkeypatch.setattr(search, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
-    monkeypatch.setattr(search.ProcessPoolExecutor, "submit", lambda *_: built)
+    pretend(monkeypatch, microseconds)
     tuner.run(rounds, seconds=60)
     served = GpuOps(Runtime(target, Tuning(target.arch, [finding.rule for finding in tuner.findings])))
     served.runtime.launch = lambda *_, **__: None
