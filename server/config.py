@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import Layout
+from mlaserve.server.logs import LogFormat
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     safetensors_load_strategy: Literal["lazy", "eager", "prefetch"] | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8", "bfloat16", "float16"] = "auto"  # the last two must be the served dtype
     seed: int = 0  # starts the sequence of seeds for requests that bring none
 
     max_model_len: Annotated[int, Meta(ge=FIT_MEMORY)] | None = None
@@ -59,6 +60,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     num_speculative_tokens: Annotated[int, Meta(ge=0, le=7)] = 0
     profile_dir: str | None = None
+    log_format: LogFormat = "text"
     verify: bool = False  # before it reports ready, each rank compares the model with the reference
     report_dir: str | None = None  # where rank 0 then leaves what they found
 

@@ -8,6 +8,7 @@ from mlaserve.server.messages import Fallback, Logprob, Profile, Sampling, Stop
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
 GRAPH_CHUNKS = 32  # the most chunks of a group in a step that replays a graph
+FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
 
 class Shape(NamedTuple):
@@ -111,7 +112,15 @@ class Join(Struct, tag=True):
 class Pulse(Struct, tag=True):
     """Between the scheduler and each other node, every second. The first one accepts a `Join`."""
 
+    ready: bool = False  # from the scheduler: every rank has started
+
+
+class Leave(Struct, tag=True):
+    """From a node that was told to end, through the scheduler to the front end. Its ranks run until `Stop` comes."""
+
+    ranks: list[int]
+
 
 ToWorker = Plan | Vote | Profile
 ToNode = Pulse | Stop
-ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Stop
+ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Leave | Stop

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -11,10 +12,12 @@ import zmq
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.engine.child import EngineDied
+from mlaserve.server.engine.dtypes import check_kv_dtype
 from mlaserve.server.engine.preflight import fetch_weights, read_model
 from mlaserve.server.engine.processes import Processes
 from mlaserve.server.engine.sockets import front_address, open_socket
 from mlaserve.server.messages import Command, Event, Ready, Stop, Update
+from mlaserve.server.wire import Leave
 
 _POLL_SECONDS = 0.2  # how long a dead child can go unnoticed
 
@@ -28,7 +31,10 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
+        # Called by `receive`, with the reason, when another node asks for a drain. Without it, that is a failure.
+        self.on_leave: Callable[[str], None] | None = None
         folder, self.model = read_model(config)
+        check_kv_dtype(config, self.model)
         self.folder = fetch_weights(config, folder, self.model)
         self._processes = Processes(config)
         self._context = zmq.Context()
@@ -36,7 +42,7 @@ class Engine:
         self._commands.connect(front_address(self._processes.folder, "commands"))
         self._events = open_socket(self._context, zmq.PULL)
         self._events.bind(front_address(self._processes.folder, "events"))
-        self._decoder = msgspec.msgpack.Decoder(Event)
+        self._decoder = msgspec.msgpack.Decoder(Event | Leave)
         self._lock = threading.Lock()
         self._closed = False
         self._processes.start(self.folder, scheduler=True)
@@ -85,7 +91,13 @@ class Engine:
                 raise EngineDied("the engine is closed")
             left = max(deadline - time.monotonic(), 0.0)
             if self._events.poll(int(min(left, _POLL_SECONDS) * 1000)):
-                return self._decoder.decode(self._events.recv())
+                event = self._decoder.decode(self._events.recv())
+                if not isinstance(event, Leave):
+                    return event
+                reason = f"the node of ranks {event.ranks} was told to stop"
+                if not self.on_leave:
+                    raise EngineDied(reason)
+                self.on_leave(reason)
             if stop := self._processes.failure:
                 raise (ConfigError if stop.bad_input else EngineDied)(stop.reason)
             if left <= _POLL_SECONDS:

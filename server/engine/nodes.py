@@ -1,4 +1,4 @@
-"""What the nodes of one engine must have in common."""
+"""What the nodes of one engine must have in common: their settings and their patience."""
 
 import hashlib
 from importlib.metadata import version
@@ -11,9 +11,15 @@ from mlaserve.server.config import EngineConfig
 
 PULSE_SECONDS = 1
 SILENCE_SECONDS = 6
+_LEAST_START_SECONDS = 300  # a cold import of torch, or one large kernel's compilation, shows no progress for minutes
 # Places and roles differ between nodes. `hf_overrides` is compared by its effect on the model.
 _PLACES = ("model", "download_dir", "tuning_file", "profile_dir", "report_dir", "master_addr", "master_port")
-_OWN_BUSINESS = (*_PLACES, "first_rank", "local_ranks", "hf_overrides")
+_OWN_BUSINESS = (*_PLACES, "first_rank", "local_ranks", "hf_overrides", "safetensors_load_strategy", "log_format")
+
+
+def start_timeout(config: EngineConfig) -> float:
+    """How long a process may go without progress during the start."""
+    return max(config.distributed_timeout_seconds, _LEAST_START_SECONDS)
 
 
 def shared_settings(config: EngineConfig, model: ModelConfig) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""This node's child processes. The first one to end, however it does, is the engine's failure."""
+"""This node's child processes. The first one to end or to hang is the engine's failure."""
 
 import contextlib
 import os
@@ -9,11 +9,14 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.engine.child import Launch
+from mlaserve.server.engine.watchdog import Watchdog
+from mlaserve.server.logs import relay_as_json
 from mlaserve.server.messages import Stop
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
@@ -27,6 +30,7 @@ class Processes:
         self.failure: Stop | None = None
         self._children: dict[int | None, subprocess.Popen[bytes]] = {}
         self._watchers: list[threading.Thread] = []
+        self._scheduler_watchdog: Watchdog | None = None
         self._lock = threading.Lock()
         self._closed = False
 
@@ -55,36 +59,55 @@ class Processes:
 
     def _run(self, launch: Launch) -> None:
         """Start a child and wait for its end. Linux kills a child when the thread that started it ends."""
-        module = "scheduler" if launch.rank is None else "worker"
         try:
             with self._lock:
                 if self._closed:
                     return
-                # -P: a `kernels` or `server` folder in the working directory must not shadow anything.
-                child = self._children[launch.rank] = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"mlaserve.server.{module}.main", launch.name.replace(" ", "=")],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    bufsize=0,
-                    start_new_session=True,
-                )
+                child = self._children[launch.rank] = _spawn(launch)
             with child:
-                assert child.stdin and child.stdout
-                child.stdin.write(msgspec.json.encode(launch) + b"\n")
-                stop = _last_words(launch.name, child.stdout.read(), child.wait())
+                self._supervise(launch, child)
         except OSError as error:
-            stop = Stop(f"{launch.name} could not be started: {error}")
+            self._fail(Stop(f"{launch.name} could not be started: {error}"))
+
+    def _supervise(self, launch: Launch, child: subprocess.Popen[bytes]) -> None:
+        relay = threading.Thread(target=_relay, args=(launch.name, child.stderr), daemon=True)
+        if child.stderr:
+            relay.start()
+        assert child.stdin
+        child.stdin.write(msgspec.json.encode(launch) + b"\n")
+        watchdog = Watchdog(launch, child)
+        if launch.rank is None:
+            self._scheduler_watchdog = watchdog
+        stop = watchdog.watch()
+        phases = self._scheduler_watchdog and self._scheduler_watchdog.phases
+        if phases and not watchdog.last_words:
+            stop = Stop(f"{stop.reason}, during the start: {phases}")
+        self._fail(stop)
+        child.wait()  # a hung one ends in `close`
+        if child.stderr:
+            relay.join(1)
+
+    def _fail(self, stop: Stop) -> None:
         with self._lock:
             if not self._closed and self.failure is None:
                 self.failure = stop
 
 
-def _last_words(name: str, report: bytes, status: int) -> Stop:
-    if report:  # anything printed before the child took over its output comes first
-        with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.json.decode(report.splitlines()[-1], type=Stop)
-    if status >= 0:
-        return Stop(f"{name} exited with status {status}")
-    killer = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = {"SIGKILL": " (out of host memory?)", "SIGBUS": " (in a container, raise --shm-size)"}
-    return Stop(f"{name} was killed by {killer}{hint.get(killer, '')}")
+def _spawn(launch: Launch) -> subprocess.Popen[bytes]:
+    module = "scheduler" if launch.rank is None else "worker"
+    # -P: a `kernels` or `server` folder in the working directory must not shadow anything.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"mlaserve.server.{module}.main", launch.name.replace(" ", "=")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE if launch.config.log_format == "json" else None,  # native libraries print plain text
+        bufsize=0,
+        start_new_session=True,
+    )
+
+
+def _relay(name: str, stderr: IO[bytes]) -> None:
+    with open(os.dup(stderr.fileno()), encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            with contextlib.suppress(OSError):  # with nobody to read the log, the child must still not block on it
+                relay_as_json(name, line.rstrip("\n"))

@@ -1,5 +1,6 @@
 """The scheduler's process: one loop over commands, results and plans."""
 
+import logging
 import time
 from pathlib import Path
 
@@ -8,22 +9,28 @@ import zmq
 
 from mlaserve.models.architectures import read_config
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.engine.child import EngineDied, Launch, run_child
-from mlaserve.server.engine.nodes import shared_settings
+from mlaserve.server.engine.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
+from mlaserve.server.engine.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.engine.sockets import front_address, open_socket, readable
 from mlaserve.server.messages import Abort, Command, Profile, Ready, Stop, Submit
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.scheduler.ranks import Ranks
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
+from mlaserve.server.wire import Leave, Limits
 
-_IDLE_MS, _COMPILING_MS = 500, 5
+logger = logging.getLogger("mlaserve.scheduler")
+
+_IDLE_MS = 500
+_COMPILING_MS = 5
 
 
 class Service:
     def __init__(self, context: zmq.Context, launch: Launch) -> None:
-        self.config, self.folder = launch.config, Path(launch.model_folder)
+        self.config = launch.config
+        self.folder = Path(launch.model_folder)
         self.model = read_config(self.folder, self.config.hf_overrides)
-        self.commands, self.events = open_socket(context, zmq.PULL), open_socket(context, zmq.PUSH)
+        self.commands = open_socket(context, zmq.PULL)
+        self.events = open_socket(context, zmq.PUSH)
         self.commands.bind(front_address(launch.private_folder, "commands"))
         self.events.connect(front_address(launch.private_folder, "events"))
         self.ranks = Ranks(
@@ -33,6 +40,7 @@ class Service:
         for socket in (self.commands, self.ranks.socket):
             self.poller.register(socket, zmq.POLLIN)
         self.decoder = msgspec.msgpack.Decoder(Command)
+        self._beaten = 0.0
 
     def run(self) -> Stop:
         guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
@@ -41,22 +49,30 @@ class Service:
             backlog += self._wait(_IDLE_MS)
             if stop := next((command for command in backlog if isinstance(command, Stop)), None):
                 return stop
-            list(self.ranks.results())
+            for message in self.ranks.results():
+                if isinstance(message, Leave):
+                    raise EngineDied(f"the node of ranks {message.ranks} was told to stop")
             self.ranks.watch_nodes()
+            self.ranks.phases.check()
+        _log_limits(limits)
         scheduler = Scheduler(self.config, limits, guides.start)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
         self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()
-        progressed, timeout = time.monotonic(), self.config.distributed_timeout_seconds
+        progressed = time.monotonic()
+        timeout = self.config.distributed_timeout_seconds
         while True:
             changed = bool(backlog)
             for command in backlog:
                 if isinstance(command, Stop):
                     return command
                 self._obey(scheduler, command)
-            for result in self.ranks.results():
-                if scheduler.update(result):
-                    changed, progressed = True, time.monotonic()
+            for message in self.ranks.results():
+                if isinstance(message, Leave):
+                    self.events.send(msgspec.msgpack.encode(message))
+                elif scheduler.update(message):
+                    changed = True
+                    progressed = time.monotonic()
             if not scheduler.in_flight:
                 progressed = time.monotonic()
             elif time.monotonic() > progressed + timeout:
@@ -76,6 +92,9 @@ class Service:
             backlog = self._wait(_COMPILING_MS if scheduler.compiling or stalled else _IDLE_MS)
 
     def _wait(self, milliseconds: int) -> list[Command]:
+        if (now := time.monotonic()) > self._beaten + PULSE_SECONDS:
+            self._beaten = now
+            tell_parent(Heartbeat(None if self.ranks.limits else self.ranks.phases.describe()))
         commands = []
         if self.commands in dict(self.poller.poll(milliseconds)):
             while readable(self.commands):
@@ -91,6 +110,18 @@ class Service:
             self.ranks.send(command)
         else:
             scheduler.reset_prefix_cache()
+
+
+def _log_limits(limits: Limits) -> None:
+    """The settings that the flags may leave to the model and the device."""
+    settled = {
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": limits.max_seqs,
+        "max_num_batched_tokens": limits.max_tokens,
+        "num_gpu_blocks": limits.pages,
+    }
+    listing = " ".join(f"{name}={value}" for name, value in settled.items())
+    logger.info("Limits: %s", listing, extra={"fields": {"limits": settled}})
 
 
 def serve(launch: Launch) -> None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -13,10 +14,17 @@ from mlaserve.server.engine.child import EngineDied, Launch
 from mlaserve.server.engine.nodes import PULSE_SECONDS, SILENCE_SECONDS
 from mlaserve.server.engine.sockets import master_address, open_socket, ranks_address, readable
 from mlaserve.server.messages import Stop
-from mlaserve.server.wire import Join, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
+from mlaserve.server.scheduler.phases import Phases
+from mlaserve.server.wire import Join, Leave, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
 
 logger = logging.getLogger(__name__)
 _REMINDER_SECONDS = 30
+
+
+@dataclass
+class _Node:
+    ranks: list[int]
+    heard: float
 
 
 class Ranks:
@@ -32,10 +40,11 @@ class Ranks:
             if address.startswith("tcp://127."):  # the default, and what many machines resolve their own name to
                 logger.warning("--master-addr %s is a loopback address: no other machine can join", config.master_addr)
         self.limits: Limits | None = None  # once every rank is ready
+        self.phases = Phases(config)
         self._settings = settings
         self._decoder = msgspec.msgpack.Decoder(ToScheduler)
-        self._workers: set[bytes] = set()
-        self._nodes: dict[bytes, tuple[list[int], float]] = {}  # its ranks; when it was last heard
+        self._workers: dict[bytes, int] = {}  # each one's rank
+        self._nodes: dict[bytes, _Node] = {}
         self._claimed = set(config.ranks)
         self._votes: dict[int, int] = {}
         self._ready: list[Limits] = []
@@ -47,8 +56,8 @@ class Ranks:
     def stop_nodes(self, stop: Stop) -> None:
         self._send(self._nodes, stop)
 
-    def results(self) -> Iterator[Result]:
-        """Deal with whatever has arrived, and pass on the results."""
+    def results(self) -> Iterator[Result | Leave]:
+        """Deal with whatever has arrived, and pass on the results and the requests for a drain."""
         while readable(self.socket):
             sender, *frames = self.socket.recv_multipart()
             try:
@@ -61,18 +70,17 @@ class Ranks:
             elif isinstance(message, Vote) and self.limits is None and message.rank in self._claimed:
                 self._vote(sender, message)
             elif isinstance(message, Phase) and message.rank in self._claimed:
-                logger.debug("rank %d: %s", message.rank, message.name)
+                self.phases.report(message.rank, message.name)
             elif isinstance(message, Limits) and sender in self._workers:
-                self._ready.append(message)
-                if message != self._ready[0]:
-                    raise ConfigError(f"the ranks settled on different limits: {self._ready[0]} and {message}")
-                self.limits = message if len(self._ready) == self.config.world_size else None
+                self._settle(self._workers[sender], message)
             elif isinstance(message, Join):
                 self._join(sender, message)
             elif isinstance(message, Pulse) and sender in self._nodes:
-                self._nodes[sender] = self._nodes[sender][0], time.monotonic()
+                self._nodes[sender].heard = time.monotonic()
+            elif isinstance(message, Leave) and sender in self._nodes:
+                yield message
             elif isinstance(message, Stop) and sender in self._nodes:
-                reason = f"the node of ranks {self._nodes[sender][0]} stopped: {message.reason or 'it was told to'}"
+                reason = f"the node of ranks {self._nodes[sender].ranks} stopped: {message.reason or 'it was told to'}"
                 raise (ConfigError if message.bad_input else EngineDied)(reason)
             else:
                 logger.warning("dropped a %s from a peer that has not joined", type(message).__name__)
@@ -82,10 +90,10 @@ class Ranks:
         if now < self._pulsed + PULSE_SECONDS:
             return
         self._pulsed = now
-        self._send(self._nodes, Pulse())
-        for ranks, heard in self._nodes.values():
-            if now > heard + SILENCE_SECONDS:
-                raise EngineDied(f"the node of ranks {ranks} has been silent for {SILENCE_SECONDS} s")
+        self._send(self._nodes, Pulse(ready=self.limits is not None))
+        for node in self._nodes.values():
+            if now > node.heard + SILENCE_SECONDS:
+                raise EngineDied(f"the node of ranks {node.ranks} has been silent for {SILENCE_SECONDS} s")
         if len(self._claimed) < self.config.world_size and now > self._reminded + _REMINDER_SECONDS:
             self._reminded = now
             missing = sorted(set(range(self.config.world_size)) - self._claimed)
@@ -97,14 +105,26 @@ class Ranks:
             self.socket.send_multipart([peer, data])
 
     def _vote(self, sender: bytes, vote: Vote) -> None:
-        self._workers.add(sender)
+        self._workers[sender] = vote.rank
+        self.phases.wait(vote.rank)
         self._votes[vote.rank] = vote.value
         if len(self._votes) == self.config.world_size:
             self.send(Vote(0, min(self._votes.values())))
             self._votes.clear()
+            self.phases.resume()
+
+    def _settle(self, rank: int, limits: Limits) -> None:
+        self.phases.wait(rank)
+        self._ready.append(limits)
+        if limits != self._ready[0]:
+            raise ConfigError(f"the ranks settled on different limits: {self._ready[0]} and {limits}")
+        if len(self._ready) == self.config.world_size:
+            self.limits = limits
+            self._send(self._nodes, Pulse(ready=True))  # at once: they must know before the first request comes
 
     def _join(self, sender: bytes, join: Join) -> None:
-        ours, theirs = self._settings or {}, join.settings
+        ours = self._settings or {}
+        theirs = join.settings
         faults = [
             f"{key} is {theirs.get(key)!r} there and {ours.get(key)!r} on the first node"
             for key in sorted(ours | theirs)
@@ -114,7 +134,7 @@ class Ranks:
             faults.append(f"ranks {taken} already run elsewhere")
         if not faults:
             self._claimed.update(join.ranks)
-            self._nodes[sender] = join.ranks, time.monotonic()
+            self._nodes[sender] = _Node(join.ranks, time.monotonic())
             self._send([sender], Pulse())
             return
         reason = f"the node of ranks {join.ranks} was refused: {'; '.join(faults)}"

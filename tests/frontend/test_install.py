@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.server.engine.versions import check_gpu_libraries
 from support.server import serve
 
 ROOT = Path(__file__).parents[2]
@@ -13,6 +17,18 @@ FOLDERS = ("server", "models", "kernels")
 
 def files(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+def test_the_gpu_libraries_must_lie_in_a_named_range():
+    check_gpu_libraries("2.10.0+rocm7.2.4.git3d3aa833", "3.6.0+rocm7.2.4")
+    check_gpu_libraries("2.13.0a0", "3.9.1")
+    for torch, triton, cause in [
+        ("2.10.0", "3.5.1", "Triton 3.6 to 3.9, and this environment has 3.5.1"),
+        ("2.10.0", "3.10.0", "Triton 3.6 to 3.9"),
+        ("3.0.0", "3.6.0", "torch 2.10 to"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            check_gpu_libraries(torch, triton)
 
 
 def test_a_wheel_is_whole_and_serves_by_itself(tiny, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 
 from mlaserve.server.cli.parser import spell
 from mlaserve.server.engine.child import EngineDied
+from mlaserve.server.engine.watchdog import Watchdog
 from support.engines import SMALL, ProcessEngine
 from support.nodes import assert_all_end, family
 from support.server import serve
@@ -49,13 +50,14 @@ def test_an_idle_server_sleeps_and_a_rank_killed_mid_stream_ends_it():
         assert_all_end(processes.values())
 
 
-def test_a_hung_collective_ends_the_engine_after_the_time_out():
+def test_a_hung_collective_ends_the_engine_after_the_time_out(monkeypatch):
+    monkeypatch.setattr(Watchdog, "_is_stopped", lambda _: False)  # so that a stopped rank stands in for a stuck one
     flags = {"tensor_parallel_size": 2, "distributed_timeout_seconds": 4, "self_check": False}
     with ProcessEngine(stock("hy_v3")[0], **flags) as engine:
         processes = family()
         processes["rank=1"].suspend()
         started = time.monotonic()
-        with pytest.raises(EngineDied, match=r"within 4 s \(--distributed-timeout-seconds\)"):
+        with pytest.raises(EngineDied, match=r"a step has not finished within 4 s \(--distributed-timeout-seconds\)"):
             engine.generate([[5, 6]])
         assert 4 <= time.monotonic() - started < 14
     assert_all_end(processes.values())
