@@ -38,12 +38,13 @@ def _bind(family: socket.AddressFamily, address: tuple[object, ...]) -> socket.s
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
     # Reuse lets a restart pass its predecessor's closed connections. But until somebody listens, it also
-    # lets a second server bind the port, so it is the second try.
+    # lets a second server bind the port, so it is the second try, and is switched off again.
     try:
         bound.bind(address)
     except OSError:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return bound
 
 
@@ -54,6 +55,11 @@ def listen(sockets: list[socket.socket], backlog: int) -> None:
             bound.listen(backlog)
         except OSError as error:
             raise ConfigError(f"cannot listen on port {bound.getsockname()[1]}: {error}") from error
+
+
+def url_of(sockets: list[socket.socket], config: HttpConfig) -> str:
+    host, port = sockets[0].getsockname()[:2]
+    return f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _check_tls(config: HttpConfig) -> None:

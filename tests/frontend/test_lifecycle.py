@@ -26,7 +26,7 @@ LONG = {"prompt": [5], "max_tokens": 2500, "ignore_eos": True}
 def failure(*arguments):
     with serve(*arguments, wait=False) as server:
         assert server.process.wait(120) != 0 and "Traceback" not in server.log
-        return server.log
+        return server.log.partition("mlaserve: error: ")[2]
 
 
 def test_a_taken_port_fails_before_the_model_is_looked_at(tmp_path):
@@ -51,6 +51,8 @@ def test_a_restart_passes_its_predecessors_closed_connections():
         first.accept()[0].close()  # the side that closes first keeps the port for a minute
     (second,) = claim_port(HttpConfig(served_model_name=[], root="", port=address[1]))
     with second:
+        with pytest.raises(ConfigError, match="already in use"):
+            claim_port(HttpConfig(served_model_name=[], root="", port=address[1]))
         listen([second], 1)
         socket.create_connection(address).close()
 

@@ -1,23 +1,31 @@
 """Two "nodes" on the loopback interface."""
 
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
+from frontend.scripted import events, until
 from mlaserve.models.errors import ConfigError
+from mlaserve.server.cli.parser import spell
 from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.headless import run_headless
 from parallel.workloads import assert_agrees
+from support.engines import SMALL
 from support.nodes import assert_all_end, cluster, equal_nodes, family, free_port
+from support.server import serve
 from support.stock import stock
 
 
 def test_tensor_parallelism_spans_nodes_and_the_first_one_stops_the_other():
     folder, model = stock("hy_v3")
-    with cluster(folder, {"tensor_parallel_size": 2}, equal_nodes(2)) as (engine, (other,)):
+    nodes = equal_nodes(2)
+    nodes[1] |= {"safetensors_load_strategy": "eager"}  # their disks may differ
+    with cluster(folder, {"tensor_parallel_size": 2}, nodes) as (engine, (other,)):
         with engine:
             assert_agrees(engine, folder, model)
             processes = [*family().values(), *family(other.process.pid).values()]
@@ -42,6 +50,34 @@ def test_replicas_span_nodes_and_the_loss_of_one_ends_the_engine():
         with pytest.raises(EngineDied, match=r"ranks \[1\] has been silent"):
             while time.monotonic() < killed + 10:
                 engine.engine.receive(0.1)
+
+
+def test_every_node_answers_probes_and_a_signal_to_all_processes_lets_a_stream_finish():
+    """The third node has the first one's port, as where one launch line runs several times on a machine."""
+    port = free_port()
+    flags = SMALL | {"data_parallel_size": 3, "skip_tokenizer_init": True, "self_check": False}
+    lines = [[stock("deepseek_v3")[0], *spell(flags | node)] for node in equal_nodes(3)]
+    with serve(*lines[2], "--port", port, wait=False) as third, serve(*lines[1], wait=False) as second:
+        third.wait_for_log("waiting for the first node")
+        with serve(*lines[0], "--port", port) as first, ThreadPoolExecutor() as pool:
+            second.url = second.wait_for_log(r"health probes at (\S+)\n")[1]
+            until(lambda: second.get("/health").status_code == 200)
+            assert "answers no health probe" in third.log
+
+            body = {"prompt": [5], "max_tokens": 100, "ignore_eos": True, "stream": True}
+            ranks = [family(node.process.pid)[f"rank={rank}"] for rank, node in enumerate([first, second, third])]
+            stream = pool.submit(first.post, "/v1/completions", body)
+            until(lambda: first.metric("num_requests_running") == 1)
+            ranks[0].suspend()  # keeps the stream open, however fast the machine is
+            for process in (second.process, third.process, *ranks):
+                process.send_signal(signal.SIGTERM)
+            until(lambda: first.get("/health").status_code == 503)
+            first.process.terminate()
+            assert second.get("/health").status_code == 503 and first.metric("num_requests_running") == 1
+            ranks[0].resume()
+            chunks = events(stream.result())
+            assert len(chunks) == 100 and chunks[-1]["choices"][0]["finish_reason"] == "length"
+            assert [node.process.wait(30) for node in (first, second, third)] == [0, 0, 0]
 
 
 def test_nodes_that_differ_are_refused_on_both_sides():
