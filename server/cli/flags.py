@@ -4,7 +4,8 @@ import argparse
 from typing import Any
 
 from mlaserve.server.cli.foreign import add_foreign_flags
-from mlaserve.server.cli.parser import json_object, size
+from mlaserve.server.cli.settings import engine_fields
+from mlaserve.server.cli.values import json_object, size
 from mlaserve.server.config import FIT_MEMORY
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -18,7 +19,7 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "S"}
 
 
 def _length(text: str) -> int:
-    return FIT_MEMORY if text in ("auto", "-1") else size(text)
+    return FIT_MEMORY if text.lower() in ("auto", "-1") else size(text)
 
 
 # Each flag's spellings, argparse options and help. Defaults belong to the configuration classes.
@@ -43,7 +44,7 @@ ENGINE_FLAGS: Flags = {
         ("--max-num-batched-tokens", _SIZE, "tokens per step and group"),
         ("--gpu-memory-utilization", {"type": float, "metavar": "X"}, "share of each GPU, weights included (0.92)"),
         ("--kv-cache-memory-bytes", _SIZE, "the KV cache's size on each GPU, in place of what that share leaves"),
-        ("--kv-cache-dtype", _NAME, "auto or fp8 (auto)"),
+        ("--kv-cache-dtype", _NAME, "auto, fp8, or the model's dtype by name (auto)"),
         ("--block-size", _INT, "tokens per KV page: 16, 32, 64, 128 or 256 (64)"),
         ("--num-gpu-blocks-override", _INT, "KV pages per group, in place of what memory allows"),
         ("--enable-prefix-caching", _SWITCH, "reuse the KV of shared prefixes (on)"),
@@ -59,18 +60,20 @@ ENGINE_FLAGS: Flags = {
         ("--speculative-config -sc", _JSON, 'such as {"method": "mtp", "num_speculative_tokens": 1}'),
         ("--profile-dir", _FOLDER, "enable /start_profile and /stop_profile, which write traces here"),
         ("--profiler-config", _JSON, "its torch_profiler_dir is --profile-dir"),
+        ("--log-format", _NAME, "text, or json for one object a line (text)"),
+        ("--logging-config", _JSON, "its formatter is --log-format"),
     ],
     "parallelism": [
         ("--tensor-parallel-size -tp", _INT, "GPUs per attention replica (1)"),
         ("--data-parallel-size -dp", _INT, "attention replicas; experts are spread over all GPUs (1)"),
         ("--enable-expert-parallel -ep", _SWITCH, "give each GPU whole experts"),
         ("--all2all-backend", _NAME, "allgather_reducescatter (the default) or all_to_all"),
-        ("--distributed-timeout-seconds", _SECONDS, "how long a collective may hang (600)"),
+        ("--distributed-timeout-seconds", _SECONDS, "how long a step, a process or a start may hang (600)"),
         ("--nnodes -n", _INT, "machines, each with an equal share of the ranks (1)"),
         ("--node-rank -r", _INT, "this machine; the one with 0 serves HTTP"),
         ("--master-addr", {"metavar": "HOST"}, "where the others reach machine 0 (127.0.0.1)"),
         ("--master-port", _INT, "and on which port (29501)"),
-        ("--headless", _SWITCH, "run ranks only, with no HTTP"),
+        ("--headless", _SWITCH, "run ranks only, and answer only health probes"),
         ("--data-parallel-size-local -dpl", _INT, "replicas on this machine, in place of --nnodes"),
         ("--data-parallel-start-rank -dpr", _INT, "this machine's first replica"),
         ("--data-parallel-address -dpa", {"metavar": "HOST"}, "the same as --master-addr"),
@@ -119,3 +122,4 @@ def add_engine_flags(parser: argparse.ArgumentParser, serving: bool = False) -> 
             shown = serving or title in ENGINE_FLAGS
             group.add_argument(*spellings.split(), **options, help=text if shown else argparse.SUPPRESS)
     add_foreign_flags(parser)
+    parser.set_defaults(check=engine_fields)

@@ -1,29 +1,67 @@
-"""vLLM's flags that have no counterpart here: harmless ones are logged, and the others refused."""
+"""vLLM's flags that have no counterpart here: harmless ones are named, others get a warning each, or are refused."""
 
 import argparse
-import logging
+from typing import Any, NamedTuple
 
-from mlaserve.models.errors import ConfigError
+from mlaserve.server.cli.findings import Findings
 
-logger = logging.getLogger(__name__)
-
-_IGNORED_SWITCHES = """
-    trust-remote-code async-scheduling disable-log-requests language-model-only enable-chunked-prefill
-    disable-custom-all-reduce disable-uvicorn-access-log enable-prompt-tokens-details enable-request-id-headers
-    disable-cascade-attn disable-fastapi-docs calculate-kv-scales enable-eplb enable-dbo use-tqdm-on-load
-    disable-frontend-multiprocessing allow-credentials disable-sliding-window enable-mfu-metrics
-    disable-hybrid-kv-cache-manager use-v2-block-manager skip-mm-profiling enable-flashinfer-autotune
+# They pick among vLLM's own kernels, compilers and caches, concern images, or no longer do anything there.
+_HARMLESS_SWITCHES = """
+    disable-log-requests language-model-only disable-custom-all-reduce disable-cascade-attn use-tqdm-on-load
+    disable-frontend-multiprocessing disable-sliding-window disable-hybrid-kv-cache-manager use-v2-block-manager
+    skip-mm-profiling enable-flashinfer-autotune trust-remote-code
 """
-_IGNORED_VALUES = """
-    swap-space max-seq-len-to-capture compilation-config,-cc,-O distributed-executor-backend attention-backend
-    attention-config moe-backend additional-config tokenizer-mode uvicorn-log-level max-log-len
-    api-server-count,-asc cuda-graph-sizes cudagraph-capture-sizes max-cudagraph-capture-size num-scheduler-steps
-    stream-interval max-num-partial-prefills max-long-partial-prefills
-    prefix-caching-hash-algo model-loader-extra-config max-parallel-loading-workers
-    config-format eplb-config guided-decoding-backend structured-outputs-config chat-template-content-format
-    mm-encoder-tp-mode limit-mm-per-prompt mm-processor-cache-gb mm-processor-cache-type data-parallel-backend,-dpb
-    optimization-level allowed-methods allowed-headers kernel-config performance-mode code-revision
+_HARMLESS_VALUES = """
+    swap-space max-seq-len-to-capture compilation-config,-cc,-O optimization-level attention-backend attention-config
+    moe-backend linear-backend kernel-config performance-mode cuda-graph-sizes cudagraph-capture-sizes
+    max-cudagraph-capture-size num-scheduler-steps prefix-caching-hash-algo model-loader-extra-config max-log-len
+    guided-decoding-backend mm-encoder-tp-mode limit-mm-per-prompt mm-processor-cache-gb mm-processor-cache-type
 """
+
+
+class _Ignored(NamedTuple):
+    instead: str  # what happens here
+    same: tuple[bool | str, ...] = ()  # the values that ask for just that; booleans make it a switch
+
+
+_NO_BALANCING = "experts stay where they were loaded, with no redundant copies"
+_NO_RAY = "Ray is not used; start each machine yourself, with --nnodes and --node-rank"
+_PARTIAL_PREFILLS = "only --long-prefill-token-threshold limits how prompts share a step"
+# They change what vLLM does in a way that an operator or a client can see.
+_IGNORED = {
+    "enable-eplb": _Ignored(_NO_BALANCING, (False,)),
+    "eplb-config": _Ignored(_NO_BALANCING),
+    "enable-dbo": _Ignored("a step is one batch, whose expert exchange overlaps with no other's compute", (False,)),
+    "async-scheduling": _Ignored("the next step is always planned while one runs", (True,)),
+    "enable-chunked-prefill": _Ignored("long prompts are always computed in chunks", (True,)),
+    "max-num-partial-prefills": _Ignored(_PARTIAL_PREFILLS),
+    "max-long-partial-prefills": _Ignored(_PARTIAL_PREFILLS),
+    "calculate-kv-scales": _Ignored("an FP8 KV cache always computes a scale for each token", (True,)),
+    "distributed-executor-backend": _Ignored(_NO_RAY, ("mp", "uni")),
+    "data-parallel-backend,-dpb": _Ignored(_NO_RAY, ("mp",)),
+    "max-parallel-loading-workers": _Ignored("all ranks load their weights at once"),
+    "additional-config": _Ignored("there are no platform plug-ins to read it", ("{}",)),
+    "config-format": _Ignored("the model is always read from config.json", ("auto", "hf")),
+    "code-revision": _Ignored("no checkpoint's code is ever run"),
+    "tokenizer-mode": _Ignored("the model's own tokenizer file and chat template are used", ("auto", "hf", "slow")),
+    "chat-template-content-format": _Ignored(
+        "a message's text parts reach the template as a string", ("auto", "string")
+    ),
+    "structured-outputs-config": _Ignored("llguidance enforces formats, and only --reasoning-parser names a parser"),
+    "api-server-count,-asc": _Ignored("one API process serves all requests", ("1",)),
+    "stream-interval": _Ignored("each token is an event of its own", ("1",)),
+    "enable-prompt-tokens-details": _Ignored("usage always has prompt_tokens_details", (True,)),
+    "enable-request-id-headers": _Ignored("responses always carry X-Request-Id", (True,)),
+    "disable-fastapi-docs": _Ignored("/openapi.json is served, behind --api-key; there is no /docs", (False,)),
+    "allow-credentials": _Ignored("browsers may not send cookies from another origin", (False,)),
+    "allowed-methods": _Ignored("the --allowed-origins may use every route"),
+    "allowed-headers": _Ignored("the --allowed-origins may send any header"),
+    "enable-mfu-metrics": _Ignored("/metrics has no estimates of FLOPs or bytes moved", (False,)),
+    "log-level": _Ignored("the log's level is always INFO", ("INFO", "info")),
+    "uvicorn-log-level": _Ignored("uvicorn logs only warnings and errors", ("warning",)),
+    "disable-uvicorn-access-log": _Ignored("only --enable-log-requests logs requests", (True,)),
+}
+
 _REFUSED_SWITCHES = """
     enable-lora enable-prompt-embeds enable-sleep-mode data-parallel-hybrid-lb data-parallel-external-lb
     return-tokens-as-token-ids enable-force-include-usage trust-request-chat-template
@@ -44,25 +82,40 @@ _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["lora-modules", "max-loras", "max-lora-rank", "logits-processors", "rope-scaling"], ()),
     **dict.fromkeys(["middleware", "tool-parser-plugin", "uds", "root-path", "speculative-model", "hf-token"], ()),
 }
+_LISTS = ("cuda-graph-sizes", "cudagraph-capture-sizes", "lora-modules", "logits-processors")
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    for entry in (_IGNORED_SWITCHES + _REFUSED_SWITCHES).split():
+    switches = (_HARMLESS_SWITCHES + _REFUSED_SWITCHES).split()
+    values = [*_HARMLESS_VALUES.split(), *_REFUSED_VALUES]
+    for entry, ignored in _IGNORED.items():
+        (switches if ignored.same in ((True,), (False,)) else values).append(entry)
+    for entry in switches:
         parser.add_argument(f"--{entry}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for entry in [*_IGNORED_VALUES.split(), *_REFUSED_VALUES]:
-        several = entry in ("cuda-graph-sizes", "cudagraph-capture-sizes", "lora-modules", "logits-processors")
-        parser.add_argument(*f"--{entry}".split(","), nargs="+" if several else None, help=argparse.SUPPRESS)
+    for entry in values:
+        shape: dict[str, Any] = {"nargs": "+"} if entry in _LISTS else {"metavar": "JSON"}  # which lets a file nest it
+        parser.add_argument(*f"--{entry}".split(","), **shape, help=argparse.SUPPRESS)
 
 
-def check_foreign_flags(args: argparse.Namespace) -> None:
-    def given(entry: str) -> tuple[str, object]:
-        name = entry.partition(",")[0]
-        return name, getattr(args, name.replace("-", "_"), None)
+def check_foreign_flags(args: argparse.Namespace, findings: Findings) -> None:
+    for entry, allowed in (_REFUSED_VALUES | dict.fromkeys(_REFUSED_SWITCHES.split(), ())).items():
+        flag, value = _as_typed(args, entry)
+        if value and value not in allowed:
+            findings.faults.append(f"{flag} is not supported" + (f", except as {allowed[0]}" if allowed else ""))
+    harmless = []
+    for entry in [*(_HARMLESS_SWITCHES + _HARMLESS_VALUES).split(), *_IGNORED]:
+        flag, value = _as_typed(args, entry)
+        if value is None:
+            continue
+        if entry in _IGNORED and value not in _IGNORED[entry].same:
+            findings.warnings.append(f"{flag} is ignored: {_IGNORED[entry].instead}")
+        else:
+            harmless.append(flag)
+    if harmless:
+        findings.warnings.append(f"These flags have no effect here: {', '.join(harmless)}")
 
-    for entry, harmless in (_REFUSED_VALUES | dict.fromkeys(_REFUSED_SWITCHES.split(), ())).items():
-        name, value = given(entry)
-        if value and value not in harmless:
-            raise ConfigError(f"--{name} is not supported" + (f", except as {harmless[0]}" if harmless else ""))
-    ignored = [given(entry) for entry in (_IGNORED_SWITCHES + _IGNORED_VALUES).split()]
-    if typed := [f"--{'no-' if value is False else ''}{name}" for name, value in ignored if value is not None]:
-        logger.warning("These flags have no effect here: %s", ", ".join(typed))
+
+def _as_typed(args: argparse.Namespace, entry: str) -> tuple[str, Any]:
+    name = entry.partition(",")[0]
+    value = getattr(args, name.replace("-", "_"), None)
+    return f"--no-{name}" if value is False else f"--{name}", value

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -9,9 +10,13 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from mlaserve.models.errors import ConfigError
+from mlaserve.server.cli.findings import BadFlags
 from mlaserve.server.cli.parser import Parser
+from mlaserve.server.cli.settings import log_format
 from mlaserve.server.engine.child import EngineDied
-from mlaserve.server.logs import start_logging
+from mlaserve.server.logs import start_json_logging, start_logging
+
+logger = logging.getLogger(__name__)
 
 # Each is a module of this package.
 COMMANDS = {
@@ -46,12 +51,34 @@ def parse(words: list[str]) -> tuple[str, argparse.Namespace]:
 def main() -> NoReturn:
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles
         signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))  # uvloop may swallow a SystemExit
-    start_logging()
     try:
         name, args = parse(sys.argv[1:])
-        sys.exit(importlib.import_module(f"mlaserve.server.cli.{name}").run(args))
-    except (ConfigError, EngineDied) as error:
-        print(f"mlaserve: error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BadFlags as error:
+        _fail(error, as_json=_start_logging(error.parsed or argparse.Namespace()))
+    as_json = _start_logging(args)
+    try:
+        sys.exit(importlib.import_module(f"mlaserve.server.cli.{name}").run(args))
+    except (ConfigError, EngineDied) as error:
+        _fail(error, as_json)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _start_logging(args: argparse.Namespace) -> bool:
+    """Whether the log is JSON."""
+    as_json = log_format(args) == "json"
+    if as_json:
+        start_json_logging("main")
+    else:
+        start_logging()
+    return as_json
+
+
+def _fail(error: ConfigError | EngineDied, as_json: bool) -> NoReturn:
+    if as_json:
+        logger.error("%s", error)
+    else:
+        print(f"mlaserve: error: {error}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -8,16 +8,23 @@ from msgspec import Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import locate, read_json
+from mlaserve.server.cli.findings import Findings
 from mlaserve.server.cli.foreign import check_foreign_flags
+from mlaserve.server.cli.placement import master_fields, rank_fields
 from mlaserve.server.config import EngineConfig, make_config
 from mlaserve.server.text.config import TextConfig
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_DTYPES |= {name: name for name in ("auto", "bfloat16", "float16", "float32")}
-_KV_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
+_HALVES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp16": "float16", "half": "float16"}
 _SAFETENSORS_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "instanttensor")
+# For each field, the values that its flag takes and what they become.
+_SPELLINGS = {
+    "device": {"auto": "auto", "cuda": "cuda", "rocm": "cuda", "cpu": "cpu"},
+    "dtype": {"auto": "auto", "float32": "float32", "fp32": "float32", "float": "float32"} | _HALVES,
+    "kv_cache_dtype": {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"} | _HALVES,
+    "load_format": {"dummy": "dummy"} | dict.fromkeys(_SAFETENSORS_LOADERS, "auto"),
+}
 _QUANTIZATIONS = {"fp8": "fp8", "compressed-tensors": "compressed-tensors", "quark": "quark", "mxfp4": "quark"}
 _ALL_TO_ALL = ("mori", "deepep", "pplx", "flashinfer", "nixl")
 
@@ -33,39 +40,58 @@ def model_argument(args: argparse.Namespace) -> str | None:
     return args.model_name or args.model
 
 
-def engine_config(args: argparse.Namespace, default_model: str | None = None) -> EngineConfig:
-    """Logs what it changes or ignores, so call it once."""
-    check_foreign_flags(args)
-    model = model_argument(args) or default_model
+def require_model(args: argparse.Namespace, default: str | None = None) -> str:
+    model = model_argument(args) or default
     if model is None:
         raise ConfigError("name a model: a folder, or a name on the Hugging Face hub")
-    fields = given(args, EngineConfig) | {"model": model} | _ranks(args)
-    if args.device == "rocm":
-        fields["device"] = "cuda"
-    if args.dtype:
-        fields["dtype"] = _choose("--dtype", args.dtype, _DTYPES)
-    if args.kv_cache_dtype:
-        fields["kv_cache_dtype"] = _choose("--kv-cache-dtype", args.kv_cache_dtype, _KV_DTYPES)
-    if args.load_format:
-        formats = {"dummy": "dummy"} | dict.fromkeys(_SAFETENSORS_LOADERS, "auto")
-        fields["load_format"] = _choose("--load-format", args.load_format, formats)
-        if fields["load_format"] != args.load_format:
-            logger.warning("--load-format %s has no effect: safetensors are always read in parallel", args.load_format)
-    if args.block_size not in (None, 16, 32, 64, 128, 256):
-        logger.warning("--block-size %d becomes 64: a page holds 16, 32, 64, 128 or 256 tokens", args.block_size)
-        fields["block_size"] = 64
-    if args.all2all_backend:
-        fields["all2all_backend"] = _all2all_backend(args.all2all_backend, args.enable_expert_parallel)
-    if args.speculative_config:
-        fields["num_speculative_tokens"] = _draft_tokens(args.speculative_config, model)
-    if args.profiler_config:
-        if args.profiler_config.get("profiler", "torch") != "torch" or "torch_profiler_dir" not in args.profiler_config:
-            raise ConfigError("--profiler-config supports the torch profiler only, and needs torch_profiler_dir")
-        fields["profile_dir"] = args.profiler_config["torch_profiler_dir"]
-    config = make_config(**fields)
-    if args.quantization and args.quantization.lower() != "none":
-        _check_quantization(args.quantization, config)
+    return model
+
+
+def engine_config(args: argparse.Namespace, default_model: str | None = None) -> EngineConfig:
+    """Logs what it changes or ignores, so call it once."""
+    findings = Findings(warnings=list(args.warnings))
+    fields = engine_fields(args, findings)
+    findings.raise_faults()
+    for warning in findings.warnings:
+        logger.warning("%s", warning)
+    config = make_config(**fields | {"model": require_model(args, default_model)})
+    if wanted := _quantization(args):
+        _check_quantization(args.quantization, wanted, config)
     return config
+
+
+def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]:
+    """The valid fields of `EngineConfig`. Reads no file, and logs nothing."""
+    check_foreign_flags(args, findings)
+    fields = given(args, EngineConfig)
+    for name, meanings in _SPELLINGS.items():
+        if name in fields:
+            with findings.noting():
+                fields[name] = _choose(f"--{name.replace('_', '-')}", fields.pop(name), meanings)
+    if fields.get("load_format") not in (None, args.load_format):
+        findings.warnings.append(f"--load-format {args.load_format} has no effect: safetensors are read in parallel")
+    if args.safetensors_load_strategy == "torchao":
+        findings.warnings.append("--safetensors-load-strategy torchao is ignored: files are read in the default way")
+        del fields["safetensors_load_strategy"]
+    if args.block_size not in (None, 16, 32, 64, 128, 256):
+        findings.warnings.append(
+            f"--block-size {args.block_size} becomes 64: a page holds 16, 32, 64, 128 or 256 tokens"
+        )
+        fields["block_size"] = 64
+    if args.max_model_len in (0, 1):
+        findings.faults.append("--max-model-len must be at least 2")
+    if args.all2all_backend:
+        with findings.noting():
+            fields["all2all_backend"] = _all2all_backend(fields.pop("all2all_backend"), args, findings)
+    if args.speculative_config:
+        with findings.noting():
+            fields["num_speculative_tokens"] = _draft_tokens(args, findings)
+    for more in (rank_fields, master_fields, _profiler_fields, _logging_fields):
+        with findings.noting():
+            fields |= more(args)
+    with findings.noting():
+        _quantization(args)
+    return findings.keep_valid(fields, EngineConfig)
 
 
 def text_config(args: argparse.Namespace) -> TextConfig:
@@ -76,78 +102,80 @@ def text_config(args: argparse.Namespace) -> TextConfig:
     return TextConfig(**fields)
 
 
+def check_parsers(args: argparse.Namespace, findings: Findings) -> None:
+    if args.tool_call_parser or args.reasoning_parser:
+        from mlaserve.server.text.chat import REASONING_PARSERS  # imports the tokenizer libraries
+        from mlaserve.server.text.tools import FORMATS
+
+        for flag, name, known in (
+            ("--tool-call-parser", args.tool_call_parser, FORMATS),
+            ("--reasoning-parser", args.reasoning_parser, REASONING_PARSERS),
+        ):
+            if name and name not in known:
+                findings.faults.append(f"{flag} {name} is not supported; these are: {', '.join(known)}")
+
+
+def log_format(args: argparse.Namespace) -> str:
+    """From either spelling. Also takes the flags of a command that has none for it, or of a line with faults."""
+    return getattr(args, "log_format", None) or (getattr(args, "logging_config", None) or {}).get("formatter", "text")
+
+
 def _choose(flag: str, value: str, meanings: dict[str, str]) -> str:
     if value not in meanings:
         raise ConfigError(f"{flag} {value} is not supported; these are: {', '.join(sorted(meanings))}")
     return meanings[value]
 
 
-def _all2all_backend(name: str, expert_parallel: bool | None) -> str:
+def _all2all_backend(name: str, args: argparse.Namespace, findings: Findings) -> str:
     ours = {"allgather_reducescatter": "allgather_reducescatter", "all_to_all": "all_to_all"}
     backend = (
         "all_to_all" if name.startswith(_ALL_TO_ALL) or name == "naive" else _choose("--all2all-backend", name, ours)
     )
-    if not expert_parallel:
-        logger.warning("--all2all-backend has no effect without --enable-expert-parallel")
+    if not args.enable_expert_parallel:
+        findings.warnings.append("--all2all-backend has no effect without --enable-expert-parallel")
     elif backend != name:
-        logger.warning("--all2all-backend %s becomes %s", name, backend)
+        findings.warnings.append(f"--all2all-backend {name} becomes {backend}")
     return backend
 
 
-def _draft_tokens(config: dict[str, Any], model: str) -> Any:
-    config = {key.replace("-", "_"): value for key, value in config.items() if value is not None}
+def _draft_tokens(args: argparse.Namespace, findings: Findings) -> Any:
+    config = {key.replace("-", "_"): value for key, value in args.speculative_config.items() if value is not None}
     method = str(config.pop("method", "mtp"))
     if method != "mtp" and not method.endswith("_mtp"):
         raise ConfigError(f"--speculative-config: the method {method} is not supported, only mtp")
-    if config.pop("model", model) != model:
+    if config.pop("model", None) not in (None, args.model_name, args.model):
         raise ConfigError("--speculative-config: drafts come from the model's own MTP layer, not from another model")
     count = config.pop("num_speculative_tokens", 1)
     if config:
-        logger.warning("These keys of --speculative-config have no effect here: %s", ", ".join(config))
+        findings.warnings.append(f"These keys of --speculative-config have no effect here: {', '.join(config)}")
     return count
 
 
-def _check_quantization(name: str, config: EngineConfig) -> None:
+def _profiler_fields(args: argparse.Namespace) -> dict[str, Any]:
+    if not (config := args.profiler_config):
+        return {}
+    if config.get("profiler", "torch") != "torch" or "torch_profiler_dir" not in config:
+        raise ConfigError("--profiler-config supports the torch profiler only, and needs torch_profiler_dir")
+    return {"profile_dir": config["torch_profiler_dir"]}
+
+
+def _logging_fields(args: argparse.Namespace) -> dict[str, Any]:
+    if others := (args.logging_config or {}).keys() - {"formatter"}:
+        raise ConfigError(f"--logging-config supports only formatter, not {', '.join(sorted(others))}")
+    return {"log_format": log_format(args)}
+
+
+def _quantization(args: argparse.Namespace) -> str | None:
+    """The `quant_method` that the flag asks for."""
+    if not args.quantization or args.quantization.lower() == "none":
+        return None
+    return _choose("--quantization", args.quantization.replace("_", "-"), _QUANTIZATIONS)
+
+
+def _check_quantization(name: str, wanted: str, config: EngineConfig) -> None:
     """vLLM would quantize an unquantized checkpoint while loading it; serving it as it is would be a silent change."""
-    wanted = _choose("--quantization", name.replace("_", "-"), _QUANTIZATIONS)
     values = read_json(locate(config.model, config.revision, config.download_dir) / "config.json") | config.hf_overrides
     stored = (values.get("text_config") or {}).get("quantization_config") or values.get("quantization_config") or {}
     if stored.get("quant_method") != wanted:
         held = stored.get("quant_method") or "unquantized"
         raise ConfigError(f"--quantization {name}, but the checkpoint is {held}; weights are served as they are stored")
-
-
-def _ranks(args: argparse.Namespace) -> dict[str, Any]:
-    """Which ranks this machine runs, from either of vLLM's two spellings."""
-    tensor, data = args.tensor_parallel_size or 1, args.data_parallel_size or 1
-    nodes, node = 1 if args.nnodes is None else args.nnodes, args.node_rank or 0
-    if not 0 <= node < nodes:
-        raise ConfigError(f"--node-rank {node} does not lie between 0 and --nnodes {nodes} minus 1")
-    if tensor * data % nodes:
-        raise ConfigError(f"--nnodes {nodes} does not divide the {tensor * data} ranks of -tp {tensor} -dp {data}")
-    local = tensor * data // nodes
-    first = node * local
-    replicas, start = args.data_parallel_size_local, args.data_parallel_start_rank
-    if nodes > 1:
-        if replicas not in (None, max(local // tensor, 1)) or start not in (None, first // tensor):
-            raise ConfigError("--data-parallel-size-local and -start-rank contradict --nnodes and --node-rank")
-    elif replicas is not None or start:
-        start = start or 0
-        if not replicas or replicas < 0:
-            raise ConfigError("--data-parallel-size-local must be at least 1: every machine runs ranks")
-        if not 0 <= start <= data - replicas:
-            raise ConfigError(f"replicas {start} to {start + replicas - 1} do not fit --data-parallel-size {data}")
-        if start and not args.headless:
-            raise ConfigError("--data-parallel-start-rank needs --headless: only the first machine serves HTTP")
-        first, local = start * tensor, replicas * tensor
-    if args.headless and not first:
-        raise ConfigError("--headless needs a --node-rank or --data-parallel-start-rank above 0: rank 0 serves HTTP")
-
-    fields: dict[str, Any] = {"first_rank": first, "local_ranks": local} if local < tensor * data else {}
-    for field, synonym in (("master_addr", "data_parallel_address"), ("master_port", "data_parallel_rpc_port")):
-        values = {getattr(args, field), getattr(args, synonym)} - {None}
-        if len(values) > 1:
-            raise ConfigError(f"--{field} and --{synonym} are one setting, but differ".replace("_", "-"))
-        if values:
-            fields[field] = values.pop()
-    return fields

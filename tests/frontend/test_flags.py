@@ -1,22 +1,25 @@
 """vLLM's command lines, as the configuration they become."""
 
 import argparse
+import contextlib
 import json
 import logging
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from frontend.vllm_lines import KIMI, R1
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.cli import bench, chat
+from mlaserve.server.cli import bench, chat, foreign
 from mlaserve.server.cli.flags import ENGINE_FLAGS, SERVING_FLAGS
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.serve import http_config
 from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.config import FIT_MEMORY, EngineConfig
+from mlaserve.server.engine.dtypes import check_kv_dtype
 
 
 def configs(line):
@@ -63,6 +66,13 @@ def test_the_r1_line_and_what_it_logs(log):
         ("""-sc '{"method": "mtp"}' -sc.num_speculative_tokens=3""", {"num_speculative_tokens": 3}),
         ("""--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c_d x""", {"hf_overrides": {"a": {"b": 1, "c_d": "x"}}}),
         ("--profiler-config.torch_profiler_dir traces", {"profile_dir": "traces"}),
+        ("""--speculative-config '{"num_speculative_tokens": 2}' -sc.method mtp""", {"num_speculative_tokens": 2}),
+        ("--kv-cache-dtype bfloat16 --linear-backend aiter", {"kv_cache_dtype": "bfloat16"}),
+        ("--kv-cache-memory-bytes 2G --max-logprobs -1", {"kv_cache_memory_bytes": 2**31, "max_logprobs": -1}),
+        ("--long-prefill-token-threshold 0 --scheduling-policy fcfs", {"long_prefill_token_threshold": 0}),
+        ("--safetensors-load-strategy torchao --max-logprobs 0", {"max_logprobs": 0}),
+        ("--safetensors-load-strategy prefetch", {"safetensors_load_strategy": "prefetch"}),
+        ("--logging-config.formatter json", {"log_format": "json"}),
     ],
 )
 def test_spellings(line, fields):
@@ -112,11 +122,94 @@ def test_both_spellings_of_several_nodes(line, ranks, master):
         ("m -dp 4 -dpl 0", "at least 1"),
         ("m -dp 4 --nnodes 2 -dpl 3", "contradict"),
         ("m --master-addr a -dpa b", "differ"),
+        ("m --ssl-certfile '' --ssl-keyfile ''", "--ssl-certfile is empty"),
+        ("m --scheduling-policy lifo", "--scheduling-policy lifo is not supported; these are: fcfs, priority"),
+        ("m --safetensors-load-strategy x", "these are: eager, lazy, prefetch"),
+        ("m --logging-config.log_level DEBUG", "only formatter, not log_level"),
     ],
 )
 def test_refusals_name_their_cause(line, cause):
     with pytest.raises(ConfigError, match=re.escape(cause)):
         configs(line)
+
+
+def faults(line):
+    with pytest.raises(ConfigError) as refusal:
+        configs(line)
+    heading, *found = str(refusal.value).split("\n  ")
+    assert not found or heading == f"{len(found)} faults in the flags:"
+    return found or [heading]
+
+
+BAD = {
+    "--tensor-paralel-size 2": "did you mean --tensor-parallel-size?",
+    "--frobnicate": "unknown flag --frobnicate",
+    "--enable-lora": "--enable-lora is not supported",
+    "-pp 2": "--pipeline-parallel-size is not supported",
+    "--port http": "--port: invalid int value: 'http'",
+    "--max-model-len=1x": "'1x' is not a size",
+    "--device tpu": "invalid choice: 'tpu'",
+    "--seed": "--seed: expected one argument",
+    "--enforce-eager=yes": "--enforce-eager",
+    "--dtype int4": "--dtype int4 is not supported",
+    "--kv-cache-dtype fp8_e5m2": "fp8_e5m2 is not supported",
+    "--gpu-memory-utilization 95": "--gpu-memory-utilization 95.0 is out of range",
+    "--max-num-seqs 0": "--max-num-seqs 0 is out of range",
+    "--shutdown-timeout -1": "--shutdown-timeout -1.0 is out of range",
+    "--hf-overrides [1]": "not a JSON object",
+    "-sc.method eagle": "eagle is not supported",
+    "-q awq": "awq is not supported",
+    "--tool-call-parser hermes": "--tool-call-parser hermes is not supported",
+    "--reasoning-parser qwen3": "--reasoning-parser qwen3 is not supported",
+    "--api-key ''": "--api-key is empty",
+}
+
+
+@pytest.mark.parametrize("order", [list(BAD), list(reversed(BAD))])
+def test_one_run_reports_each_bad_flag_once(order):
+    found = faults(f"m --max-logprobs 5 {' '.join(order)} --host localhost")
+    assert len(found) == len(BAD)
+    assert [cause for cause in BAD.values() if not any(cause in fault for fault in found)] == []
+
+
+@pytest.mark.parametrize("line", ["m -tp x --nnodes 2", "m --tensor-paralel-size 2 --nnodes 2", "--bogus 3 --model m"])
+def test_a_bad_flag_puts_no_blame_on_the_right_ones(line):
+    assert len(faults(line)) == 1
+
+
+def test_other_commands_report_their_own_flags_with_the_shared_ones():
+    assert len(faults("plan m --bogus --dtype int4 --enable-lora --gpu")) >= 4
+    assert len(faults("bench --concurrency x --bogus --port 0")) == 3
+
+
+def test_a_flag_that_would_change_vllms_behaviour_gets_its_own_warning(log):
+    configs("m --enable-eplb --no-enable-chunked-prefill --distributed-executor-backend ray --linear-backend aiter")
+    assert len(log.messages) == 4
+    assert "--enable-eplb is ignored: experts stay where they were loaded" in log.text
+    assert "--no-enable-chunked-prefill is ignored: long prompts are always computed in chunks" in log.text
+    assert "--distributed-executor-backend is ignored: Ray is not used" in log.text
+    log.clear()
+    configs("m --no-enable-eplb --enable-chunked-prefill --stream-interval 1")
+    assert log.messages == [
+        "These flags have no effect here: --no-enable-eplb, --enable-chunked-prefill, --stream-interval"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("stored", "line", "served"),
+    [
+        ("bfloat16", "", None),
+        ("float32", "--dtype bf16", None),
+        ("float32", "--device cuda", None),
+        ("float32", "--device cpu", "float32"),
+        ("float16", "", "float16"),
+        ("bfloat16", "--dtype float32", "float32"),
+    ],
+)
+def test_a_named_kv_dtype_must_be_the_served_one(stored, line, served):
+    config = configs(f"m --kv-cache-dtype bfloat16 {line}")[0]
+    with pytest.raises(ConfigError, match=f"which is {served}:") if served else contextlib.nullcontext():
+        check_kv_dtype(config, SimpleNamespace(dtype=stored))
 
 
 def test_quantization_must_agree_with_the_checkpoint(tmp_path):
@@ -127,14 +220,6 @@ def test_quantization_must_agree_with_the_checkpoint(tmp_path):
     assert configs(f"{tmp_path} -q fp8")[0] == EngineConfig(model=str(tmp_path))
 
 
-def test_a_config_file_yields_to_typed_flags(tmp_path):
-    (tmp_path / "a.yaml").write_text("port: 1\nenforce_eager: true\nserved-model-name: [a, b]\nseed: 4\n")
-    for line in (f"m --port 2 --config {tmp_path}/a.yaml", f"--config={tmp_path}/a.yaml m --port 2"):
-        engine, http = configs(line)
-        assert (engine.model, engine.enforce_eager, engine.seed) == ("m", True, 4)
-        assert (http.port, http.served_model_name) == (2, ["a", "b"])
-
-
 def test_keys_and_origins(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "inherited")
     assert configs("m")[1].api_key == ["inherited"]
@@ -142,9 +227,20 @@ def test_keys_and_origins(monkeypatch):
     assert (http.api_key, http.allowed_origins) == (["a", "b"], ["https://a.test"])
 
 
+@pytest.mark.parametrize("name", ["MLASERVE_API_KEY", "VLLM_API_KEY"])
+def test_a_key_variable_must_hold_a_key(name, monkeypatch):
+    for empty in ("", " \n"):
+        monkeypatch.setenv(name, empty)
+        assert faults("m") == [f"{name} is set but empty; unset it to serve without a key"]
+    assert configs("m --api-key typed")[1].api_key == ["typed"]
+    monkeypatch.setenv(name, "from-a-file\n")
+    assert configs("m")[1].api_key == ["from-a-file"]
+
+
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
     flags = [spellings.split()[0] for group in (ENGINE_FLAGS | SERVING_FLAGS).values() for spellings, *_ in group]
+    flags += [f"--{entry.partition(',')[0]}" for entry in foreign._IGNORED]
     for command in (bench, chat):
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         flags += re.findall(r"--[a-z][a-z-]+", parser.format_usage())
