@@ -96,7 +96,7 @@ class Remote:
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status == 200:
         return
-    text = await response.text(errors="replace")
+    text = (await response.read()).decode(errors="replace")
     try:
         reason = error_message(msgspec.json.decode(text))
     except msgspec.DecodeError:
