@@ -42,7 +42,8 @@ class HttpServer(uvicorn.Server):
         metrics = Metrics(config.served_model_name[0], engine.config.data_parallel_size)
         self.dispatcher = Dispatcher(engine, metrics, config.max_num_queued_reqs)
         self._app = build_app(config, translator, self.dispatcher)
-        self._deadline = float("inf")  # of the drain; finite once it has begun
+        self._draining = False
+        self._deadline = float("inf")  # of the drain
         self._signals: list[int] = []
         self._leave_reason: str | None = None
         super().__init__(uvicorn_config(self._admit, config))
@@ -76,16 +77,13 @@ class HttpServer(uvicorn.Server):
         logger.info("Serving %s at %s", self._http.served_model_name[0], url_of(sockets, self._http))
 
     @property
-    def _draining(self) -> bool:
-        return self._deadline < float("inf")
-
-    @property
     def _abandoned(self) -> bool:
         """Only another node was told to stop, so whatever supervises this one should start it again."""
         return self._leave_reason is not None and not self._signals
 
     def _drain_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._draining = True
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._draining or scope["path"] in ("/metrics", "/version"):

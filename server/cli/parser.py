@@ -163,5 +163,5 @@ def _name(word: str) -> str:
 
 
 def _nearest(word: str, known: Sequence[str]) -> str | None:
-    close = [name for name in known if name.startswith(word)] or difflib.get_close_matches(word, known, 1)
+    close = [name for name in known if name.startswith(word)] or difflib.get_close_matches(word, known, 1, 0.75)
     return close[0] if close else None

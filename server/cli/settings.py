@@ -70,8 +70,8 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
                 fields[name] = _choose(f"--{name.replace('_', '-')}", fields.pop(name), meanings)
     if fields.get("load_format") not in (None, args.load_format):
         findings.warnings.append(f"--load-format {args.load_format} has no effect: safetensors are read in parallel")
-    if args.safetensors_load_strategy == "torchao":
-        findings.warnings.append("--safetensors-load-strategy torchao is ignored: files are read in the default way")
+    if (strategy := args.safetensors_load_strategy) in ("torchao", "None"):  # vLLM takes these too
+        findings.warnings.append(f"--safetensors-load-strategy {strategy} is ignored: the file system decides")
         del fields["safetensors_load_strategy"]
     if args.block_size not in (None, 16, 32, 64, 128, 256):
         findings.warnings.append(

@@ -23,7 +23,7 @@ def log_summary(*configs: Struct) -> None:
         settings |= msgspec.to_builtins(config)
     settings["api_key"] = ["***" for _ in settings["api_key"]]
     if endpoint := settings["otlp_traces_endpoint"]:  # it may hold a password, or a token in its query
-        settings["otlp_traces_endpoint"] = re.sub(r"[^/]*(?=@)|(?<=\?).*", "***", endpoint)
+        settings["otlp_traces_endpoint"] = re.sub(r"[^/]+(?=@)|(?<=\?).+", "***", endpoint)
     if len(template := settings.get("chat_template") or "") > _LONGEST_TEMPLATE:
         settings["chat_template"] = f"({len(template)} characters)"
     listing = " ".join(f"{name}={json.dumps(value)}" for name, value in settings.items() if value is not None)

@@ -24,7 +24,7 @@ STREAM = {"prompt": [5], "max_tokens": 2, "stream": True}
 @pytest.fixture
 def server(tiny):
     """With `life`, the `HttpServer`, and `status`, which gets its exit status."""
-    config = HttpConfig(served_model_name=["tiny"], root="tiny", port=0)
+    config = HttpConfig(served_model_name=["tiny"], root="tiny", port=0, shutdown_timeout=float("inf"))
     engine = ScriptedEngine()
     text = translator(tiny[0])
     sockets = claim_port(config)

@@ -1,11 +1,14 @@
 """The JSON log, and the settings at the head of a log."""
 
 import json
+import logging
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
 
+from mlaserve.server.api.config import HttpConfig
+from mlaserve.server.cli.summary import log_summary
 from support.nodes import family
 from support.server import COMMAND, serve
 
@@ -60,3 +63,12 @@ def test_every_process_logs_json_from_the_settings_to_a_native_crash(tiny):
     assert merged["settings"]["api_key"] == ["***"] and "Xy7secret" not in log
     assert any(line["process"] == "rank 0" and "Fatal Python error" in line["message"] for line in lines)
     assert "--enable-eplb is ignored" in log and "killed by SIGABRT" in log
+
+
+def test_the_settings_line_hides_what_may_be_a_secret(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("mlaserve"), "propagate", True)
+    endpoint = "https://user:Xy7@collector.test/v1/traces?token=Xy7"
+    with caplog.at_level(logging.INFO, "mlaserve"):
+        log_summary(HttpConfig(served_model_name=["m"], root="m", api_key=["Xy7"], otlp_traces_endpoint=endpoint))
+    assert f"mlaserve {version('mlaserve')} (torch" in caplog.text and "port=8000" in caplog.text
+    assert '"https://***@collector.test/v1/traces?***"' in caplog.text and "Xy7" not in caplog.text
