@@ -3,7 +3,11 @@ import os
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+EMULATED = os.environ.get("EMULATE")  # the AMD chip whose machine code the kernels run as; see docs/emulation.md
+
+if EMULATED:
+    pytest_plugins = ["emulator.plugin"]
+elif not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:  # on busy cores, OpenMP's threads spend their time waiting for each other
     torch.set_num_threads(1)
@@ -11,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # on busy cores, OpenMP's threads spend
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if EMULATED or not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -5,6 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from emulator import llvm
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("amd") and not llvm.installed():
+        if os.environ.get("CI"):
+            pytest.fail(f"the emulator {llvm.MISSING}", pytrace=False)
+        pytest.skip(f"the emulator {llvm.MISSING}")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import random_cache
 from mlaserve.kernels.types import Rotary
 from support.compare import BF16, assert_rows_close, ints
-from support.interpreter import DEVICE, GPU, kernel_ops
+from support.interpreter import DEVICE, EMULATED, GPU, kernel_ops
 
 SLOTS, POSITIONS = [47, 3, -1, 16, -1], [9, 0, 0, 49, 0]
 
@@ -32,7 +32,7 @@ def check_store(ops, store, projected, cache, changed):
 
 
 @pytest.mark.parametrize(("query", "latent", "rope", "adjacent"), [(1536, 512, 64, True), (0, 80, 24, False)])
-@pytest.mark.parametrize("fp8", [None, "sm90", "gfx942"][: 2 if GPU else 3])
+@pytest.mark.parametrize("fp8", [None, "sm90", "gfx942"][: 2 if GPU or EMULATED else 3])
 def test_latent_entries(query, latent, rope, adjacent, fp8):
     ops, table = kernel_ops(fp8 or "sm90"), rotary(rope, adjacent)
     cache = random_cache((3, 16, 1), latent, rope, True, BF16, ops.fp8_dtype if fp8 else BF16, DEVICE)

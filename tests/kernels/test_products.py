@@ -10,9 +10,10 @@ from mlaserve.kernels import packing
 from mlaserve.kernels.gpu.rounding import rounded
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import FORMS, random_weight
+from mlaserve.kernels.tuning import default_rules
 from mlaserve.kernels.types import Activations, Weight
 from support.compare import BF16, assert_rows_close, on_gpu
-from support.interpreter import DEVICE, GPU, kernel_ops
+from support.interpreter import DEVICE, EMULATED, GPU, kernel_ops
 
 
 def check_matmul(ops, form, tokens, rows, columns, dtype=BF16, gated=False, float32=False):
@@ -43,7 +44,8 @@ def test_other_dtypes(ops, form, dtype):
 @pytest.mark.parametrize("columns", [4, 96, 1100, 2048, 2600, 8200])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
-    ops = kernel_ops("sm90")
+    rules = [rule for rule in default_rules("sm90") if rule.use.variant == "vector"]  # no other chip's defaults use it
+    ops = kernel_ops("sm90", rules=rules)
     check_matmul(ops, "dense", tokens, rows=7, columns=columns, float32=True)
     check_matmul(ops, "dense", tokens, rows=10, columns=columns, gated=True, dtype=torch.float16)
     assert tokens > 1 or {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"vector"}
@@ -69,12 +71,13 @@ def test_every_nibble_lands_in_its_column(ops, form):
     assert ops.matmul(Activations(torch.eye(128, dtype=BF16)), ops.prepare(stored, BF16)).equal(expected)
 
 
-@pytest.mark.parametrize("arch", ["native"] if GPU else ["sm90", "gfx942"])
+@pytest.mark.parametrize("arch", ["native"] if GPU or EMULATED else ["sm90", "gfx942"])
 def test_the_largest_value_negative_zero_and_tiny_negatives_in_both_fp8_encodings(arch):
     ops = kernel_ops(arch)
     data = torch.tensor([0x7E, 0x80, 0x81, 0xFE], dtype=torch.uint8).repeat(1, 16, 32).view(torch.float8_e4m3fn)
     weight = ops.prepare(Weight("fp8", data, torch.ones(1, 1, 1), 128, 128, "fp8"), BF16)
-    assert weight.data.dtype == (torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn)
+    fnuz = ops.runtime.target.arch == "gfx942"
+    assert weight.data.dtype == (torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn)
     out = ops.matmul(Activations(torch.eye(4, 128, dtype=BF16)), weight)
     assert out[:, 0].tolist() == [448.0, 0.0, -(2.0**-9), -448.0]
 

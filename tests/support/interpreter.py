@@ -1,4 +1,4 @@
-"""The Triton kernels for tests: on the GPU if there is one, else under Triton's interpreter.
+"""The Triton kernels for tests: on the chip that EMULATE names, else on the GPU, else under Triton's interpreter.
 
 The interpreter treats bfloat16 as integers, rounds to FP8 wrongly and has no scaled product, so those parts are
 replaced here. Every load and store is also checked against the bounds of the kernel's arguments.
@@ -6,6 +6,7 @@ replaced here. Every load and store is also checked against the bounds of the ke
 
 import dataclasses
 import functools
+import os
 
 import numpy as np
 import torch
@@ -18,9 +19,10 @@ from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import TARGETS, detect_target
 from mlaserve.kernels.tuning import Tuning
 
-GPU = torch.cuda.is_available()
+EMULATED = os.environ.get("EMULATE")
+GPU = torch.cuda.is_available() and not EMULATED
 DEVICE = torch.device("cuda" if GPU else "cpu")
-ARCHES = ["native", "generic"] if GPU else ["sm90", "gfx942", "gfx950", "generic"]
+ARCHES = ["native", "generic"] if GPU or EMULATED else ["sm90", "gfx942", "gfx950", "generic"]
 
 _TORCH = {
     tl.float32: torch.float32,
@@ -35,10 +37,12 @@ _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def kernel_ops(arch="native", deterministic=False, rules=(), processors=6):
     """`arch` picks the launch parameters and the number formats; "generic" is the fallback's parameters.
 
-    The interpreter runs programs one by one, so it gets a chip of few processors.
+    A GPU and an emulated chip always have their own. Without a GPU programs are slow, so the chip has few processors.
     """
     if GPU:
         target = detect_target(torch.device("cuda"))
+    elif EMULATED:
+        target = TARGETS[EMULATED]._replace(processors=processors)
     else:
         _patch_interpreter()
         target = TARGETS.get(arch, TARGETS["sm90"])._replace(processors=processors)

@@ -1,0 +1,99 @@
+"""The kernels as gfx942 and gfx950 machine code. See docs/emulation.md.
+
+Triton is either interpreting or compiling for a whole process, so each test here runs others, in a pytest of their own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from emulator.inventory import portable_kernels
+
+ROOT = Path(__file__).parents[2]
+KERNELS = "tests/kernels"
+SUITE = "tests/emulator/suite"
+FILES = [str(path.relative_to(ROOT)) for folder in (KERNELS, SUITE) for path in sorted((ROOT / folder).glob("test_*"))]
+
+# What plain `pytest` runs. A new kernel adds its cheapest test here.
+SELECTION = [
+    f"{KERNELS}/test_attention.py::test_real_widths_on_each_chips_tiles[native-True-16]",
+    f"{KERNELS}/test_attention.py::test_grouped_queries[False-8-1-128]",
+    f"{KERNELS}/test_attention.py::test_ragged_prefill_on_each_chips_tiles[native]",
+    f"{KERNELS}/test_attention.py::test_absorption_and_expansion[native-70-False]",
+    f"{KERNELS}/test_cache.py::test_latent_entries[sm90-1536-512-64-True]",
+    f"{KERNELS}/test_cache.py::test_grouped_entries[True-5-1-48-True]",
+    f"{KERNELS}/test_cache.py::test_rotation_is_a_complex_product[True]",
+    f"{KERNELS}/test_moe.py::test_formats_with_some_experts_on_other_ranks[native-mxfp4]",
+    f"{KERNELS}/test_moe.py::test_routing_with_padding_in_each_section[256-routing2]",
+    f"{KERNELS}/test_products.py::test_ragged_last_blocks[native-fp8]",
+    f"{KERNELS}/test_products.py::test_ragged_last_blocks[native-int4]",
+    f"{KERNELS}/test_products.py::test_few_tokens_with_whole_rows_in_registers[1-96]",
+    f"{KERNELS}/test_products.py::test_residual_and_norm[7168-dtype0]",
+    f"{KERNELS}/test_products.py::test_a_sum_is_rounded_once[shape1]",
+    f"{KERNELS}/test_products.py::test_the_embedding_gives_zeros_for_other_ranks_ids",
+    f"{KERNELS}/test_step.py::test_gather[4-2]",
+    f"{KERNELS}/test_step.py::test_commit[4]",
+    f"{KERNELS}/test_step.py::test_sampling_with_every_setting_mixed[40-331]",
+    f"{SUITE}/test_small_kernels.py",
+    f"{SUITE}/test_planted_faults.py",
+    f"{SUITE}/test_engine.py::test_a_problem_is_solved_with_the_tokens_of_the_cpu_path[bf16]",
+]
+
+pytestmark = pytest.mark.amd
+each_chip = pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+
+
+def run_emulated(arch, folder, *words):
+    """Fails unless the tests that `words` name all pass. Returns the kernels that they launched."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment.pop("TRITON_INTERPRET", None)
+    environment["EMULATE"] = arch
+    launched = folder / "launched.json"
+    options = ["-q", "--tb=short", "-m", "not gpu", "-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}"]
+    command = [sys.executable, "-P", "-m", "pytest", *options, f"--launched={launched}", *words]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0, f"to repeat the failures that the output lists, run them with EMULATE={arch}"
+    return set(json.loads(launched.read_text()))
+
+
+@each_chip
+def test_the_selection_passes_and_reaches_every_kernel(arch, tmp_path):
+    missed = portable_kernels() - run_emulated(arch, tmp_path, *SELECTION)
+    assert not missed, f"add tests that launch {sorted(missed)} to SELECTION"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("file", FILES)
+@each_chip
+def test_a_whole_file(arch, file, tmp_path):
+    assert run_emulated(arch, tmp_path, file)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("wave_order", ["ascending", "descending"])
+@each_chip
+def test_every_kernel_with_its_waves_one_after_the_other(arch, wave_order, tmp_path):
+    """Shows a missing barrier around global memory, which waves that run in step would hide."""
+    tests = [test for test in SELECTION if test.startswith(KERNELS)]
+    assert run_emulated(arch, tmp_path, f"--wave-order={wave_order}", *tests) >= portable_kernels()
+
+
+def test_kernels_are_told_from_device_functions(tmp_path):
+    jit = "@triton.jit(do_not_specialize=[])\ndef"
+    (tmp_path / "shared.py").write_text(f"{jit} helper(): ...\n{jit} both(): ...\n{jit} aliased(): ...")
+    (tmp_path / "new.py").write_text(
+        "from gpu import shared\nfrom gpu.shared import helper as step\n"
+        f"{jit} launched(unused): step(unused, shared.both, shared.aliased)\n"
+        f"{jit} unused(): ...\n"
+        "def host(runtime): runtime.launch(launched if runtime.amd else shared.both)"
+    )
+    (tmp_path / "hopper").mkdir()
+    (tmp_path / "hopper" / "fast.py").write_text(f"{jit} fast(): ...")
+    assert portable_kernels(tmp_path, "gpu") == {"gpu.new.launched", "gpu.new.unused", "gpu.shared.both"}
+    assert "mlaserve.kernels.gpu.paged._attend_pages" in portable_kernels()

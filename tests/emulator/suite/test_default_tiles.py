@@ -1,0 +1,45 @@
+"""Each default launch rule of the chip, with its own warps, stages and compiler options; and real widths."""
+
+import pytest
+import torch
+from amd.test_tiles import forms, make_case
+
+from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Rule, default_rules
+from support.interpreter import DEVICE, EMULATED, kernel_ops
+
+RULES = [
+    pytest.param(rule, form, id=f"{rule.kernel}-{index}-{form}")
+    for index, rule in enumerate(default_rules(EMULATED))
+    if rule.use.variant != "library"
+    for form in forms(EMULATED, rule)
+]
+REAL_WIDTHS = {
+    "fp8 decode": lambda cases: cases.matmul("fp8", 2112, 7168, 8),
+    "fp8 prefill": lambda cases: cases.matmul("fp8", 256, 7168, 130),
+    "mxfp4 prefill": lambda cases: cases.matmul("mxfp4", 256, 7168, 130),
+    "mxfp4 experts": lambda cases: cases.experts("mxfp4", 4, 2, 7168, 256, 3),
+    "int4 experts": lambda cases: cases.experts("int4", 2, 1, 7168, 256, 1),
+    "128 heads on an fp8 cache": lambda cases: cases.paged(128, [300], 1, True),
+    "16 heads on a long context": lambda cases: cases.paged(16, [9000, 70], 1, False),
+    "prefill attention": lambda cases: cases.prefill(2, [300, 17]),
+}
+
+
+def assert_every_row_is_close(case):
+    rows = torch.arange(case.rows)
+    assert case.error(rows, case.reference(rows).float()) <= 1
+
+
+@pytest.mark.parametrize(("rule", "form"), RULES)
+def test_a_rule_gives_the_references_result(rule, form, poisoned):
+    ops = kernel_ops(rules=[Rule(rule.kernel, rule.use)], processors=10)
+    assert_every_row_is_close(make_case(Cases(ops, DEVICE), rule, form))
+    assert any(tiles is rule.use for tiles in ops.runtime.tuning.picked.values())
+
+
+@pytest.mark.parametrize("name", REAL_WIDTHS)
+def test_real_widths_with_the_real_number_of_processors(name, poisoned):
+    ops = kernel_ops(processors=TARGETS[EMULATED].processors)
+    assert_every_row_is_close(REAL_WIDTHS[name](Cases(ops, DEVICE)))
