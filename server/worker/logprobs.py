@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from mlaserve.server.messages import MAX_LOGPROBS, Logprob
-from mlaserve.server.worker.transfer import download
 
 LOGITS_AT_ONCE = 2**24
+_FLOATS_PER_ALTERNATIVE = 16  # values, 64-bit ids, the sort's scratch and the joined copies
+
+
+def batch_width(top: int) -> int:
+    """Rows of one width are scored together. A request for very many alternatives must not widen all the others."""
+    return max(top, MAX_LOGPROBS)
 
 
 def score(logits_of: Callable[[slice], Tensor], tokens: Tensor, top: int, vocabulary: int, rowwise: bool) -> Tensor:
@@ -17,17 +22,25 @@ def score(logits_of: Callable[[slice], Tensor], tokens: Tensor, top: int, vocabu
 
     `rowwise` makes a row's bits independent of the others.
     """
-    top, step = min(MAX_LOGPROBS if rowwise else top, vocabulary), max(LOGITS_AT_ONCE // vocabulary, 1)
-    parts = []
+    top = min(batch_width(top) if rowwise else top, vocabulary)
+    # A wide selection takes memory of its own, for which fewer rows make room.
+    step = max(LOGITS_AT_ONCE // (vocabulary + _FLOATS_PER_ALTERNATIVE * max(top - MAX_LOGPROBS, 0)), 1)
+    scores = torch.empty(len(tokens), 2 + 2 * top, dtype=torch.float32, device="cpu", pin_memory=tokens.is_cuda)
     for start in range(0, len(tokens), step):
         part = slice(start, start + step)
-        logits, wanted = logits_of(part), tokens[part, None].long().clamp(0, vocabulary - 1)
-        for rows, ids in zip(logits.split(1), wanted.split(1), strict=True) if rowwise else [(logits, wanted)]:
-            logprobs = rows.to(torch.float32, copy=True).log_softmax(-1)
-            value, best = logprobs.gather(1, ids), logprobs.topk(top)
-            rank = logprobs.gt_(value).sum(1, keepdim=True) + 1  # float32 counts exactly to 2**24
-            parts.append(torch.cat([value, rank, best.values, best.indices], 1))
-    return download(torch.cat(parts))
+        logits = logits_of(part)
+        wanted = tokens[part, None].long().clamp(0, vocabulary - 1)
+        batches = zip(logits.split(1), wanted.split(1), strict=True) if rowwise else [(logits, wanted)]
+        scores[part].copy_(torch.cat([_score_rows(rows, ids, top) for rows, ids in batches]), non_blocking=True)
+    return scores
+
+
+def _score_rows(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    logprobs = logits.to(torch.float32, copy=True).log_softmax(-1)
+    value = logprobs.gather(1, tokens)
+    best = logprobs.topk(top)
+    rank = logprobs.gt_(value).sum(1, keepdim=True) + 1  # float32 counts exactly to 2**24
+    return torch.cat([value, rank, best.values, best.indices], 1)
 
 
 def to_messages(scores: np.ndarray, top: int) -> list[Logprob]:

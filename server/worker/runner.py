@@ -8,10 +8,11 @@ from torch import Tensor
 
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
+from mlaserve.server.messages import Logprob
 from mlaserve.server.wire import SAMPLE, GroupPlan, Limits, Plan, Result
 from mlaserve.server.worker.graphs import Graphs
 from mlaserve.server.worker.inputs import StepInputs, step_inputs
-from mlaserve.server.worker.logprobs import score, to_messages
+from mlaserve.server.worker.logprobs import batch_width, score, to_messages
 from mlaserve.server.worker.step import StepOutputs, run_step
 from mlaserve.server.worker.table import Table
 from mlaserve.server.worker.transfer import download, upload
@@ -22,7 +23,7 @@ class Launched(NamedTuple):
 
     plan: GroupPlan
     kept: Tensor
-    scores: Tensor | None  # for `plan.logprobs`, 1 + drafts rows each
+    scores: list[tuple[list[int], Tensor]]  # some indexes into `plan.logprobs`, and 1 + drafts rows for each
     prompt_scores: list[Tensor | None]  # per chunk
     checksums: Tensor | None  # per token: not finite if the token's state is not
     offsets: tuple[int, ...]
@@ -59,7 +60,10 @@ class Runner:
             assert outputs.states is not None
             checksums = download(outputs.states.sum(1, dtype=torch.float32))
             prompt_scores = self._score_prompts(own, inputs, outputs.states)
-        scores = self._score_samples(own, outputs) if own.logprobs else None
+        by_width: dict[int, list[int]] = {}
+        for index, (_, top) in enumerate(own.logprobs):
+            by_width.setdefault(batch_width(top), []).append(index)
+        scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
         kept, done = download(outputs.kept[: plan.sequences[self.group]]), None
         if self.model.device.type == "cuda":
             done = torch.cuda.Event()
@@ -69,10 +73,13 @@ class Runner:
     def result(self, step: Launched) -> Result:
         if step.done:
             step.done.synchronize()
-        kept, logprobs = step.kept.numpy(), []
-        if step.scores is not None:
-            scores = np.nan_to_num(step.scores.numpy(), neginf=-np.inf).reshape(len(step.plan.logprobs), self.width, -1)
-            logprobs = [to_messages(scores[i, : kept[at, 0]], top) for i, (at, top) in enumerate(step.plan.logprobs)]
+        kept = step.kept.numpy()
+        logprobs: list[list[Logprob]] = [[] for _ in step.plan.logprobs]
+        for indexes, batch in step.scores:
+            scores = np.nan_to_num(batch.numpy(), neginf=-np.inf).reshape(len(indexes), self.width, -1)
+            for index, rows in zip(indexes, scores, strict=True):
+                sequence, top = step.plan.logprobs[index]
+                logprobs[index] = to_messages(rows[: kept[sequence, 0]], top)
         prompt_logprobs, faulty = [], []
         for chunk, at, scored in zip(step.plan.chunks, step.offsets, step.prompt_scores, strict=True):
             assert step.checksums is not None
@@ -84,14 +91,17 @@ class Runner:
             )
         return Result(self.group, kept.tobytes(), logprobs, prompt_logprobs, faulty)
 
-    def _score_samples(self, plan: GroupPlan, outputs: StepOutputs) -> Tensor:
+    def _score_samples(self, plan: GroupPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
         """A chunk has only one sample; it fills its other rows with repeats."""
         logits, width, decoding = outputs.logits, self.width, len(plan.decode) // 4
         assert logits is not None
-        sequences, offset = np.array([at for at, _ in plan.logprobs])[:, None], np.arange(width)
+        wanted = [plan.logprobs[index] for index in indexes]
+        sequences = np.array([at for at, _ in wanted])[:, None]
+        offset = np.arange(width)
         samples = sequences + np.minimum(sequences, decoding) * (width - 1) + np.where(sequences < decoding, offset, 0)
         rows, places = upload([samples.ravel(), (sequences * (2 + width) + 2 + offset).ravel()], self.model.device)
-        tokens, top = outputs.kept.flatten().index_select(0, places), max(top for _, top in plan.logprobs)
+        tokens = outputs.kept.flatten().index_select(0, places)
+        top = max(top for _, top in wanted)
         return score(
             lambda part: logits.index_select(0, rows[part]), tokens, top, logits.shape[1], self.config.deterministic
         )

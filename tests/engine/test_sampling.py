@@ -119,3 +119,17 @@ def test_a_seed_gives_the_same_reply_alone_and_in_company(engine):
     unseeded, crowded, *others = engine.wait([sampled(seed) for seed in (None, 42, None, 43, -42, 42 + 2**32)])
     assert crowded.tokens == alone.tokens
     assert len({tuple(reply.tokens) for reply in (alone, unseeded, *others)}) == 6
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_any_number_of_alternatives_up_to_the_vocabulary_beside_few(deterministic):
+    folder, model = stock("deepseek_v3")
+    engine = LocalEngine(folder, self_check=False, max_logprobs=-1, deterministic=deterministic)
+    tops, (prompt,) = [331, 2, 50, 0], random_prompts([9])
+    replies = engine.wait([engine.submit(prompt, max_tokens=3, logprobs=top, prompt_logprobs=top) for top in tops])
+    for top, reply in zip(tops, replies, strict=True):
+        expected = oracle_logprobs(model, prompt + reply.tokens)[:-1]
+        for row, entry in zip(expected, reply.prompt_logprobs + reply.logprobs, strict=True):
+            assert len(set(entry.top_ids)) == top
+            assert entry.top_values == pytest.approx(row.topk(top).values.tolist(), abs=1e-4)
+            assert entry.top_values == pytest.approx(row[entry.top_ids].tolist(), abs=1e-4)
