@@ -19,7 +19,8 @@ from mlaserve.server.engine.client import Engine
 from mlaserve.server.logs import start_logging
 from mlaserve.server.text.choice import Choice, ranked
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.params import Conversation, SamplingParams, convert
+from mlaserve.server.text.params import Conversation, SamplingParams, Scheduling, convert
+from mlaserve.server.text.submissions import check_reply_size, promised_logprobs, submissions
 from mlaserve.server.text.translator import Translator
 
 Prompt = str | Sequence[int] | dict[str, Any]
@@ -73,6 +74,9 @@ class LLM:
         self._lock = threading.Lock()
         try:
             self._translator = Translator(text, self._engine.folder, self._engine.model)
+            self._translator.follow(config)
+            if text.tokenizer and not text.skip_tokenizer_init:
+                self._engine.send(messages.LoadTokenizer(str(self._translator.folder)))
             ready = self._engine.wait_ready()
         except BaseException:
             self.close()
@@ -80,15 +84,31 @@ class LLM:
         assert ready
         self._translator.fit(ready)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
-        """One result for each prompt, in order. A prompt is text, token ids or `{"prompt_token_ids": ids}`."""
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order.
+
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps a `cache_salt`.
+        """
         given: Any = prompts
         if isinstance(given, str | dict) or (len(given) and not hasattr(given[0], "__len__")):
             given = [given]
-        requests = [
-            self._translator.complete([_plain_prompt(prompt)], params, logprobs=params.logprobs)
-            for prompt, params in zip(given, _each(sampling_params, len(given)), strict=True)
-        ]
+        if priority is not None and len(priority) != len(given):
+            raise RequestError(f"{len(priority)} priorities for {len(given)} prompts")
+        requests: list[list[Choice]] = []
+        for index, (prompt, params) in enumerate(zip(given, _each(sampling_params, len(given)), strict=True)):
+            choices = self._translator.complete([_plain_prompt(prompt)], params, logprobs=params.logprobs)
+            scheduling = {
+                "priority": None if priority is None else priority[index],
+                "cache_salt": prompt.get("cache_salt") if isinstance(prompt, dict) else None,
+            }
+            self._translator.schedule(choices, convert(scheduling, Scheduling))
+            _append(requests, choices, params)
         return self._run(requests)
 
     def chat(
@@ -105,12 +125,10 @@ class LLM:
         conversations = [messages] if messages and isinstance(messages[0], dict) else messages
         fields: dict[str, Any] = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         fields |= {"continue_final_message": continue_final_message, "chat_template_kwargs": chat_template_kwargs}
-        requests = [
-            self._translator.chat(
-                convert(fields | {"messages": one}, Conversation), params, logprobs=params.logprobs, raw=True
-            )
-            for one, params in zip(conversations, _each(sampling_params, len(conversations)), strict=True)
-        ]
+        requests: list[list[Choice]] = []
+        for one, params in zip(conversations, _each(sampling_params, len(conversations)), strict=True):
+            conversation = convert(fields | {"messages": one}, Conversation)
+            _append(requests, self._translator.chat(conversation, params, logprobs=params.logprobs, raw=True), params)
         return self._run(requests)
 
     def close(self) -> None:
@@ -126,8 +144,8 @@ class LLM:
         with self._lock:
             pending = {next(self._ids): choice for choices in requests for choice in choices}
             try:
-                for id, choice in pending.items():
-                    self._engine.send(messages.Submit(id, choice.prompt.ids, choice.sampling))
+                for submit in submissions(pending):
+                    self._engine.send(submit)
                 while pending:
                     update = self._engine.receive()
                     for output in update.outputs if update else ():
@@ -155,7 +173,7 @@ class LLM:
             text, finish = "".join(choice.texts), choice.finish or ""
             outputs.append(CompletionOutput(index, text, choice.tokens, logprobs, total, finish, choice.stop_reason))
         first = choices[0]
-        scores = self._logprobs(first.prompt.ids[1:], first.prompt_logprobs, first.sampling.prompt_logprobs)
+        scores = self._logprobs(first.prompt.ids[1:], first.prompt.logprobs or [], first.sampling.prompt_logprobs)
         cached = first.start.cached_tokens if first.start else 0
         return RequestOutput(
             first.prompt.text, first.prompt.ids, None if scores is None else [None, *scores], outputs, cached
@@ -173,11 +191,21 @@ class LLM:
         ]
 
 
+def _append(requests: list[list[Choice]], choices: list[Choice], params: SamplingParams) -> None:
+    check_reply_size(promised_logprobs(choices, generated=1 if params.max_tokens is None else None))
+    previous = requests[-1][0].sampling.constraint if requests else None
+    if previous and previous == choices[0].sampling.constraint:  # many prompts then hold one copy of a grammar
+        for choice in choices:
+            choice.sampling = msgspec.structs.replace(choice.sampling, constraint=previous)
+    requests.append(choices)
+
+
 def _plain_prompt(prompt: Any) -> str | list[int]:
     if isinstance(prompt, dict):
-        if len(prompt) != 1 or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
+        keys = prompt.keys() - {"cache_salt"}
+        if keys not in ({"prompt"}, {"prompt_token_ids"}):
             raise RequestError("a prompt given as a dict holds either 'prompt' or 'prompt_token_ids'")
-        (prompt,) = prompt.values()
+        prompt = prompt[keys.pop()]
     if isinstance(prompt, str):
         return prompt
     return convert(prompt.tolist() if hasattr(prompt, "tolist") else list(prompt), list[int])

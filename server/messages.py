@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 MAX_LOGIT_BIAS = 1024  # entries per request: the size of a row's table on the device
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20  # alternatives that a whole batch is scored for at once, and the default of --max-logprobs
 
 Fallback = Literal["kernels", "graphs"]  # what failed at the start, so that a slower path serves in its place
 
@@ -52,6 +52,12 @@ class Submit(Struct, tag=True):
     id: int  # chosen by the sender, never reused
     prompt: list[int]
     sampling: Sampling
+    priority: int = 0  # the lower, the sooner
+    cache_salt: str | None = None  # only requests with the same salt share pages
+    fanout: int = 1  # the sequences that its client asked for at once, itself included
+    # What is large is sent once. These stand for the previous `Submit`'s, and this one's own are then empty.
+    same_prompt: bool = False
+    same_constraint: bool = False
 
 
 class Abort(Struct, tag=True):
@@ -62,6 +68,12 @@ class Abort(Struct, tag=True):
 
 class ResetPrefixCache(Struct, tag=True):
     pass
+
+
+class LoadTokenizer(Struct, tag=True):
+    """Names the tokenizer of the constraints to come, so that it is loaded while the workers start."""
+
+    folder: str
 
 
 class Profile(Struct, tag=True):
@@ -77,7 +89,7 @@ class Stop(Struct, tag=True):
     bad_input: bool = False  # a `ConfigError`, not a crash
 
 
-Command = Submit | Abort | ResetPrefixCache | Profile | Stop
+Command = Submit | Abort | ResetPrefixCache | LoadTokenizer | Profile | Stop
 
 
 class Logprob(Struct, array_like=True):
@@ -121,6 +133,8 @@ class GroupStats(Struct, array_like=True):
     sentinel_hits: int = 0
     steps: int = 0
     graph_steps: int = 0  # those that replayed a graph
+    accepted_by_position: list[int] = []  # `accepted_tokens`, for the first draft of a row, the second, and so on
+    deferred: int = 0  # a gauge: those of `waiting` whose grammar is being compiled. They count with the first group
 
 
 class Update(Struct, tag=True):

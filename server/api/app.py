@@ -16,6 +16,7 @@ from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.gate import Gate, error_response
 from mlaserve.server.api.handlers import Handlers, json_response
+from mlaserve.server.api.tracing import Tracer
 from mlaserve.server.messages import Command, Profile, ResetPrefixCache
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.translator import Translator
@@ -25,6 +26,8 @@ _REFERENCE = "#/components/schemas/{name}"
 
 def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher) -> ASGIApp:
     app = FastAPI(title="mlaserve", version=version("mlaserve"), docs_url=None, redoc_url=None, redirect_slashes=False)
+    translator.follow(dispatcher.engine.config)
+    dispatcher.metrics.describe_engine(dispatcher.engine.config, translator.ready)
     handlers = Handlers(translator, dispatcher, config.served_model_name)
     card = {"object": "model", "created": int(time.time()), "owned_by": "mlaserve", "root": config.root}
     card |= {"max_model_len": translator.max_model_len}
@@ -36,12 +39,8 @@ def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher
 
     # The bodies are read by msgspec, so FastAPI has to be told what they hold.
     for path, handler, schema in (
-        ("/v1/completions", handlers.completions, _schema("CompletionRequest")),
-        (
-            "/v1/chat/completions",
-            handlers.chat_completions,
-            {"allOf": [_schema("ChatRequest"), _schema("Conversation")]},
-        ),
+        ("/v1/completions", handlers.completions, _all_of("CompletionRequest", "Scheduling")),
+        ("/v1/chat/completions", handlers.chat_completions, _all_of("ChatRequest", "Conversation", "Scheduling")),
         ("/tokenize", handlers.tokenize, {"anyOf": [_schema("TokenizeRequest"), _schema("Conversation")]}),
         ("/detokenize", handlers.detokenize, _schema("DetokenizeRequest")),
     ):
@@ -97,11 +96,15 @@ def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher
     @app.exception_handler(HTTPException)
     @app.exception_handler(Exception)
     async def refuse(request: Request, error: Exception) -> Response:
+        headers = None
         if isinstance(error, HTTPException):
-            response = error_response(RequestError(error.detail, status=error.status_code))
-            response.headers.update(error.headers or {})
-            return response
-        return error_response(error if isinstance(error, RequestError) else RequestError("internal error", status=500))
+            headers = error.headers
+            error = RequestError(error.detail, status=error.status_code)
+        refusal = error if isinstance(error, RequestError) else RequestError("internal error", status=500)
+        request.scope["record"].fail(refusal)
+        response = error_response(refusal)
+        response.headers.update(headers or {})
+        return response
 
     def describe() -> dict[str, Any]:
         description = get_openapi(title=app.title, version=app.version, routes=app.routes)
@@ -110,11 +113,18 @@ def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher
         return description
 
     app.openapi = describe  # type: ignore[method-assign]
-    gate = Gate(app, config, dispatcher.metrics)
+    tracer = Tracer(config.otlp_traces_endpoint) if config.otlp_traces_endpoint else None
+    if tracer:
+        dispatcher.on_stop.append(tracer.close)
+    gate = Gate(app, config, dispatcher.metrics, tracer)
     if not config.allowed_origins:
         return gate
-    return CORSMiddleware(gate, config.allowed_origins, ["GET", "POST"], ["*"], expose_headers=["x-request-id"])
+    return CORSMiddleware(gate, config.allowed_origins, ["GET", "HEAD", "POST"], ["*"], expose_headers=["x-request-id"])
 
 
 def _schema(name: str) -> dict[str, str]:
     return {"$ref": _REFERENCE.format(name=name)}
+
+
+def _all_of(*names: str) -> dict[str, Any]:
+    return {"allOf": [_schema(name) for name in names]}

@@ -8,38 +8,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mlaserve.server.api.job import Job
 from mlaserve.server.api.metrics import Metrics
+from mlaserve.server.api.record import printable
 from mlaserve.server.api.replies import Reply
 from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.messages import Abort, Output, Submit, Update
+from mlaserve.server.messages import Abort, Output, Start, Update
 from mlaserve.server.text.errors import GRAMMAR_FAILURE, RequestError
+from mlaserve.server.text.submissions import submissions
 
 logger = logging.getLogger(__name__)
 
 # A stream is dropped when one write has been stuck this long and this much more is waiting behind it.
 STALL_SECONDS, STALL_BYTES = 5.0, 2**20
-
-
-class Job:
-    """One HTTP request in flight."""
-
-    def __init__(self, reply: Reply, arrived: float) -> None:
-        self.reply, self.arrived = reply, arrived
-        self.submitted = time.monotonic()
-        self.open: set[int] = set()  # the engine's ids
-        self.error: RequestError | None = None
-        self.events = bytearray()  # of a stream, not yet written
-        self.writing_since: float | None = None
-        self._waiter: asyncio.Future[None] | None = None
-
-    def changed(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
 
 @dataclass(slots=True)
@@ -56,6 +38,7 @@ class Dispatcher:
     def __init__(self, engine: Engine, metrics: Metrics, max_sequences: int) -> None:
         self.engine, self.metrics = engine, metrics
         self.failure: str | None = None
+        self.on_stop: list[Callable[[], None]] = []
         self._max_sequences = max_sequences
         self._sequences: dict[int, _Sequence] = {}
         self._ids = itertools.count()
@@ -70,6 +53,8 @@ class Dispatcher:
         self._stopping.set()
         if self._reader:
             self._reader.join()
+        for callback in self.on_stop:
+            callback()
 
     def check_room(self, count: int) -> None:
         if self.failure:
@@ -82,11 +67,11 @@ class Dispatcher:
     def submit(self, reply: Reply, arrived: float) -> Job:
         self.check_room(len(reply.choices))
         job = Job(reply, arrived)
-        for index, choice in enumerate(reply.choices):
-            id = next(self._ids)
-            self.engine.send(Submit(id, choice.prompt.ids, choice.sampling))
-            self._sequences[id] = _Sequence(job, index)
-            job.open.add(id)
+        choices = {next(self._ids): choice for choice in reply.choices}
+        for index, submit in enumerate(submissions(choices, fanout=len(choices))):
+            self.engine.send(submit)
+            self._sequences[submit.id] = _Sequence(job, index)
+            job.open.add(submit.id)
         return job
 
     def end(self, job: Job, error: RequestError | None = None) -> None:
@@ -94,12 +79,13 @@ class Dispatcher:
         if not job.open:
             return
         if error:
-            logger.error("Request %s failed: %s", job.reply.id, error)
+            logger.error("Request %s failed: %s", printable(job.reply.id), error.summary)
         self.engine.send(Abort(list(job.open)))
         self.metrics.finished["error" if error else "abort"] += len(job.open)
         while job.open:
             del self._sequences[job.open.pop()]
         job.error = error or RequestError("the client has gone", status=499)
+        job.ended = time.monotonic()
         job.wake()
 
     def end_all(self, error: RequestError) -> None:
@@ -119,14 +105,20 @@ class Dispatcher:
 
     def _deliver(self, update: Update) -> None:
         now = time.monotonic()
-        self.metrics.update(update.stats, now)
+        metrics = self.metrics
+        metrics.update(update.stats, now)
+        tokens_before = metrics.computed_tokens
         for output in update.outputs:
             if sequence := self._sequences.get(output.id):  # unless it was aborted meanwhile
                 try:
                     self._advance(sequence, output, now)
+                except RequestError as error:  # a copy, whose lack of a traceback lets the job be freed at once
+                    self.end(sequence.job, RequestError(str(error), error.param))
                 except Exception:  # the other requests of this step must still get their tokens
-                    logger.exception("Request %s hit a bug", sequence.job.reply.id)
+                    logger.exception("Request %s hit a bug", printable(sequence.job.reply.id))
                     self.end(sequence.job, RequestError("internal error", status=500))
+        if update.outputs:
+            metrics.step_tokens.observe(metrics.computed_tokens - tokens_before)
 
     def _advance(self, sequence: _Sequence, output: Output, now: float) -> None:
         job, metrics = sequence.job, self.metrics
@@ -139,17 +131,16 @@ class Dispatcher:
         metrics.generation_tokens += len(choice.tokens) - known
         if known:
             metrics.between_tokens.observe(now - sequence.latest)
-        elif start := output.start:
-            sequence.first = now
-            metrics.prompt_tokens += len(choice.prompt.ids)
-            metrics.first_token.observe(now - job.arrived)
-            metrics.queue.observe(start.queued_seconds)
-            metrics.prefill.observe(max(now - job.submitted - start.queued_seconds, 0))
+        elif output.start:
+            self._note_start(sequence, output.start, now)
         sequence.latest = now
+        if output.logprobs:
+            job.reply.count_logprobs(len(output.logprobs))
 
         if job.reply.streams:
-            job.events += job.reply.events(sequence.index, known)
-            if job.writing_since and now - job.writing_since > STALL_SECONDS and len(job.events) > STALL_BYTES:
+            if not job.reply.defers:
+                job.events += job.reply.events(sequence.index, known)
+            if job.writing_since and _is_stalled(job, now - job.writing_since):
                 job.events.clear()
                 return self.end(job, RequestError("the client stopped reading this stream", status=408))
             job.wake()
@@ -158,11 +149,45 @@ class Dispatcher:
                 self.engine.send(Abort([output.id]))
             del self._sequences[output.id]
             job.open.remove(output.id)
-            metrics.finished[choice.finish] += 1
-            metrics.latency.observe(now - job.arrived)
-            metrics.decode.observe(now - sequence.first)
-            metrics.prompt_length.observe(len(choice.prompt.ids))
-            metrics.reply_length.observe(len(choice.tokens))
-            if len(choice.tokens) > 1:
-                metrics.per_token.observe((now - sequence.first) / (len(choice.tokens) - 1))
+            self._note_finish(sequence, choice.finish, now)
             job.wake()
+
+    def _note_start(self, sequence: _Sequence, start: Start, now: float) -> None:
+        job = sequence.job
+        sequence.first = now
+        if not job.first_token:
+            job.first_token = now
+            job.queued_seconds = start.queued_seconds
+        metrics = self.metrics
+        metrics.prompt_tokens += len(job.reply.choices[sequence.index].prompt.ids)
+        metrics.cached_tokens += start.cached_tokens
+        metrics.first_token.observe(now - job.arrived)
+        metrics.queue.observe(start.queued_seconds)
+        metrics.prefill.observe(max(now - job.submitted - start.queued_seconds, 0))
+
+    def _note_finish(self, sequence: _Sequence, reason: str, now: float) -> None:
+        job = sequence.job
+        choice = job.reply.choices[sequence.index]
+        computed = len(choice.prompt.ids) - (choice.start.cached_tokens if choice.start else 0)
+        metrics = self.metrics
+        metrics.finished[reason] += 1
+        metrics.latency.observe(now - job.arrived)
+        metrics.inference.observe(max(now - job.submitted - (choice.start.queued_seconds if choice.start else 0), 0))
+        metrics.decode.observe(now - sequence.first)
+        metrics.prompt_length.observe(len(choice.prompt.ids))
+        metrics.computed_length.observe(computed)
+        metrics.reply_length.observe(len(choice.tokens))
+        metrics.max_tokens.observe(choice.sampling.max_tokens)
+        if len(choice.tokens) > 1:
+            metrics.per_token.observe((now - sequence.first) / (len(choice.tokens) - 1))
+        if not job.open:
+            job.ended = now
+            for first in range(0, len(job.reply.choices), job.reply.n):
+                metrics.choices.observe(job.reply.n)
+                metrics.longest_reply.observe(
+                    max(len(one.tokens) for one in job.reply.choices[first : first + job.reply.n])
+                )
+
+
+def _is_stalled(job: Job, stuck_seconds: float) -> bool:
+    return stuck_seconds > STALL_SECONDS and (job.reply.defers or len(job.events) > STALL_BYTES)

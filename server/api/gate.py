@@ -1,9 +1,7 @@
-"""What every request passes first: it gets an id, and must show a key and an allowed origin."""
+"""What every request passes first: it gets an id, and must show a key and an allowed origin. Its end is reported."""
 
 import hashlib
 import hmac
-import logging
-import re
 import secrets
 import time
 from collections.abc import Awaitable
@@ -13,13 +11,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.metrics import Metrics
+from mlaserve.server.api.record import Record, log_request
 from mlaserve.server.api.replies import encode, error_body
+from mlaserve.server.api.tracing import Tracer
 from mlaserve.server.text.errors import RequestError
 
-logger = logging.getLogger(__name__)
-
 OPEN_PATHS = frozenset(["/health", "/ping", "/version", "/metrics"])
-_REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
+MAX_REQUEST_ID_BYTES = 1024  # every event of a stream repeats it
+_TRACED_PATHS = frozenset(["/v1/completions", "/v1/chat/completions"])
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -28,38 +27,53 @@ def error_response(error: RequestError) -> Response:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, config: HttpConfig, metrics: Metrics) -> None:
-        self._app, self._metrics, self._logs = app, metrics, config.enable_log_requests
+    def __init__(self, app: ASGIApp, config: HttpConfig, metrics: Metrics, tracer: Tracer | None = None) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._tracer = tracer
+        self._logs = config.enable_log_requests
         self._digests = [hashlib.sha256(key.encode()).digest() for key in config.api_key]
         self._origins = {origin.encode() for origin in config.allowed_origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"")
-        id = scope["request_id"] = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        arrived = scope["arrived"] = time.monotonic()
+        given = headers.get(b"x-request-id", b"").strip()
+        id = given if 0 < len(given) <= MAX_REQUEST_ID_BYTES else secrets.token_hex(16).encode()
+        record = Record(id.decode(errors="backslashreplace"), scope["method"], scope["path"], time.monotonic())
+        # A copy, so that uvicorn still knows a HEAD, and drops its body.
+        scope = {**scope, "method": "GET" if record.method == "HEAD" else record.method, "record": record}
         scope["send_body"] = send  # a stream's events skip the layers below, each of which would cost every token
-        status = 0
 
         def send_with_id(message: Message) -> Awaitable[None]:
-            nonlocal status
-            if not status:
-                status = message["status"]
-                self._metrics.responses[status] += 1
-                message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
+            if not record.status:
+                record.status = message["status"]
+                self._metrics.responses[record.status] += 1
+                message["headers"] = [*message["headers"], (b"x-request-id", id)]
             return send(message)
 
-        guarded = scope["path"] not in OPEN_PATHS
-        refusal = self._refusal(headers) if guarded else None
+        guarded = record.path not in OPEN_PATHS
         try:
-            await (error_response(refusal) if refusal else self._app)(scope, receive, send_with_id)
+            if guarded and (refusal := self._refusal(headers)):
+                record.fail(refusal)
+                await error_response(refusal)(scope, receive, send_with_id)
+            else:
+                await self._app(scope, receive, send_with_id)
         finally:
-            del scope["send_body"]  # it holds the scope, and such a cycle would wait for a rare full collection
-        if self._logs and guarded:
-            seconds = time.monotonic() - arrived
-            logger.info("Request %s: %s %r, %d after %.3f s", id, scope["method"], scope["path"], status, seconds)
+            del scope["send_body"]  # it holds the connection, which must not wait for a rare full collection
+            if guarded:
+                self._report(record, getattr(scope.get("route"), "path", "none"), headers)
+
+    def _report(self, record: Record, route: str, headers: dict[bytes, bytes]) -> None:
+        record.seconds = time.monotonic() - record.arrived
+        self._metrics.count_route(route, record.method, record.status or 500, record.seconds)
+        if self._logs:
+            log_request(record)
+        if self._tracer and route in _TRACED_PATHS:
+            self._tracer.report(record, headers)
 
     def _refusal(self, headers: dict[bytes, bytes]) -> RequestError | None:
+        if len(headers.get(b"x-request-id", b"").strip()) > MAX_REQUEST_ID_BYTES:
+            return RequestError(f"X-Request-Id is longer than the limit of {MAX_REQUEST_ID_BYTES} bytes")
         # A browser sends a plain form to any address without asking first, so leaving out CORS headers is not enough.
         origin = headers.get(b"origin")
         if origin and not {origin, b"*"} & self._origins and origin.partition(b"://")[2] != headers.get(b"host"):

@@ -5,17 +5,21 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mlaserve.server.messages import GroupStats
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.messages import Fallback, GroupStats, Ready
 
 SENTINEL_HITS, SENTINEL_SECONDS = 3, 300
 
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_STEP_TOKENS = [2**power for power in range(18)]
+_KEYS = ["model_name", "engine"]
 
 # For each field of `GroupStats`: its meaning, then its names, of which all but the first are older ones.
 _GAUGES = {
@@ -48,6 +52,10 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
 
+    def add_to(self, family: HistogramMetricFamily, labels: list[str]) -> None:
+        bounds = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, accumulate(self.counts), strict=True)), self.sum)
+
 
 class Metrics(Collector):
     """Belongs to the event loop's thread. A "request" here is one choice, as in vLLM."""
@@ -55,7 +63,7 @@ class Metrics(Collector):
     def __init__(self, model_name: str, groups: int) -> None:
         self._model_name = model_name
         self.groups = [GroupStats() for _ in range(groups)]
-        self.prompt_tokens = self.generation_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
         self.finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.responses: Counter[int] = Counter()
         self.first_token = Histogram("Arrival to first token", _SECONDS, "time_to_first_token_seconds")
@@ -69,12 +77,51 @@ class Metrics(Collector):
         self.decode = Histogram("First token to last", _SECONDS, "request_decode_time_seconds")
         self.prompt_length = Histogram("Tokens in a prompt", _TOKENS, "request_prompt_tokens")
         self.reply_length = Histogram("Tokens in a reply", _TOKENS, "request_generation_tokens")
+        self.inference = Histogram("First step to last token", _SECONDS, "request_inference_time_seconds")
+        self.computed_length = Histogram("Prompt tokens not cached", _TOKENS, "request_prefill_kv_computed_tokens")
+        self.longest_reply = Histogram(
+            "Tokens in a prompt's longest choice", _TOKENS, "request_max_num_generation_tokens"
+        )
+        self.max_tokens = Histogram("The limit on a reply", _TOKENS, "request_params_max_tokens")
+        self.choices = Histogram("Choices for a prompt", _TOKENS[:8], "request_params_n")
+        self.step_tokens = Histogram(
+            "Tokens of a step; a prompt counts in the step that ends it", _STEP_TOKENS, "iteration_tokens_total"
+        )
+        self._routes: Counter[tuple[str, str, str]] = Counter()  # by route, method and class of status
+        self._route_seconds: dict[tuple[str, str], Histogram] = {}
+        self._cache_config: dict[str, str] = {}
+        self._fallbacks: tuple[Fallback, ...] = ()
         self._hit_times: deque[float] = deque(maxlen=SENTINEL_HITS)
         self._hits = 0
         self._reported = (time.monotonic(), 0, 0, False)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens + self.generation_tokens
+
+    def describe_engine(self, config: EngineConfig, ready: Ready | None) -> None:
+        settings = {
+            "block_size": config.block_size,
+            "cache_dtype": config.kv_cache_dtype,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "kv_cache_memory_bytes": config.kv_cache_memory_bytes,
+            "num_gpu_blocks": ready and ready.kv_tokens // config.block_size,
+            "num_gpu_blocks_override": config.num_gpu_blocks_override,
+        }
+        self._cache_config = {name: str(value) for name, value in settings.items()}
+        self._fallbacks = ready.fallbacks if ready else ()
+        for group in self.groups:
+            group.accepted_by_position = [0] * config.num_speculative_tokens
+
+    def count_route(self, route: str, method: str, status: int, seconds: float) -> None:
+        self._routes[route, method, f"{status // 100}xx"] += 1
+        if (route, method) not in self._route_seconds:
+            self._route_seconds[route, method] = Histogram("", _SECONDS[::4])
+        self._route_seconds[route, method].observe(seconds)
 
     def update(self, groups: list[GroupStats], now: float) -> None:
         self.groups = groups
@@ -107,33 +154,81 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """The scheduler's figures come per data-parallel group. The front end's carry engine="0"."""
-        keys, front = ["model_name", "engine"], [self._model_name, "0"]
+        yield from self._group_metrics()
+        yield from self._server_metrics()
+        yield from self._route_metrics()
+
+    def _group_metrics(self) -> Iterator[Metric]:
+        """The scheduler's figures, which come per data-parallel group."""
+        groups = [([self._model_name, str(index)], group) for index, group in enumerate(self.groups)]
         for table, kind in ((_GAUGES, GaugeMetricFamily), (_COUNTERS, CounterMetricFamily)):
             for field, (meaning, *names) in table.items():
                 for name in names:
-                    family = kind(name, meaning, labels=keys)
-                    for index, group in enumerate(self.groups):
-                        family.add_metric([self._model_name, str(index)], getattr(group, field))
+                    family = kind(name, meaning, labels=_KEYS)
+                    for labels, group in groups:
+                        family.add_metric(labels, getattr(group, field))
                     yield family
-        for name, meaning in (("prompt_tokens", "Prompt tokens read"), ("generation_tokens", "Tokens generated")):
-            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=keys)
-            counter.add_metric(front, getattr(self, name))
+        waiting = GaugeMetricFamily(
+            "vllm:num_requests_waiting_by_reason",
+            "Sequences that wait for room or a grammar",
+            labels=[*_KEYS, "reason"],
+        )
+        accepted = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafted tokens accepted", labels=[*_KEYS, "position"]
+        )
+        cache = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV cache's settings", labels=[*_KEYS, *self._cache_config]
+        )
+        for labels, group in groups:
+            waiting.add_metric([*labels, "capacity"], group.waiting - group.deferred)
+            waiting.add_metric([*labels, "deferred"], group.deferred)
+            for position, count in enumerate(group.accepted_by_position):
+                accepted.add_metric([*labels, str(position)], count)
+            cache.add_metric([*labels, *self._cache_config.values()], 1)
+        yield from (waiting, accepted, cache)
+
+    def _server_metrics(self) -> Iterator[Metric]:
+        """The front end's figures, which carry engine="0"."""
+        front = [self._model_name, "0"]
+        for name, meaning, count in (
+            ("vllm:prompt_tokens", "Prompt tokens read", self.prompt_tokens),
+            ("vllm:prompt_tokens_cached", "Prompt tokens that were not computed again", self.cached_tokens),
+            ("vllm:generation_tokens", "Tokens generated", self.generation_tokens),
+        ):
+            counter = CounterMetricFamily(name, meaning, labels=_KEYS)
+            counter.add_metric(front, count)
             yield counter
+        sources = Counter(local_compute=self.prompt_tokens - self.cached_tokens, local_cache_hit=self.cached_tokens)
         for name, meaning, label, counts in (
             ("vllm:request_success", "Sequences that ended", "finished_reason", self.finished),
+            ("vllm:prompt_tokens_by_source", "Prompt tokens read", "source", sources),
             ("mlaserve:http_responses", "HTTP responses begun", "status", self.responses),
         ):
-            counter = CounterMetricFamily(name, meaning, labels=[*keys, label])
+            counter = CounterMetricFamily(name, meaning, labels=[*_KEYS, label])
             for value, count in counts.items():
                 counter.add_metric([*front, str(value)], count)
             yield counter
+        fallback = GaugeMetricFamily(
+            "mlaserve:fallback", "1 if these failed at the start, and a slower path serves", labels=[*_KEYS, "kind"]
+        )
+        for kind in get_args(Fallback):
+            fallback.add_metric([*front, kind], int(kind in self._fallbacks))
+        yield fallback
         for histogram in vars(self).values():
             for name in histogram.names if isinstance(histogram, Histogram) else ():
-                bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-                buckets = HistogramMetricFamily(f"vllm:{name}", histogram.meaning, labels=keys)
-                buckets.add_metric(front, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum)
+                buckets = HistogramMetricFamily(f"vllm:{name}", histogram.meaning, labels=_KEYS)
+                histogram.add_to(buckets, front)
                 yield buckets
+
+    def _route_metrics(self) -> Iterator[Metric]:
+        """Under the names that vLLM's HTTP middleware gives them."""
+        requests = CounterMetricFamily("http_requests", "Requests that ended", labels=["handler", "method", "status"])
+        for labels, count in self._routes.items():
+            requests.add_metric(labels, count)
+        seconds = HistogramMetricFamily("http_request_duration_seconds", "Arrival to end", labels=["handler", "method"])
+        for route, histogram in self._route_seconds.items():
+            histogram.add_to(seconds, list(route))
+        yield from (requests, seconds)
 
     def _total(self, field: str) -> int:
         return sum(getattr(group, field) for group in self.groups)

@@ -6,7 +6,16 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.params import Conversation, Count, Options, Schema, StructuredOutputs, TopCount, convert
+from mlaserve.server.text.params import (
+    Conversation,
+    Count,
+    Options,
+    Scheduling,
+    Schema,
+    StructuredOutputs,
+    TopCount,
+    convert,
+)
 
 MAX_HEAD_BYTES = 2**20
 MAX_BODY_BYTES = 16 * 2**20
@@ -21,7 +30,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["suffix", "prompt_embeds", "chat_template", "audio", "web_search_options", "functions"]),
     **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "stop_regex"]),
     **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size", "repetition_detection", "top_a", "mirostat"]),
-    **dict.fromkeys(["cache_salt", "priority", "kv_transfer_params", "lora_path", "guided_whitespace_pattern"]),
+    **dict.fromkeys(["kv_transfer_params", "lora_path", "guided_whitespace_pattern"]),
     "num_beams": 1,
     "length_penalty": 1,
     "typical_p": 1,
@@ -120,17 +129,17 @@ class DetokenizeRequest(Struct):
     model: str | None = None
 
 
-BODIES = (CompletionRequest, ChatRequest, Conversation, TokenizeRequest, DetokenizeRequest)
+BODIES = (CompletionRequest, ChatRequest, Conversation, Scheduling, TokenizeRequest, DetokenizeRequest)
 
 
 def read_body(body: bytes) -> dict[str, Any]:
     too_deep = f"the body is nested more than {MAX_NESTING} levels deep"
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict)
+        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=dict)
     except RecursionError as error:
         raise RequestError(too_deep) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"the body must be a JSON object in UTF-8: {error}") from error
+        raise RequestError("the body must be a JSON object in UTF-8", detail=str(error)) from error
     if _nested_deeper(body, MAX_NESTING):
         raise RequestError(too_deep)
     return fields

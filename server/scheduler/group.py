@@ -7,7 +7,7 @@ are dropped by their ticket. Decode rows are handled as arrays, with no loop ove
 
 import itertools
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,13 +15,30 @@ import numpy as np
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.messages import GroupStats, Logprob, Output, Start
 from mlaserve.server.scheduler.pages import PagePool
+from mlaserve.server.scheduler.policy import RANK, Policy
 from mlaserve.server.scheduler.request import Request
+from mlaserve.server.scheduler.waiting import WaitingQueue
 from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Limits, Result
 
 FAULT_MESSAGE = (
     "the model's result was not finite, or an expert answered with nothing but zeros; "
     "the reply was stopped rather than continued wrongly"
 )
+
+# Masks are computed between two steps, while every request waits. Those of one grammar that are slow get only so much
+# time a step, and its other requests sit the step out.
+SLOW_MASK_SECONDS = 0.002
+SLOW_MASKS_SECONDS = 0.02
+
+
+class _Draft:
+    """A step while it is being planned."""
+
+    def __init__(self) -> None:
+        self.plan = GroupPlan()
+        self.pages: list[tuple[int, int, int]] = []  # as `GroupPlan.pages`
+        self.tokens = 0
+        self.slow_masks: dict[str | None, float] = {}  # seconds, by grammar
 
 
 class _Flight(NamedTuple):
@@ -39,15 +56,17 @@ class Group:
         self.width = 1 + config.num_speculative_tokens
         self._draft_room = max(config.num_speculative_tokens - 1, 0)  # the draft layer runs this far ahead
         self.pool, self.stats, self.outputs = PagePool(limits.pages), GroupStats(), outputs
-        self.waiting: OrderedDict[int, Request] = OrderedDict()  # by id; a dict's first item is slow to find
+        self.stats.accepted_by_position = [0] * config.num_speculative_tokens
+        self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}  # by row, in order of admission
         self.guided: dict[int, Request] = {}  # running, and in need of a mask for each step
-        self._preempted: deque[Request] = deque()
+        self._policy = Policy(config, limits, self.running)
         self._prefilling: dict[int, Request] = {}  # running, with known tokens still to plan
         self._unwritten: dict[bytes, Request] = {}  # keys of pages that a running request is about to write
         self._flights: deque[_Flight] = deque()
         self._free_rows = list(range(limits.max_seqs - 1, -1, -1))
         self._next_ticket = itertools.count(1)
+        self._arrivals = itertools.count()
 
         def column(fill: int = 0) -> np.ndarray:
             return np.full(limits.max_seqs, fill, np.int64)
@@ -60,7 +79,7 @@ class Group:
 
     @property
     def load(self) -> int:
-        return len(self.running) + len(self.waiting) + len(self._preempted)
+        return len(self.running) + len(self.waiting)
 
     def prefix_pages(self, request: Request) -> int:
         """How many leading pages this group has, or is about to."""
@@ -68,134 +87,240 @@ class Group:
         cached = len(self.pool.find(keys))
         return cached + sum(1 for _ in itertools.takewhile(self._unwritten.__contains__, keys[cached:]))
 
+    def add(self, request: Request) -> None:
+        request.rank = (request.priority, next(self._arrivals))
+        self._enqueue(request)
+
     def abort(self, request: Request) -> None:
         if request.row >= 0:
             self._vacate(request)
-        elif not self.waiting.pop(request.id, None):
-            self._preempted.remove(request)
+        else:
+            self.waiting.remove(request)
 
     def current_stats(self) -> GroupStats:
-        self.stats.running, self.stats.waiting = len(self.running), self.load - len(self.running)
+        self.stats.running = len(self.running)
+        self.stats.waiting = len(self.waiting)
         self.stats.kv_usage = 1 - self.pool.available / self.pool.count
         return self.stats
 
     def plan(self) -> tuple[GroupPlan, int, int]:
         """The next step, with its numbers of tokens and of sequences. If it is sent, call `launched`."""
-        plan, pages = GroupPlan(), list[tuple[int, int, int]]()
+        draft = _Draft()
+        if self.waiting.first:
+            self._admit_overtakers(draft)  # first, because it may take a row from a request that decodes
         preemptions = self.stats.preemptions
-        for request in [request for request in self.guided.values() if self._decoding[request.row]]:
-            self._mask(request, plan)
-        rows = self._decode_rows(pages)
-        budget = self.limits.max_tokens - len(rows) * self.width
-        for request in list(self._prefilling.values()):
-            budget -= self._chunk(request, budget, plan)
-        while budget and preemptions == self.stats.preemptions and (admitted := self._admit(plan, pages)):
-            budget -= self._chunk(admitted, budget, plan)
-            if admitted.row < 0:  # its guide failed, and a plan must not give one row to two requests
-                break
+        rows = self._decode_rows(draft, resting=self._mask_decoding(draft) if self.guided else [])
+        draft.tokens = len(rows) * self.width
+        if self._prefilling or self.waiting.first:
+            for request, size in self._divide_budget(draft, admits=preemptions == self.stats.preemptions).items():
+                self._chunk(request, size, draft)
 
+        plan = draft.plan
         plan.decode = rows.astype(np.int32).tobytes()
-        plan.pages = np.array([entry for entry in pages if self._ticket[entry[0]]], np.int32).tobytes()
+        if draft.pages:
+            entries = np.fromiter(itertools.chain.from_iterable(draft.pages), np.int32).reshape(-1, 3)
+            plan.pages = entries[self._ticket[entries[:, 0]] > 0].tobytes()
         if sampling := [chunk.row for chunk in plan.chunks if chunk.following == SAMPLE]:
             rows = np.concatenate([rows, sampling])
         wanted = np.flatnonzero(self._alternatives[rows] >= 0)
         plan.logprobs = list(zip(wanted.tolist(), self._alternatives[rows[wanted]].tolist(), strict=True))
         self._planned = _Flight(plan, rows, self._ticket[rows], [self._ticket[chunk.row] for chunk in plan.chunks])
-        return plan, self.limits.max_tokens - budget, len(rows)
+        return plan, draft.tokens, len(rows)
 
     def launched(self, graph: bool) -> None:
         self._flights.append(self._planned)
         self.stats.steps += 1
         self.stats.graph_steps += graph
 
-    def _decode_rows(self, pages: list[tuple[int, int, int]]) -> np.ndarray:
-        """Give every decoding request room for its step. Where pages run out, the latest to be admitted yield."""
-        rows = np.flatnonzero(self._decoding & (self._least < self._limit))
+    def _decode_rows(self, draft: _Draft, resting: list[int]) -> np.ndarray:
+        """Give every decoding request room for its step. Where pages run out, some request yields."""
+        ready = self._decoding & (self._least < self._limit)
+        if resting:
+            ready[resting] = False
+        rows = np.flatnonzero(ready)
         needed = np.minimum(self._most[rows] + self.width + self._draft_room, self._limit[rows])
         short = needed > self._room[rows]
         for row, positions in zip(rows[short].tolist(), needed[short].tolist(), strict=True):
             while (request := self.running.get(row)) and len(request.pages) * self.page_size < positions:
                 if self.pool.available:
-                    pages.append((row, len(request.pages), page := self.pool.take()))
+                    draft.pages.append((row, len(request.pages), page := self.pool.take()))
                     request.pages.append(page)
                     self._room[row] += self.page_size
                 else:
-                    self._preempted.appendleft(victim := next(reversed(self.running.values())))
-                    self._vacate(victim)
-                    self.stats.preemptions += 1
+                    self._preempt(self._policy.victim())
         rows = rows[self._decoding[rows]]
         self._least[rows] += 1
         self._most[rows] += self.width
         return rows
 
-    def _admit(self, plan: GroupPlan, pages: list[tuple[int, int, int]]) -> Request | None:
-        """Start the first request in line, with pages for all its known tokens, if it fits."""
-        request = self._preempted[0] if self._preempted else next(iter(self.waiting.values()), None)
-        if request is None or not self._free_rows:
-            return None
+    def _divide_budget(self, draft: _Draft, admits: bool) -> dict[Request, int]:
+        """The size of each chunk: first what is reserved for overtakers, then the rest in the order of the line."""
+        budget = self.limits.max_tokens - draft.tokens
+        cap = self._policy.chunk_cap(self.load)
+        prefilling = sorted(self._prefilling.values(), key=RANK)
+        sizes = self._policy.reserve(prefilling, self.waiting.first, budget, cap)
+        budget -= sum(sizes.values())
+        prefilling.reverse()
+        while budget:
+            request = self.waiting.first if admits else None
+            if request and (not prefilling or request.rank < prefilling[-1].rank):
+                admits = self._admit(request, draft)
+                if not admits:
+                    continue
+            elif prefilling:
+                request = prefilling.pop()
+            else:
+                break
+            reserved = sizes.get(request, 0)
+            sizes[request] = min(reserved + budget, request.remaining, cap)
+            budget -= sizes[request] - reserved
+        return sizes
+
+    def _admit_overtakers(self, draft: _Draft) -> None:
+        for line in self.waiting.lines():  # small fanouts come first, so none of these is another's victim
+            while line and self.waiting.first:
+                request = line[0]
+                if not self._policy.overtakes(request, self.waiting.first, self._prefilling.values()):
+                    break
+                if not self._admit_out_of_turn(request, self.waiting.first, draft):
+                    break
+
+    def _admit_out_of_turn(self, request: Request, first: Request, draft: _Draft) -> bool:
+        crowded = self._policy.is_crowded_out(request)
+        if not (self._free_rows or crowded):
+            return False
+        if request is not first and not self._leaves_room(request, first):
+            return False
+        return self._admit(request, draft, self._policy.crowding_victim(request) if crowded else None)
+
+    def _leaves_room(self, request: Request, first: Request) -> bool:
+        """Whether the first in line can start now, or else once the requests older than it have ended."""
+        pages = self._pages_for(request) + self._pages_for(first) + self._headroom()
+        if len(self._free_rows) > 1 and pages <= self.pool.available:
+            return True
+        younger = [other for other in self.running.values() if other.rank > first.rank]
+        leaves_rows = len(self._free_rows) > 1 or 2 * (len(younger) + 1) <= self.limits.max_seqs
+        return leaves_rows and pages + sum(len(other.pages) for other in younger) <= self.pool.count
+
+    def _pages_for(self, request: Request) -> int:
+        return -(-min(len(request.tokens) + self._draft_room, request.final_length - 1) // self.page_size)
+
+    def _headroom(self) -> int:
+        """Pages that an admission leaves free, or the running requests would soon evict it again."""
+        return -(-len(self.running) // 4)
+
+    def _admit(self, request: Request, draft: _Draft, victim: Request | None = None) -> bool:
+        """Start a request, with pages for all its known tokens, if it fits. `victim` yields if that makes it fit."""
+        if not (self._free_rows or victim):
+            return False
         keys = request.page_keys() if self.caching else []
         shareable = [] if request.scores_prompt else keys
         hits = self.pool.find(shareable)
         if len(hits) < len(shareable) and shareable[len(hits)] in self._unwritten:
-            return None  # waiting a step for those pages is cheaper than computing them twice
-        limit = request.final_length - 1
-        count = -(-min(len(request.tokens) + self._draft_room, limit) // self.page_size)
-        headroom = -(-len(self.running) // 4)  # or the running requests would soon evict it again
-        if count - len(hits) + self.pool.cost_of_holding(hits) + headroom > self.pool.available:
-            return None
+            return False  # waiting a step for those pages is cheaper than computing them twice
+        count = self._pages_for(request)
+        lacking = count - len(hits) + self.pool.cost_of_holding(hits) - self.pool.available
+        if not victim:
+            if lacking + self._headroom() > 0:
+                return False
+        elif lacking > 0 or not self._free_rows:
+            if lacking > self.pool.gain_of_releasing(list(set(victim.pages) - set(hits))):
+                return False
+            self._preempt(victim)
 
-        if self._preempted:
-            self._preempted.popleft()
-        else:
-            del self.waiting[request.id]
+        self.waiting.remove(request)
+        if request.queued_seconds is None:
             request.queued_seconds = time.monotonic() - request.arrived
             request.cached_tokens = len(hits) * self.page_size
             self.stats.prefix_queries += len(request.tokens) if self.caching else 0
             self.stats.prefix_hits += request.cached_tokens
         self.pool.hold(hits)
-        request.pages = hits + [self.pool.take() for _ in range(count - len(hits))]
-        request.published, request.planned = len(hits), len(hits) * self.page_size
+        request.pages = hits + self.pool.take_many(count - len(hits))
+        request.published = len(hits)
+        request.planned = len(hits) * self.page_size
+        self._unwritten.update(dict.fromkeys(keys[len(hits) :], request))
+        self._occupy(request, draft)
+        return True
+
+    def _occupy(self, request: Request, draft: _Draft) -> None:
         request.row = row = self._free_rows.pop()
         self.running[row] = self._prefilling[row] = request
+        self._policy.started(request)
         if request.guide:
             self.guided[row] = request
-        self._unwritten.update((key, request) for key in keys[len(hits) :])
         sampling = request.sampling
-        self._ticket[row], self._limit[row], self._room[row] = next(self._next_ticket), limit, count * self.page_size
+        self._ticket[row] = next(self._next_ticket)
+        self._limit[row] = request.final_length - 1
+        self._room[row] = len(request.pages) * self.page_size
         self._alternatives[row] = -1 if sampling.logprobs is None else sampling.logprobs
         penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         history = request.tokens.tobytes() if penalized else b""
-        plan.admits.append(Admit(row, request.prompt_length, sampling, request.seed, history))
-        pages += ((row, index, page) for index, page in enumerate(request.pages))
-        return request
+        draft.plan.admits.append(Admit(row, request.prompt_length, sampling, request.seed, history))
+        draft.pages += zip(itertools.repeat(row), itertools.count(), request.pages)
 
-    def _chunk(self, request: Request, budget: int, plan: GroupPlan) -> int:
-        start, row, known = request.planned, request.row, len(request.tokens)
-        request.planned = end = min(start + budget, known)
-        if end == start or (end == known and request.guide and not self._mask(request, plan)):
-            return 0
-        if end == known:
+    def _preempt(self, request: Request) -> None:
+        self._vacate(request)
+        self._enqueue(request)
+        self.stats.preemptions += 1
+
+    def _enqueue(self, request: Request) -> None:
+        request.planned = 0
+        if self.caching and not request.scores_prompt and self._policy.is_long(request):
+            request.planned = len(self.pool.find(request.page_keys())) * self.page_size  # so it may be short after all
+        self.waiting.add(request)
+
+    def _chunk(self, request: Request, size: int, draft: _Draft) -> None:
+        start = request.planned
+        end = start + size
+        row = request.row
+        if end < len(request.tokens):
+            following = request.tokens[end]
+        else:
+            if request.guide and (self._must_rest(request, draft) or not self._mask(request, draft)):
+                return
+            following = SAMPLE
             del self._prefilling[row]
-            self._decoding[row], self._least[row], self._most[row] = True, end, end
-        following = SAMPLE if end == known else request.tokens[end]
+            self._decoding[row] = True
+            self._least[row] = self._most[row] = end
         scores = request.sampling.prompt_logprobs if request.scores_prompt else None
-        plan.chunks.append(Chunk(row, start, request.tokens[start:end].tobytes(), following, scores))
-        return end - start
+        draft.plan.chunks.append(Chunk(row, start, request.tokens[start:end].tobytes(), following, scores))
+        draft.tokens += size
+        request.planned = end
 
-    def _mask(self, request: Request, plan: GroupPlan) -> bool:
+    def _mask_decoding(self, draft: _Draft) -> list[int]:
+        """Returns the rows that sit this step out. They are the first to get their masks for the next."""
+        resting = []
+        for row, request in list(self.guided.items()):
+            if not self._decoding[row]:
+                continue
+            if self._must_rest(request, draft):
+                resting.append(row)
+            else:
+                self.guided[row] = self.guided.pop(row)
+                self._mask(request, draft)
+        draft.slow_masks.clear()  # first tokens have an allowance of their own, or they would never get a turn
+        return resting
+
+    def _must_rest(self, request: Request, draft: _Draft) -> bool:
+        return draft.slow_masks.get(request.grammar, 0) > SLOW_MASKS_SECONDS
+
+    def _mask(self, request: Request, draft: _Draft) -> bool:
         """False if the guide failed, which ends the request."""
         assert request.guide
+        began = time.thread_time()
         try:
             mask = request.guide.mask() if request.guide.active else None
         except ValueError as error:
             self._fail(request, str(error))
             return False
+        if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
+            draft.slow_masks[request.grammar] = draft.slow_masks.get(request.grammar, 0) + seconds
         if not request.guide.active and mask is None:
             request.guide = None
             del self.guided[request.row]
         elif mask is None and self.width > 1:
             mask = b""  # allows every token but no drafts, which could run past the point where masking starts
-        plan.masks.append((request.row, mask))
+        draft.plan.masks.append((request.row, mask))
         return True
 
     def update(self, result: Result) -> None:
@@ -228,12 +353,14 @@ class Group:
         self.stats.drafts += len(rows)
         self.stats.draft_tokens += len(rows) * (self.width - 1)
         self.stats.accepted_tokens += int(accepted.sum())
+        for position in range(self.width - 1):
+            self.stats.accepted_by_position[position] += int(np.count_nonzero(accepted > position))
 
     def _extend(self, request: Request, tokens: list[int], logprobs: list[Logprob] | None) -> None:
         known, start = request.tokens, None
         if len(known) == request.prompt_length:
             scores = request.prompt_logprobs if request.scores_prompt else None
-            start = Start(request.cached_tokens, request.queued_seconds, scores)
+            start = Start(request.cached_tokens, request.queued_seconds or 0.0, scores)
         finish: Literal["stop", "length"] | None = None
         for count, token in enumerate(tokens, 1):
             if token < 0:
@@ -273,6 +400,7 @@ class Group:
     def _vacate(self, request: Request) -> None:
         row, request.row = request.row, -1
         del self.running[row]
+        self._policy.stopped(request)
         self._prefilling.pop(row, None)
         self.guided.pop(row, None)
         for key in request.page_keys()[request.published :] if self.caching else ():

@@ -1,11 +1,12 @@
 """Turns a request's `Constraint` into a mask of allowed tokens for each step."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlaserve.server.messages import Reasoning, Sampling
+from mlaserve.server.text.compiler import Compiler, explain, new_matcher
 from mlaserve.server.text.errors import GRAMMAR_FAILURE
 from mlaserve.server.text.tokenizer import has_tokenizer, load_tokenizer
 
@@ -44,6 +45,7 @@ class Guide:
         stop_ids: tuple[int, ...],
     ) -> None:
         self._vocabulary, self._matcher, self._reasoning = vocabulary, matcher, reasoning
+        self._owns_matcher = False
         self._stop_ids = stop_ids
         self._thinking = bool(reasoning and reasoning.open)  # with a `_reasoning` but not thinking: undecided
         self._spent = 0
@@ -73,8 +75,9 @@ class Guide:
         if self._thinking:  # the answer is still owed
             return self._unfinished
         size = self._vocabulary.size
-        bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
-        _check(self._matcher)
+        matcher = self._own_matcher()
+        bits = int.from_bytes(matcher.compute_bitmask(), "little")
+        _check(matcher)
         if bits >> size:
             bits &= (1 << size) - 1
             for id in self._stop_ids:
@@ -86,9 +89,18 @@ class Guide:
             raise ValueError("a token other than the forced one was sampled")
         if self._reasoning and self._follow_reasoning(self._reasoning, token):
             return
-        if self._matcher and not (token in self._stop_ids and self._matcher.is_accepting()):
-            self._matcher.consume_token(token)
-            _check(self._matcher)
+        if self._matcher and not (token in self._stop_ids and self._own_matcher().is_accepting()):
+            matcher = self._own_matcher()
+            matcher.consume_token(token)
+            _check(matcher)
+
+    def _own_matcher(self) -> "LLMatcher":
+        """The compiled one is shared. A copy costs time and memory, so a request that only waits has none."""
+        assert self._matcher
+        if not self._owns_matcher:
+            self._matcher = self._matcher.deep_copy()
+            self._owns_matcher = True
+        return self._matcher
 
     def _follow_reasoning(self, reasoning: Reasoning, token: int) -> bool:
         """Whether the token belongs to the reasoning. Tags are found in bytes, as the reply's parser finds them."""
@@ -118,39 +130,50 @@ class Guide:
 
 class Guides:
     def __init__(self, model_folder: Path, vocab_size: int) -> None:
-        self._model_folder, self._vocab_size = model_folder, vocab_size
+        self._model_folder = model_folder
+        self._vocab_size = vocab_size
         self._vocabularies: dict[Path, Vocabulary] = {}
         self._loading = threading.Lock()
-        self._pool = ThreadPoolExecutor(4, "grammar")
-        # Loading holds the interpreter lock, which is harmless only while the workers are still loading too.
-        # If it fails, it fails again for the request that needs it.
+        self._compiler: Compiler[LLMatcher | None] = Compiler()
         if has_tokenizer(model_folder):
-            self._pool.submit(self._vocabulary, model_folder)
+            self.load(model_folder)
+
+    def load(self, folder: Path) -> "Future[LLMatcher | None]":
+        """Loading holds the interpreter lock, which is harmless only while the workers are still loading too."""
+        return self._compile(folder, None)
 
     def start(self, sampling: Sampling) -> "Future[Guide]":
-        return self._pool.submit(self._compile, sampling)
-
-    def _vocabulary(self, folder: Path) -> Vocabulary:
-        with self._loading:
-            if folder not in self._vocabularies:
-                self._vocabularies[folder] = Vocabulary(folder, self._vocab_size)
-            return self._vocabularies[folder]
-
-    def _compile(self, sampling: Sampling) -> Guide:
-        from llguidance import LLMatcher, LLParserLimits
-
         constraint = sampling.constraint
         assert constraint
-        vocabulary = self._vocabulary(Path(constraint.tokenizer or self._model_folder))
-        matcher = None
-        if constraint.grammar:
-            limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the reply
-            matcher = LLMatcher(vocabulary.trie, constraint.grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # the first mask is the dearest, and is cached
+        folder = Path(constraint.tokenizer or self._model_folder)
+        guide: Future[Guide] = Future()
+
+        def finish(compiled: "Future[LLMatcher | None]") -> None:
+            try:
+                if error := compiled.exception():  # raising the cached one would add to its traceback each time
+                    raise ValueError(str(error))
+                vocabulary = self._vocabularies[folder]
+                guide.set_result(Guide(vocabulary, compiled.result(), constraint.reasoning, sampling.stop_token_ids))
+            except Exception as error:
+                guide.set_exception(error)
+
+        self._compile(folder, constraint.grammar).add_done_callback(finish)
+        return guide
+
+    def _compile(self, folder: Path, grammar: str | None) -> "Future[LLMatcher | None]":
+        def build() -> "LLMatcher | None":
+            with self._loading:
+                if folder not in self._vocabularies:
+                    self._vocabularies[folder] = Vocabulary(folder, self._vocab_size)
+            if not grammar:
+                return None
+            matcher = new_matcher(self._vocabularies[folder].trie, grammar)
             _check(matcher)
-        return Guide(vocabulary, matcher, constraint.reasoning, sampling.stop_token_ids)
+            return matcher
+
+        return self._compiler.submit((folder, grammar), len(grammar or ""), build)
 
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        raise ValueError(f"{GRAMMAR_FAILURE}: {matcher.get_error().splitlines()[0]}")
+        raise ValueError(f"{GRAMMAR_FAILURE}: {explain(matcher.get_error())}")

@@ -31,6 +31,9 @@ class PagePool:
     def cost_of_holding(self, pages: list[int]) -> int:
         return sum(page in self._idle for page in pages)
 
+    def gain_of_releasing(self, pages: list[int]) -> int:
+        return sum(self._holders[page] == 1 for page in pages)
+
     def hold(self, pages: list[int]) -> None:
         for page in pages:
             self._holders[page] += 1
@@ -44,6 +47,14 @@ class PagePool:
             del self._page_of[self._key_of.pop(page)]
         self._holders[page] = 1
         return page
+
+    def take_many(self, count: int) -> list[int]:
+        first = max(len(self._blank) - count, 0)
+        pages = self._blank[first:][::-1]
+        del self._blank[first:]
+        for page in pages:
+            self._holders[page] = 1
+        return pages + [self.take() for _ in range(count - len(pages))]
 
     def publish(self, page: int, key: bytes) -> None:
         """Only for a page that the device has finished writing."""

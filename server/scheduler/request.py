@@ -5,6 +5,8 @@ import time
 from array import array
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from mlaserve.server.messages import Logprob, Submit
 
 if TYPE_CHECKING:
@@ -14,10 +16,19 @@ if TYPE_CHECKING:
 class Request:
     """It has no phases, only known tokens and how many of them are computed."""
 
-    def __init__(self, submit: Submit, seed: int, page_size: int, lookahead: int) -> None:
-        self.id, self.sampling, self.seed = submit.id, submit.sampling, seed
-        self.tokens = array("i", submit.prompt)  # the prompt, then every confirmed sample
-        self.prompt_length = len(submit.prompt)
+    def __init__(self, submit: Submit, seed: int, page_size: int, lookahead: int, sibling: "Request | None") -> None:
+        """`sibling` has the same prompt and salt, which `submit` then lacks."""
+        constraint = submit.sampling.constraint
+        self.id = submit.id
+        self.seed = seed
+        self.sampling = replace(submit.sampling, constraint=None) if constraint else submit.sampling  # for the workers
+        self.grammar = constraint.grammar if constraint else None
+        self.priority = submit.priority
+        self.fanout = submit.fanout
+        self.rank = (submit.priority, 0)  # its place in line: the priority, then the order of arrival
+        # The prompt, then every confirmed sample.
+        self.tokens: array[int] = sibling.tokens[: sibling.prompt_length] if sibling else array("i", submit.prompt)
+        self.prompt_length: int = len(self.tokens)
         self.final_length = self.prompt_length + submit.sampling.max_tokens
         self.stop_ids = frozenset(submit.sampling.stop_token_ids)
         self.guide: Guide | None = None
@@ -25,21 +36,29 @@ class Request:
         # While it runs:
         self.row = -1
         self.pages: list[int] = []
-        self.planned = 0  # known tokens that are cached or in a plan
+        self.planned = 0  # known tokens that are cached or in a plan; while it waits, an estimate
         self.published = 0  # leading pages that the prefix cache has been offered
 
         # For its first output:
         self.arrived = time.monotonic()
-        self.queued_seconds = 0.0
+        self.queued_seconds: float | None = None  # None: it has never run
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
 
-        self._page_size, self._lookahead = page_size, lookahead
-        self._keys: list[bytes] = []
+        self._page_size = page_size
+        self._lookahead = lookahead
+        # What precedes the first page. Its own hash function keeps a salt from imitating a page's key.
+        self._root = hashlib.sha256(submit.cache_salt.encode()).digest()[:16] if submit.cache_salt else bytes(16)
+        self._keys: list[bytes] = sibling.page_keys()[: (self.prompt_length - 1) // page_size] if sibling else []
 
     @property
     def started(self) -> bool:
         return len(self.tokens) > self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        """Known tokens still to plan. Meaningless once it decodes."""
+        return len(self.tokens) - self.planned
 
     @property
     def scores_prompt(self) -> bool:
@@ -51,8 +70,14 @@ class Request:
         The last known token is never covered: it has to be computed, for its logits. The draft layer's
         entries depend on the following token too, which is what `lookahead` is for.
         """
-        size, keys = self._page_size, self._keys
-        for start in range(len(keys) * size, len(self.tokens) - size, size):
-            content = self.tokens[start : start + size + self._lookahead].tobytes()
-            keys.append(hashlib.blake2b((keys[-1] if keys else b"") + content, digest_size=16).digest())
+        size = self._page_size
+        keys = self._keys
+        done = len(keys) * size
+        if done + size < len(self.tokens):
+            data = self.tokens[done:].tobytes()
+            key = keys[-1] if keys else self._root
+            covered = 4 * (size + self._lookahead)
+            for start in range(0, len(data) - 4 * size, 4 * size):
+                key = hashlib.blake2b(key + data[start : start + covered], digest_size=16).digest()
+                keys.append(key)
         return keys

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Output, Sampling, Submit, Update
+from mlaserve.server.messages import Constraint, Output, Sampling, Submit, Update
 from mlaserve.server.scheduler.group import Group
 from mlaserve.server.scheduler.request import Request
 from mlaserve.server.wire import GRAPH_CHUNKS, GroupPlan, Limits, Plan, Result, Shape
@@ -43,16 +45,22 @@ class Scheduler:
         self._placed: dict[int, tuple[Request, Group]] = {}
         self._results: list[deque[Result]] = [deque() for _ in self.groups]
         self._seeds = random.Random(config.seed)
+        self._constraint: Constraint | None = None  # of the latest `Submit`
+        self._latest: Request | None = None
         self.in_flight = 0
 
     def submit(self, submit: Submit) -> None:
+        if submit.same_constraint:
+            submit = replace(submit, sampling=replace(submit.sampling, constraint=self._constraint))
         sampling = submit.sampling
-        if not submit.prompt or not 0 < sampling.max_tokens <= self.limits.max_model_len - len(submit.prompt):
-            self._outputs.append(Output(submit.id, [], "error", error="the request does not fit the context"))
-            return
+        self._constraint = sampling.constraint
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
-        request = Request(submit, seed, self.config.block_size, lookahead=int(self.config.num_speculative_tokens > 0))
-        if sampling.constraint:
+        lookahead = int(self.config.num_speculative_tokens > 0)
+        sibling = self._latest if submit.same_prompt else None
+        request = self._latest = Request(submit, seed, self.config.block_size, lookahead, sibling)
+        if not 0 < request.prompt_length < request.final_length <= self.limits.max_model_len:
+            self._outputs.append(Output(submit.id, [], "error", error="the request does not fit the context"))
+        elif sampling.constraint:
             assert self._start_guide
             self.compiling[request.id] = request, self._start_guide(sampling)
         else:
@@ -61,9 +69,8 @@ class Scheduler:
     def abort(self, ids: list[int]) -> None:
         self._forget_finished()
         for request_id in ids:
-            if compiling := self.compiling.pop(request_id, None):
-                compiling[1].cancel()
-            elif placed := self._placed.pop(request_id, None):
+            self.compiling.pop(request_id, None)  # the compile goes on, as others may wait for it
+            if placed := self._placed.pop(request_id, None):
                 placed[1].abort(placed[0])
 
     def reset_prefix_cache(self) -> None:
@@ -106,6 +113,8 @@ class Scheduler:
     def take_update(self) -> Update:
         self._forget_finished()
         update = Update(self._outputs.copy(), [group.current_stats() for group in self.groups])
+        update.stats[0].deferred = len(self.compiling)
+        update.stats[0].waiting += len(self.compiling)
         self._outputs.clear()
         return update
 
@@ -129,7 +138,7 @@ class Scheduler:
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.id]
             if error := future.exception():
-                self._outputs.append(Output(request.id, [], "error", error=f"the constraint failed: {error}"))
+                self._outputs.append(Output(request.id, [], "error", error=str(error)))
             else:
                 request.guide = future.result()
                 self._place(request)
@@ -141,5 +150,5 @@ class Scheduler:
             slack = _SLACK_REQUESTS + pages * self.config.block_size // _TOKENS_PER_SLACK
             if self.groups[-index].load <= lightest.load + slack:
                 group = self.groups[-index]
-        group.waiting[request.id] = request
+        group.add(request)
         self._placed[request.id] = request, group

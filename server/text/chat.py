@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -90,10 +91,10 @@ class Chat:
     def length(self, text: str) -> int:
         return len(text) - text.count(self._escape) * len(self._escape)
 
-    def encode(self, text: str) -> list[int]:
-        return (
-            self._tokenizer.encode_split(text, self._escape) if self._escape in text else self._tokenizer.encode(text)
-        )
+    def windows(self, text: str) -> Iterator[list[int]]:
+        if self._escape in text:
+            return self._tokenizer.split_windows(text, self._escape)
+        return self._tokenizer.windows(text)
 
     def reasoning(self, ids: list[int], budget: int | None, calls_allowed: bool) -> Reasoning | None:
         """How the reply to this prompt may reason; None if it will not, or if reasoning is not parsed."""
@@ -151,7 +152,9 @@ class Chat:
             arguments = call.arguments if self._takes_json else msgspec.json.decode(call.arguments, type=dict)
             self._guard(arguments)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise RequestError(f"the arguments of {call.name!r} are not a JSON object: {error}", "messages") from error
+            raise RequestError(
+                "a tool call's arguments are not a JSON object", "messages", detail=f"{call.name!r}: {error}"
+            ) from error
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _describe(self, tools: list[dict[str, Any]], messages: list[dict[str, Any]]) -> None:

@@ -13,6 +13,7 @@ class Prompt(Struct):
     ids: list[int]
     text: str | None = None  # as the caller wrote it, if it did and all of it is used
     added: int = 0  # this many ids at the start stand for nothing in that text
+    logprobs: list[Logprob] | None = None  # for all ids but the first. Its first choice brings them, for all choices
 
 
 class Decoding(Struct, frozen=True):
@@ -26,7 +27,11 @@ class Decoding(Struct, frozen=True):
 
 class Choice:
     def __init__(self, prompt: Prompt, sampling: Sampling, decoding: Decoding, parser: ReplyParser | None) -> None:
-        self.prompt, self.sampling, self.parser = prompt, sampling, parser
+        self.prompt = prompt
+        self.sampling = sampling
+        self.parser = parser
+        self.priority = 0
+        self.cache_salt: str | None = None
         self.start: Start | None = None
         self.tokens: list[int] = []
         self.texts: list[str] = []  # per token: the text that it made certain
@@ -38,14 +43,12 @@ class Choice:
         self._partial = b""  # the start of a character
         self._held = ""  # the start of what may become a stop string
 
-    @property
-    def prompt_logprobs(self) -> list[Logprob]:
-        """For all of the prompt but its first token."""
-        return (self.start and self.start.prompt_logprobs) or []
-
     def take(self, output: Output) -> None:
         """Tokens after a stop string are dropped: the engine knows nothing of it, and must then be told to abort."""
-        self.start = self.start or output.start
+        if output.start:
+            self.start = output.start
+            if output.start.prompt_logprobs is not None:
+                self.prompt.logprobs = output.start.prompt_logprobs
         for count, token in enumerate(output.tokens, 1):
             self.tokens.append(token)
             self.texts.append(self._text(token, output.finish if count == len(output.tokens) else None))

@@ -5,9 +5,13 @@ GRAMMAR_FAILURE = "the grammar cannot continue"
 
 
 class RequestError(ValueError):
-    """`param` names the field at fault, and `status` is the HTTP status that reports it."""
+    """`param` names the field at fault, and `status` is the HTTP status that reports it.
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
-        super().__init__(message)
+    `detail` may quote the caller's text, so only the caller sees it. Logs and traces get the `summary`.
+    """
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, detail: str = "") -> None:
+        super().__init__(f"{message}: {detail}" if detail else message)
+        self.summary = message
         self.param = param
         self.status = status

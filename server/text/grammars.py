@@ -1,11 +1,12 @@
 """Grammars in llguidance's dialect of Lark, for structured output and forced tool calls."""
 
 import json
-import re
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import msgspec
 
+from mlaserve.server.text.compiler import Compiler, explain, new_matcher
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import MAX_GRAMMAR_BYTES, Schema, StructuredOutputs
 from mlaserve.server.text.tokenizer import Tokenizer, any_of
@@ -15,7 +16,38 @@ _GAP = r"/\n{1,2}/?"  # models leave a blank line after their reasoning
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> str:
+class Trial(NamedTuple):
+    """A grammar without control tokens, which is compiled to learn whether the field `param` can be enforced."""
+
+    lark: str
+    param: str
+
+
+class Grammar(NamedTuple):
+    source: str  # for the engine
+    trials: tuple[Trial, ...]
+
+
+class Check(NamedTuple):
+    """A trial under way."""
+
+    problem: Future[str | None]
+    param: str
+
+    def wait(self) -> None:
+        if problem := self.problem.result():
+            raise RequestError(f"{self.param} cannot be enforced", self.param, detail=problem)
+
+
+class Checker:
+    def __init__(self) -> None:
+        self._compiler = Compiler[str | None]()
+
+    def start(self, trial: Trial) -> Check:
+        return Check(self._compiler.submit(trial.lark, len(trial.lark), lambda: _checked(trial.lark)), trial.param)
+
+
+def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> Grammar:
     import llguidance
 
     given = [name for name, value in msgspec.structs.asdict(wanted).items() if value not in (None, False)]
@@ -25,31 +57,36 @@ def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> str:
         if wanted.grammar is not None:
             from llguidance.gbnf_to_lark import any_to_lark
 
-            return _checked(any_to_lark(_bounded(wanted.grammar)), "structured_outputs")
+            lark = _bounded(any_to_lark(_bounded(wanted.grammar)))
+            return Grammar(lark, (Trial(lark, "structured_outputs"),))
         schema = msgspec.json.decode(wanted.json) if isinstance(wanted.json, str) else wanted.json
     except RequestError:
         raise
     except Exception as error:  # the GBNF reader raises nothing narrower
-        raise RequestError(f"cannot read structured_outputs.{given[0]}: {error}", "structured_outputs") from error
+        raise RequestError(
+            f"cannot read structured_outputs.{given[0]}", "structured_outputs", detail=str(error)
+        ) from error
     if wanted.regex is not None:
         rule = f"/{llguidance.regex_to_lark(wanted.regex, '')}/" if wanted.regex else '""'
     elif wanted.choice is not None:
-        rule = " | ".join(map(_quote, wanted.choice))
+        rule = "LABEL\nLABEL: " + " | ".join(map(_quote, wanted.choice))  # as one terminal, many cost no more than few
     else:
         rule = _json({"type": "object"} if wanted.json is None else schema)
-    grammar = _checked(f"start: {rule}", "response_format")
-    return f"start: {_GAP} answer\nanswer: {rule}" if after_reasoning else grammar
+    lark = _bounded(f"start: {rule}")
+    return Grammar(
+        f"start: {_GAP} answer\nanswer: {rule}" if after_reasoning else lark, (Trial(lark, "response_format"),)
+    )
 
 
 def call_grammar(
     format: ToolFormat, schemas: dict[str, Schema], several: bool, after_reasoning: bool, tokenizer: Tokenizer
-) -> str:
+) -> Grammar:
     """Arguments are always JSON, even where the model would write tags: only JSON can be held to a whole schema."""
     for name, schema in schemas.items():
         if schema.get("type", "object") not in ("object", ["object"]):
             raise RequestError(f"the parameters of the tool {name} must have the type object", "tools")
-    _checked(_calls(format, schemas, several, False, {}), "tools")
-    return _calls(format, schemas, several, after_reasoning, tokenizer.controls)
+    trial = Trial(_bounded(_calls(format, schemas, several, False, {})), "tools")
+    return Grammar(_calls(format, schemas, several, after_reasoning, tokenizer.controls), (trial,))
 
 
 def _calls(
@@ -76,10 +113,11 @@ def _calls(
     return "\n".join([start, *rules])
 
 
-def either(answer: str, calls: str) -> str:
+def either(answer: Grammar, calls: Grammar) -> Grammar:
     """For a reply that must be in a format, unless it calls tools."""
-    named = {"top": "start: @answer | @calls", "answer": answer, "calls": calls}
-    return json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]})
+    named = {"top": "start: @answer | @calls", "answer": answer.source, "calls": calls.source}
+    source = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]})
+    return Grammar(source, answer.trials + calls.trials)
 
 
 def _quote(text: str) -> str:
@@ -96,15 +134,10 @@ def _bounded(grammar: str) -> str:
     return grammar
 
 
-def _checked(lark: str, param: str) -> str:
-    """Compile it for a vocabulary of bytes, without the interpreter lock. A warning means "not fully enforced"."""
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+def _checked(lark: str) -> str | None:
+    """The problem, if compiling it for a vocabulary of bytes finds one. A warning means "not fully enforced"."""
+    from llguidance import LLTokenizer
 
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(LLTokenizer("byte", slices=[]), _bounded(lark), log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    if problem := matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1]):
-        problem = re.sub(r"^at \d+\(\d+\): ", "", problem.split("\n   ")[0].removesuffix("\n<non-verbose/>"))
-        problem = problem.replace("NoExtensionBias", "no text can satisfy it")
-        raise RequestError(f"{param} cannot be enforced: {problem[:500]}", param)
-    return lark
+    matcher = new_matcher(LLTokenizer("byte", slices=[]), lark)
+    problem = matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1])
+    return explain(problem) if problem else None

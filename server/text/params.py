@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from mlaserve.server.messages import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from mlaserve.server.messages import MAX_LOGIT_BIAS
 from mlaserve.server.text.errors import RequestError
 
 MAX_N = 128
@@ -20,7 +20,9 @@ T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+TopCount = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1: the whole vocabulary
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Schema = dict[str, Any]
 
@@ -60,6 +62,13 @@ class Options(Struct, kw_only=True):
     prompt_logprobs: TopCount | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     structured_outputs: StructuredOutputs | None = None
+
+
+class Scheduling(Struct, kw_only=True):
+    """The fields that decide when a request runs and whose pages it shares, but not its reply."""
+
+    priority: Priority | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class SamplingParams(Options, kw_only=True):
@@ -137,4 +146,4 @@ def convert(value: Any, kind: type[T]) -> T:
         if not problem:
             raise RequestError(str(error)[:500]) from error
         field = path.rpartition("$")[2].strip(".`")
-        raise RequestError(f"{field}: {problem[:500]}", field) from error
+        raise RequestError(field, field, detail=problem[:500]) from error

@@ -53,7 +53,7 @@ class Template:
         try:
             return self._compiled.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way on messages it did not expect
-            raise RequestError(f"the chat template rejects these messages: {error}", "messages") from error
+            raise RequestError("the chat template rejects these messages", "messages", detail=str(error)) from error
 
     def shows(self, text: str, *messages: dict[str, Any], tools: list[dict[str, Any]] | None = None) -> bool:
         """Whether `text` reaches the prompt. Templates drop what they do not know without a word."""

@@ -2,7 +2,8 @@
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json, refuse_lfs_pointer
 from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.windows import WINDOW, encode_windows
 
 # Byte-level vocabularies spell the 68 unprintable bytes with the characters from U+0100 on.
 _UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
@@ -23,6 +25,7 @@ _KIMI_SPLIT = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KIMI_LONGEST_RUN = 25_000  # of blanks, or of anything else: tiktoken's regex engine overflows on far longer ones
+_KIMI_BREAK = re.compile(r"(?<=\S)[ \t]|(?<=[\r\n])\S")  # `_KIMI_SPLIT` starts a word here, whatever lies around it
 
 
 class Tokenizer:
@@ -53,18 +56,33 @@ class Tokenizer:
         raise RequestError("this server runs without a tokenizer (--skip-tokenizer-init): send token ids")
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_split(text)
+        return list(chain.from_iterable(self.split_windows(text)))
 
-    def encode_split(self, text: str, escape: str = "") -> list[int]:
+    def windows(self, text: str) -> Iterator[list[int]]:
+        """The ids of `encode`, a bounded number at a time."""
+        return self.split_windows(text)
+
+    def plain_windows(self, text: str) -> Iterator[list[int]]:
+        """The same for `encode_plain`."""
+        yield self.encode_plain(text)
+
+    def split_windows(self, text: str, escape: str = "") -> Iterator[list[int]]:
         """Find the added tokens, then drop `escape`: a marker that it broke up is encoded as ordinary text."""
-        ids: list[int] = []
-        for index, part in enumerate(self._added.split(text)):
-            ids += [self.added[part]] if index % 2 else self.encode_plain(part.replace(escape, ""))
-        return ids
+        start = 0
+        for marker in self._added.finditer(text):
+            if marker.start() > start:
+                yield from self.plain_windows(text[start : marker.start()].replace(escape, ""))
+            yield [self.added[marker[0]]]
+            start = marker.end()
+        yield from self.plain_windows(text[start:].replace(escape, ""))
 
-    def wrap(self, ids: list[int]) -> list[int]:
-        """Add the tokenizer's own special tokens, but never a second BOS."""
-        return ([] if ids[: len(self.prefix)] == self.prefix else self.prefix) + ids + self.suffix
+    def wrap(self, windows: Iterator[list[int]]) -> tuple[Iterator[list[int]], int]:
+        """Add the tokenizer's own special tokens, but never a second BOS. Also returns how many went in front."""
+        head: list[int] = []
+        while len(head) < len(self.prefix) and (window := next(windows, None)) is not None:
+            head += window
+        prefix = [] if head[: len(self.prefix)] == self.prefix else self.prefix
+        return chain([prefix + head], windows, [self.suffix] if self.suffix else []), len(prefix)
 
     def piece(self, id: int) -> bytes:
         return self.pieces[id] if id < len(self.pieces) else b""
@@ -124,6 +142,16 @@ class JsonTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def windows(self, text: str) -> Iterator[list[int]]:
+        return iter([self.encode(text)]) if len(text) <= WINDOW else _long_windows(self._backend, text)
+
+    def plain_windows(self, text: str) -> Iterator[list[int]]:
+        return iter([self.encode_plain(text)]) if len(text) <= WINDOW else _long_windows(self._plain, text)
+
+
+def _long_windows(backend: Any, text: str) -> Iterator[list[int]]:
+    return encode_windows(text, lambda part: backend.encode_batch([part], add_special_tokens=False)[0])
+
 
 class KimiTokenizer(Tokenizer):
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
@@ -149,12 +177,25 @@ class KimiTokenizer(Tokenizer):
         self.end_ids |= {self.added[text] for text in ("<|im_end|>", "[EOS]") if text in self.added}
 
     def encode_plain(self, text: str) -> list[int]:
-        cuts = [0]
-        if len(text) > _KIMI_LONGEST_RUN:
-            for run in re.finditer(r"\s+|\S+", text):
-                cuts += range(run.start() + _KIMI_LONGEST_RUN, run.end(), _KIMI_LONGEST_RUN)
-        parts = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True))
-        return [id for part in parts for id in self._encoding.encode_ordinary(part)]
+        return list(chain.from_iterable(self.plain_windows(text)))
+
+    def plain_windows(self, text: str) -> Iterator[list[int]]:
+        for start, end in pairwise(chain([0], _kimi_cuts(text), [len(text)])):
+            yield self._encoding.encode_ordinary(text[start:end])
+
+
+def _kimi_cuts(text: str) -> Iterator[int]:
+    """Inside overlong runs, as the publisher cuts them, and once a window at a place that changes no token."""
+    if len(text) <= _KIMI_LONGEST_RUN:
+        return
+    latest = 0
+    for run in re.finditer(r"\s+|\S+", text):
+        start, end = run.span()
+        if start - latest >= WINDOW and _KIMI_BREAK.match(text, start):
+            latest = start
+            yield start
+        if end - start > _KIMI_LONGEST_RUN:
+            yield from range(start + _KIMI_LONGEST_RUN, end, _KIMI_LONGEST_RUN)
 
 
 _FILES = {"tokenizer.json": JsonTokenizer, "tiktoken.model": KimiTokenizer}
@@ -179,13 +220,17 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, as Windows tools save it."""
     try:
         data = path.read_bytes()
         refuse_lfs_pointer(path, data)
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        text = data.decode("utf-8-sig")
+    except OSError as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+    if "\0" in text:  # Jinja would take such a template for literal text
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8 (it holds NUL bytes)")
+    return text
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

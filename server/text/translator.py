@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
-from mlaserve.server.messages import Constraint, Ready, Reasoning, Sampling
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.messages import MAX_LOGPROBS, Constraint, Ready, Reasoning, Sampling
 from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.grammars import call_grammar, either, output_grammar
+from mlaserve.server.text.grammars import Check, Checker, Grammar, call_grammar, either, output_grammar
 from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.params import Conversation, Options, Tool, convert
+from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool, convert
 from mlaserve.server.text.parser import ReplyParser
+from mlaserve.server.text.prompts import collect
 from mlaserve.server.text.template import load_template
 from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
 from mlaserve.server.text.tools import JSON_LIST
@@ -42,11 +45,15 @@ class Translator:
 
     def __init__(self, config: TextConfig, folder: Path, model: ModelConfig) -> None:
         self._config = config
-        self._folder = Path(config.tokenizer or folder)
+        self.folder = Path(config.tokenizer or folder)  # of the tokenizer
         self.vocab_size = model.vocab_size
         self.max_model_len = model.max_positions
-        self.tokenizer = tokenizer = Tokenizer() if config.skip_tokenizer_init else load_tokenizer(self._folder)
-        self.template = load_template(self._folder, tokenizer, config.chat_template) if tokenizer.pieces else None
+        self.ready: Ready | None = None
+        self._max_logprobs = MAX_LOGPROBS
+        self._has_priorities = False
+        self._checker = Checker()
+        self.tokenizer = tokenizer = Tokenizer() if config.skip_tokenizer_init else load_tokenizer(self.folder)
+        self.template = load_template(self.folder, tokenizer, config.chat_template) if tokenizer.pieces else None
         self._chat = self.template and Chat(tokenizer, self.template, config.tool_call_parser, config.reasoning_parser)
         if (config.tool_call_parser or config.reasoning_parser) and not self._chat:
             raise ConfigError("--tool-call-parser and --reasoning-parser need a chat template: pass --chat-template")
@@ -67,7 +74,13 @@ class Translator:
         named = [_end_ids(published), _end_ids(config.override_generation_config), model.eos_token_ids]
         self.end_ids = {id for id in tokenizer.end_ids.union(*named) if 0 <= id < self.vocab_size}
 
+    def follow(self, engine: EngineConfig) -> None:
+        """Take on the engine's limits on what a request may ask for."""
+        self._max_logprobs = self.vocab_size if engine.max_logprobs == -1 else engine.max_logprobs
+        self._has_priorities = engine.scheduling_policy == "priority"
+
     def fit(self, ready: Ready) -> None:
+        self.ready = ready
         self.max_model_len = min(ready.max_model_len, ready.kv_tokens)
 
     def check_ids(self, ids: Any, param: str) -> None:
@@ -75,22 +88,48 @@ class Translator:
             bad = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(f"{param} holds the token id {bad}, outside the vocabulary of {self.vocab_size}", param)
 
-    def encode(self, prompt: str | list[int], add_special_tokens: bool | None) -> Prompt:
-        if not isinstance(prompt, str):
-            return Prompt(prompt)
-        ids = self.tokenizer.encode(prompt)
-        wrapped = ids if add_special_tokens is False else self.tokenizer.wrap(ids)
-        return Prompt(wrapped, prompt, max(len(wrapped) - len(ids) - len(self.tokenizer.suffix), 0))
+    def alternatives(self, asked: int | None, param: str) -> int | None:
+        """How many a token gets in its logprobs."""
+        if asked is None:
+            return None
+        count = self.vocab_size if asked == -1 else min(asked, self.vocab_size)
+        if count > self._max_logprobs:
+            raise RequestError(
+                f"{param} asks for {count} alternatives, but --max-logprobs is {self._max_logprobs}", param
+            )
+        return count
 
-    def encode_chat(self, conversation: Conversation, refuse_overlong: bool = False) -> list[int]:
+    def schedule(self, choices: list[Choice], scheduling: Scheduling) -> None:
+        if scheduling.priority and not self._has_priorities:
+            raise RequestError("priority needs a server started with --scheduling-policy priority", "priority")
+        for choice in choices:
+            choice.priority = scheduling.priority or 0
+            choice.cache_salt = scheduling.cache_salt
+
+    def text_windows(self, text: str, add_special_tokens: bool | None) -> tuple[Iterator[list[int]], int]:
+        """Its ids, a bounded number at a time, and how many of the first stand for nothing in it."""
+        windows = self.tokenizer.windows(text)
+        return (windows, 0) if add_special_tokens is False else self.tokenizer.wrap(windows)
+
+    def chat_windows(self, conversation: Conversation, refuse_overlong: bool = False) -> Iterator[list[int]]:
         if not self._chat:
             lack = "chat template; start it with --chat-template" if self.tokenizer.pieces else "tokenizer"
             raise RequestError(f"this server has no {lack}, or use /v1/completions", "messages")
         text = self._chat.render(conversation, self._config.default_chat_template_kwargs)
         if refuse_overlong:
             self._refuse_overlong(self._chat.length(text))
-        ids = self._chat.encode(text)
-        return self.tokenizer.wrap(ids) if conversation.add_special_tokens else ids
+        windows = self._chat.windows(text)
+        return self.tokenizer.wrap(windows)[0] if conversation.add_special_tokens else windows
+
+    def encode(self, prompt: str | list[int], add_special_tokens: bool | None) -> Prompt:
+        """Whole, however long."""
+        if not isinstance(prompt, str):
+            return Prompt(prompt)
+        windows, added = self.text_windows(prompt, add_special_tokens)
+        return Prompt(list(chain.from_iterable(windows)), prompt, added)
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        return list(chain.from_iterable(self.chat_windows(conversation)))
 
     def complete(
         self,
@@ -100,26 +139,33 @@ class Translator:
         logprobs: int | None,
         default_max_tokens: int | None = None,
         add_special_tokens: bool | None = None,
+        checks: list[Check] | None = None,
     ) -> list[Choice]:
-        """`n` choices for each prompt, in order."""
+        """`n` choices for each prompt, in order. Given `checks`, it leaves the wait for a grammar's to the caller."""
         grammar = output_grammar(options.structured_outputs, False) if options.structured_outputs else None
-        sampling = self._sampling(options, logprobs, grammar, None)
+        sampling = self._sampling(options, logprobs, self._check(grammar, checks), None)
         decoding = self._decoding(options, self._text_pieces)
+        keep = self._tokens_to_keep(options, default_max_tokens)
         choices = []
         for given in prompts:
-            if isinstance(given, str) and options.truncate_prompt_tokens is None:
-                self._refuse_overlong(len(given))
-            prompt = self._truncate(self.encode(given, add_special_tokens), options, default_max_tokens)
+            prompt = self._prompt(given, add_special_tokens, keep)
             choices += self._choices(prompt, options, default_max_tokens, sampling, decoding, lambda: None)
         return choices
 
     def chat(
-        self, conversation: Conversation, options: Options, *, logprobs: int | None, raw: bool = False
+        self,
+        conversation: Conversation,
+        options: Options,
+        *,
+        logprobs: int | None,
+        raw: bool = False,
+        checks: list[Check] | None = None,
     ) -> list[Choice]:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
-        ids = self.encode_chat(conversation, refuse_overlong=options.truncate_prompt_tokens is None)
+        keep = self._tokens_to_keep(options, None)
+        ids, _ = collect(self.chat_windows(conversation, refuse_overlong=keep is None), keep, self.max_model_len)
+        prompt = Prompt(ids)
         assert self._chat
-        prompt = self._truncate(Prompt(ids), options, None)
         schemas = {tool.function.name: tool.function.parameters or {} for tool in conversation.tools or []}
         wanted = conversation.tool_choice or "auto"
         forced = wanted not in ("auto", "none")
@@ -150,10 +196,29 @@ class Translator:
             prompt,
             options,
             None,
-            self._sampling(options, logprobs, grammar, reasoning),
+            self._sampling(options, logprobs, self._check(grammar, checks), reasoning),
             self._decoding(options, self._chat_pieces if parses else self._text_pieces),
             lambda: ReplyParser(reasoning, format, schemas, parallel) if parses else None,
         )
+
+    def _check(self, grammar: Grammar | None, checks: list[Check] | None) -> str | None:
+        if grammar is None:
+            return None
+        for check in [self._checker.start(trial) for trial in grammar.trials]:
+            if checks is None:
+                check.wait()
+            else:
+                checks.append(check)
+        return grammar.source
+
+    def _prompt(self, given: str | list[int], add_special_tokens: bool | None, keep: int | None) -> Prompt:
+        if not isinstance(given, str):
+            return Prompt(given if keep is None else given[-keep:])
+        if keep is None:
+            self._refuse_overlong(len(given))
+        windows, added = self.text_windows(given, add_special_tokens)
+        ids, truncated = collect(windows, keep, self.max_model_len)
+        return Prompt(ids) if truncated else Prompt(ids, given, added)
 
     def _refuse_overlong(self, characters: int) -> None:
         """Spares tokenizing a text that cannot fit whatever its tokens are."""
@@ -164,14 +229,14 @@ class Translator:
                 "prompt",
             )
 
-    def _truncate(self, prompt: Prompt, options: Options, default_max_tokens: int | None) -> Prompt:
-        """Keep the prompt's end: as many tokens as asked, or with -1 as many as leave room for the reply."""
+    def _tokens_to_keep(self, options: Options, default_max_tokens: int | None) -> int | None:
+        """Of the prompt's end: as many as asked, or with -1 as many as leave room for the reply."""
         keep = options.truncate_prompt_tokens
         if keep == -1:
             keep = self.max_model_len - (options.max_tokens or default_max_tokens or 1)
         if keep is not None and keep < 1:
             raise RequestError("truncate_prompt_tokens would leave no prompt", "truncate_prompt_tokens")
-        return prompt if keep is None or len(prompt.ids) <= keep else Prompt(prompt.ids[-keep:])
+        return keep
 
     def _sampling(
         self, options: Options, logprobs: int | None, grammar: str | None, reasoning: Reasoning | None
@@ -188,7 +253,7 @@ class Translator:
         if grammar or (reasoning and reasoning.budget is not None):
             if not self.tokenizer.pieces:
                 raise RequestError("structured output needs a tokenizer (--skip-tokenizer-init)", "response_format")
-            constraint = Constraint(tokenizer=str(self._folder), grammar=grammar, reasoning=reasoning)
+            constraint = Constraint(tokenizer=str(self.folder), grammar=grammar, reasoning=reasoning)
         values = self._defaults | {
             key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None
         }
@@ -202,8 +267,8 @@ class Translator:
             min_tokens=options.min_tokens or 0,
             stop_token_ids=tuple(sorted(stop_ids)),
             logit_bias={id: min(max(bias, -100.0), 100.0) for id, bias in (options.logit_bias or {}).items()},
-            logprobs=logprobs if logprobs is None else min(logprobs, self.vocab_size),
-            prompt_logprobs=options.prompt_logprobs,
+            logprobs=self.alternatives(logprobs, "logprobs"),
+            prompt_logprobs=self.alternatives(options.prompt_logprobs, "prompt_logprobs"),
             constraint=constraint,
         )
 
@@ -242,16 +307,17 @@ class Translator:
         most = min(options.max_tokens or default_max_tokens or room, self._most_tokens or room, room)
         if sampling.min_tokens > most:
             raise RequestError(f"min_tokens is {sampling.min_tokens}, but the reply is limited to {most}", "min_tokens")
-        return [
-            Choice(prompt, replace(sampling, max_tokens=most, seed=_seed(options.seed, index)), decoding, parser())
-            for index in range(options.n or 1)
+        first = replace(sampling, max_tokens=most, seed=options.seed)
+        others = [  # they find the prompt in the prefix cache, and its logprobs in `prompt`
+            replace(first, seed=_seed(options.seed, index), prompt_logprobs=None) for index in range(1, options.n or 1)
         ]
+        return [Choice(prompt, one, decoding, parser()) for one in (first, *others)]
 
 
 def _seed(seed: int | None, index: int) -> int | None:
     """Hashed, because with `seed + index` the requests with seeds 1 and 2 would share choices."""
-    if seed is None or index == 0:
-        return seed
+    if seed is None:
+        return None
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), signed=True)
 
 

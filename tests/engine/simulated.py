@@ -27,6 +27,20 @@ class Row:
         self.pages, self.length, self.pending, self.masked = {}, None, None, False
 
 
+class Blind:
+    """Reads nothing and always samples 1, for tests that count the steps of very long prompts."""
+
+    def __init__(self, group):
+        self.group = group
+
+    def run(self, plan):
+        sequences = len(plan.decode) // 4 + sum(chunk.following == SAMPLE for chunk in plan.chunks)
+        chunks = len(plan.chunks)
+        return Result(
+            self.group, np.array([1, 0, 1] * sequences, np.int32).tobytes(), [], [[]] * chunks, [False] * chunks
+        )
+
+
 class Device:
     """One group. A slot holds (token, hash of the tokens up to it); the draft layer's holds the following token."""
 

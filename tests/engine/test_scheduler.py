@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import bench_scheduler
 import pytest
 
-from engine.simulated import STOP, VOCABULARY, Device, true_reply
+from engine.simulated import STOP, VOCABULARY, Blind, Device, true_reply
 from mlaserve.server.config import make_config
 from mlaserve.server.messages import Constraint, Sampling, Submit
 from mlaserve.server.scheduler.scheduler import Scheduler
@@ -33,20 +33,39 @@ class FlakyGuide:
 
 
 class World:
-    def __init__(self, chance=None, groups=1, drafts=0, pages=64, rows=8, tokens=256, caching=True):
+    def __init__(
+        self,
+        chance=None,
+        groups=1,
+        drafts=0,
+        pages=64,
+        rows=8,
+        tokens=256,
+        caching=True,
+        context=128,
+        exact=True,
+        **more,
+    ):
         self.chance = chance or random.Random(0)
         flags = {"data_parallel_size": groups, "num_speculative_tokens": drafts, "enable_prefix_caching": caching}
-        self.limits = Limits(min(pages * PAGE, 128), rows, max(tokens, rows * (1 + drafts)), pages, (1, 2, rows + 2))
-        self.scheduler = Scheduler(make_config(model="none", block_size=PAGE, **flags), self.limits, self.start_guide)
-        self.devices = [Device(group, PAGE, drafts, self.chance) for group in range(groups)]
+        self.limits = Limits(
+            min(pages * PAGE, context), rows, max(tokens, rows * (1 + drafts)), pages, (1, 2, rows + 2)
+        )
+        config = make_config(model="none", block_size=PAGE, **flags, **more)
+        self.scheduler = Scheduler(config, self.limits, self.start_guide)
+        self.devices = [Device(group, PAGE, drafts, self.chance) if exact else Blind(group) for group in range(groups)]
         self.flying, self.submits, self.tokens, self.ends, self.cached = deque(), [], {}, {}, {}
 
+    def make_guide(self, sampling):
+        return FlakyGuide(self.chance)
+
     def start_guide(self, sampling):
-        (future := Future()).set_result(FlakyGuide(self.chance))
+        (future := Future()).set_result(self.make_guide(sampling))
         return future
 
-    def submit(self, prompt, **sampling):
-        self.submits.append(submit := Submit(len(self.submits), prompt, Sampling(**{"max_tokens": 4} | sampling)))
+    def submit(self, prompt, priority=0, cache_salt=None, fanout=1, **sampling):
+        sampling = Sampling(**{"max_tokens": 4} | sampling)
+        self.submits.append(submit := Submit(len(self.submits), prompt, sampling, priority, cache_salt, fanout))
         self.tokens[submit.id] = []
         self.scheduler.submit(submit)
         return submit.id
@@ -98,7 +117,8 @@ def storm(seed):
     chance = random.Random(seed)
     pick = chance.choice
     sizes = pick([1, 1, 3]), pick([0, 0, 1, 3]), pick([3, 8, 12, 40]), pick([1, 4, 9]), pick([5, 16, 50, 300])
-    world = World(chance, *sizes, caching=chance.random() < 0.85)
+    threshold, priorities = pick([None, None, 0, 7]), pick([[0], [-1, 0, 0, 1]])
+    world = World(chance, *sizes, caching=chance.random() < 0.85, long_prefill_token_threshold=threshold)
     context, texts = world.limits.max_model_len, [[]]
     for _ in range(300):
         if (event := chance.random()) < 0.15:
@@ -107,6 +127,9 @@ def storm(seed):
             room = context - len(prompt)
             request = world.submit(
                 prompt,
+                priority=pick(priorities),
+                cache_salt=pick([None] * 5 + ["salt"]),
+                fanout=pick([1, 1, 2, 16, 16]),
                 max_tokens=min(pick([1, 2, 17, room]), room),
                 stop_token_ids=pick([(), (STOP,)]),
                 prompt_logprobs=pick([None] * 5 + [0]),

@@ -32,8 +32,8 @@ def translator(folder, model=None, **flags):
 
 
 class ScriptedEngine:
-    def __init__(self):
-        self.config = EngineConfig(model="scripted")
+    def __init__(self, **flags):
+        self.config = EngineConfig(model="scripted", **flags)
         self.script = []  # the tokens of every reply, which then waits for more unless it has ended
         self.step = 1  # tokens per output
         self.logprob = lambda token: Logprob(-1.0, 1, [token], [-1.0])
@@ -93,9 +93,11 @@ class Scripted(Server):
 
 
 @contextlib.contextmanager
-def scripted(folder, http=None, model=None, **flags):
+def scripted(folder, http=None, model=None, engine=None, ready=None, **flags):
     config = HttpConfig(served_model_name=["tiny"], root="tiny", port=0, **(http or {}))
-    engine, text, sockets = ScriptedEngine(), translator(folder, model, **flags), claim_port(config)
+    engine, text, sockets = ScriptedEngine(**engine or {}), translator(folder, model, **flags), claim_port(config)
+    if ready:
+        text.fit(ready)
     url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
     server = HttpServer(config, engine, text)
     thread = threading.Thread(target=server.run_until_done, args=(sockets,), daemon=True)

@@ -287,15 +287,15 @@ def test_a_client_that_stops_reading_loses_its_request(server, monkeypatch):
 
 
 def test_tokenizing_a_huge_prompt_holds_up_nobody(server, monkeypatch):
-    encode, entered, finish = JsonTokenizer.encode, threading.Event(), threading.Event()
+    windows, entered, finish = JsonTokenizer.windows, threading.Event(), threading.Event()
 
     def slow(self, text):
         if len(text) > 1000:
             entered.set()
             finish.wait(60)
-        return encode(self, text[:10])
+        return windows(self, text[:10])
 
-    monkeypatch.setattr(JsonTokenizer, "encode", slow)
+    monkeypatch.setattr(JsonTokenizer, "windows", slow)
     with ThreadPoolExecutor() as pool:
         huge = pool.submit(server.complete, "x" * 10**6)
         assert entered.wait(60) and server.get("/health").status_code == 200

@@ -58,3 +58,23 @@ def test_a_script_needs_no_main_guard_and_no_close(tiny, tmp_path):
         "print(llm.generate('a', SamplingParams(max_tokens=2, logit_bias={9: 100}))[0].outputs[0].token_ids)\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True, timeout=120) == "[9, 9]\n"
+
+
+def test_choices_share_their_prompts_scores_and_pages_and_match_a_run_of_their_own(llm):
+    prompt, fields = [5, 6, 7] * 100, {"temperature": 0, "max_tokens": 3, "prompt_logprobs": 2}
+    (many,) = llm.generate(prompt, SamplingParams(n=3, **fields))
+    (one,) = llm.generate(prompt, SamplingParams(**fields))
+    assert many.prompt_logprobs == one.prompt_logprobs and len(one.prompt_logprobs) == 300
+    assert [output.token_ids for output in many.outputs] == [one.outputs[0].token_ids] * 3
+
+
+def test_a_salt_keeps_a_prompt_from_the_pages_of_others(llm):
+    prompts = [{"prompt_token_ids": [9] * 70, "cache_salt": salt} for salt in ("a", "b", "a")]
+    assert [result.num_cached_tokens for result in llm.generate(prompts, SamplingParams(max_tokens=1))] == [0, 0, 64]
+
+
+def test_requests_past_a_limit_raise_value_error(llm):
+    with pytest.raises(ValueError, match="--max-logprobs is 20"):
+        llm.generate("a", SamplingParams(logprobs=21))
+    with pytest.raises(ValueError, match="--scheduling-policy"):
+        llm.generate(["a"], priority=[1])

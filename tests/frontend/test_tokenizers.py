@@ -113,7 +113,7 @@ def test_kimis_tokenizer_needs_no_remote_code(tmp_path):
     assert text.tokenizer.decode(text.encode(blanks, None).ids) == blanks
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_templates_come_from_either_place_or_the_flag(tmp_path, encoding):
     write_tokenizer(tmp_path, template=None, chat_template=[{"name": "default", "template": "config {{ 1 }}"}])
     assert chat_text(translator(tmp_path)) == "config 1"
@@ -125,6 +125,15 @@ def test_templates_come_from_either_place_or_the_flag(tmp_path, encoding):
     (tmp_path / "other").write_text("flag {{ x }}", encoding)
     text = translator(tmp_path, chat_template=str(tmp_path / "other"), default_chat_template_kwargs={"x": 3})
     assert (chat_text(text), chat_text(text, chat_template_kwargs={"x": 4})) == ("flag 3", "flag 4")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_file_in_another_encoding_is_named(tmp_path, name, encoding):
+    write_tokenizer(tmp_path)
+    (tmp_path / name).write_text("{{ messages }}" + "é" * (encoding == "cp1252"), encoding)
+    with pytest.raises(ConfigError, match=f"{name} is not UTF-8 text; save it as UTF-8"):
+        translator(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""Compiling grammars with llguidance: once each, in the background, and with errors in the caller's terms."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+T = TypeVar("T")
+
+# A compiled grammar takes about a hundred times the memory of its source.
+CACHED_GRAMMARS = 128
+CACHED_CHARACTERS = 4 * 2**20
+_SMALL_CHARACTERS = 8192
+
+_TOO_AMBIGUOUS = "it allows too many alternatives at one point; simplify it"
+_TOO_COMPLEX = "its patterns are too complex; shorten or simplify them"
+_PLAIN_WORDS = {
+    r"NoExtension": "no text can satisfy it",
+    r"Current row has|Too many items|ParserTooComplex": _TOO_AMBIGUOUS,
+    r"(?i)lexer error|lexer configuration|lexer_fuel|LexerTooComplex": _TOO_COMPLEX,
+    r"grammar size|schema too large": "it has too many parts, once its references and combinations are expanded",
+    r"doesn't satisfy the grammar|parser stopped": "a token that it does not allow was sampled",  # it quotes the reply
+    r"oneOf constraints": "oneOf is supported only where its branches exclude each other; use anyOf",
+    r"not present in a registry": "a $ref may only point inside the schema",
+    r"generate regex for \w+ range": "a minimum or maximum is too large",
+    r"lookarounds not supported": "a regex may hold no look-around, word boundary or inner anchor",
+    r"(?i)panic|^(parser|internal) ?error": "it is too complex; simplify it",
+}
+_REWORDED = {
+    r"^at \d+\(\d+\): ": "",
+    r"^(\d+)\((\d+)\): ": r"line \1, column \2: ",
+    r"failed to compile JSON schema: ": "",
+    r"Unimplemented keys": "unsupported keywords",
+    r"( \(in regex\))?(: )?regex parse error:\n(?s:.*)\nerror: ": r"\2bad regex: ",
+    r"; following special tokens.*": "",
+}
+
+
+class Compiler(Generic[T]):
+    """Keeps the latest results. Small grammars have threads of their own, so that no large one delays them."""
+
+    def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(16, "grammar")
+        self._large = ThreadPoolExecutor(4, "large-grammar")
+        self._cache: OrderedDict[Hashable, tuple[Future[T], int]] = OrderedDict()
+        self._characters = 0
+        self._lock = threading.Lock()
+
+    def submit(self, key: Hashable, characters: int, build: Callable[[], T]) -> Future[T]:
+        """The future is shared, so it must not be cancelled."""
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key][0]
+            future = (self._small if characters <= _SMALL_CHARACTERS else self._large).submit(build)
+            self._cache[key] = (future, characters)
+            self._characters += characters
+            while len(self._cache) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
+                _, (_, freed) = self._cache.popitem(last=False)
+                self._characters -= freed
+            return future
+
+
+def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
+    """With its first mask, which is the dearest, computed. Releases the interpreter lock, and never raises."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    # llguidance's own limits end at about a thousand tools, or four hundred optional properties.
+    limits = LLParserLimits(
+        max_items_in_row=2**16,
+        step_max_items=2**20,
+        initial_lexer_fuel=10**7,
+        step_lexer_fuel=10**6,
+        verbose_errors=False,
+    )
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return matcher
+
+
+def explain(error: str) -> str:
+    """One line, for a caller who has never heard of llguidance's parser and lexer."""
+    error = re.split(r"\n +\d+ \| |\n<non-verbose/>", error, maxsplit=1)[0]  # the rest is a listing
+    for pattern, words in _PLAIN_WORDS.items():
+        if re.search(pattern, error):
+            return words
+    for pattern, replacement in _REWORDED.items():
+        error = re.sub(pattern, replacement, error, count=1)
+    return error.partition("\n")[0][:500]
