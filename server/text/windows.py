@@ -15,22 +15,25 @@ WINDOW = 2**17  # characters, like the next two
 OVERLAP = 2**12
 LONGEST_WINDOW = 2**20
 _TRIES = 4  # starts of the next window, before the present one is doubled
-_BLANKS_TO_NEWLINE = re.compile(r"[^\S\r\n]*+[\r\n]")
-_NEWLINES_TO_BLANK = re.compile(r"[\r\n]++\s")
+_BLANKS = re.compile(r"[^\S\r\n]*")
+# The newlines or ASCII letters that trail punctuation end its word. At the start of a text, they would take in more.
+_PUNCTUATION = re.compile(r" ?(?:[^\w\s]|_)")
+_OPEN_TAIL = re.compile(r"[\r\n]++\s|[A-Za-z]++[^\x00-\x7f]")
 
 Encoding = Any  # `tokenizers.Encoding`, with offsets
 
 
 def encode_windows(text: str, encode: Callable[[str], Encoding]) -> Iterator[list[int]]:
+    reader = _Reader(text)
     start = 0
     size = WINDOW
-    window = encode(_window_text(text, start, size))
+    window = encode(reader.window(start, size))
     while start + size < len(text):
         ids = window.ids
         settled = _token_at(window, size - OVERLAP // 2)  # what follows the window cannot change the tokens before it
         for token in _restarts(window, size, text, start):
             following_start = start + window.token_to_chars(token)[0]
-            following = encode(_window_text(text, following_start, WINDOW))
+            following = encode(reader.window(following_start, WINDOW))
             if token < settled and following.ids[: settled - token] == ids[token:settled]:
                 yield ids[:token]
                 start = following_start
@@ -41,14 +44,24 @@ def encode_windows(text: str, encode: Callable[[str], Encoding]) -> Iterator[lis
             size *= 2
             if size > LONGEST_WINDOW:
                 raise RequestError(f"the text holds a run of over {LONGEST_WINDOW} characters that cannot be split")
-            window = encode(_window_text(text, start, size))
+            window = encode(reader.window(start, size))
     yield window.ids
 
 
-def _window_text(text: str, start: int, size: int) -> str:
-    """Split patterns join blanks to a newline at any distance, so a window that ends among such blanks gets one."""
-    end = start + size
-    return text[start:end] + ("\n" if text[end - 1 : end].isspace() and _BLANKS_TO_NEWLINE.match(text, end) else "")
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._blanks = range(0)  # the latest run that was followed to its end
+
+    def window(self, start: int, size: int) -> str:
+        """Split patterns join blanks to a newline at any distance, so a window that ends among such blanks gets one."""
+        text = self._text
+        end = start + size
+        if not text[end - 1 : end].isspace():
+            return text[start:end]
+        if end not in self._blanks and (run := _BLANKS.match(text, end)):
+            self._blanks = range(end, run.end())
+        return text[start:end] + ("\n" if text.startswith(("\r", "\n"), self._blanks.stop) else "")
 
 
 def _token_at(window: Encoding, character: int) -> int:
@@ -71,15 +84,16 @@ def _restarts(window: Encoding, size: int, text: str, start: int) -> Iterator[in
         token = min(token, len(window)) - 1
         if token < 1:
             return
-        word_start = window.word_to_tokens(window.token_to_word(token))[0]
+        word_start, word_end = window.word_to_tokens(window.token_to_word(token))
         word_at = window.token_to_chars(word_start)[0]
         if word_at >= size // 2:
             token = word_start
-        else:
+        elif word_end < _token_at(window, size - 3 * OVERLAP // 4):
+            token = word_end
+        else:  # inside a very long word
             at = window.token_to_chars(token)[0]
             token = _token_at(window, at)  # a character may span several tokens
-            # Newlines that trail punctuation end their word; at the start of a text, they would take in the blanks too.
-            if _NEWLINES_TO_BLANK.match(text, start + at) and not text[start + word_at : start + at].isspace():
+            if _PUNCTUATION.match(text, start + word_at) and _OPEN_TAIL.match(text, start + at):
                 return
         if token:
             yield token

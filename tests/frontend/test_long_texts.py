@@ -71,8 +71,13 @@ def test_windows_give_the_ids_of_the_whole_text(tmp_path, small_windows, pattern
     whole.add_special_tokens(["<|x|>"])
     whole.save(str(tmp_path / "tokenizer.json"))
     ours = load_tokenizer(tmp_path)
-    for seed in range(25):
-        text = random_text(seed)
+    far_reaching = [
+        "!" + "a" * 900 + "e\u0301" * 9,
+        "!" + "\n" * 900 + " \n" * 9,
+        "\n" + " " * 2001 + "\n",
+        "120" * 700 + "1",
+    ]
+    for seed, text in enumerate([*map(random_text, range(25)), *(text + " the" * 300 for text in far_reaching)]):
         parts = list(ours.windows(text))
         assert len(parts) > 1 and list(chain(*parts)) == whole.encode(text).ids, f"seed {seed}"
 
@@ -107,8 +112,8 @@ def test_truncation_keeps_the_end_of_the_whole_prompt(tiny, small_windows, text,
 
 @pytest.mark.parametrize("keep", [None, 10**9])
 def test_a_prompt_that_cannot_fit_is_read_only_as_far_as_the_context(tiny, small_windows, monkeypatch, keep):
-    read, window_text = [], windows._window_text
-    monkeypatch.setattr(windows, "_window_text", lambda *given: read.append(given[2]) or window_text(*given))
+    read, window = [], windows._Reader.window
+    monkeypatch.setattr(windows._Reader, "window", lambda *given: read.append(given[2]) or window(*given))
     ours = translator(tiny[0], {"max_position_embeddings": 4096})
     text, options = "x y" * 15_000, Options(truncate_prompt_tokens=keep)
     conversation = convert({"messages": [{"role": "user", "content": text}]}, Conversation)
