@@ -100,7 +100,7 @@ class Cases:
     ) -> Case:  # fmt: skip
         """`count` of `total` experts are here, the last `always` of them shared. Popularity falls as rank ** -skew."""
         gate_up, down = self._weight(form, count, 2 * width, hidden), self._weight(form, count, hidden, width)
-        held = ExpertWeights(gate_up, down, 0, total or count, live_experts(gate_up, down))
+        held = ExpertWeights(gate_up, down, 0, total or count, live_experts(gate_up, down, self.dtype))
         routed, rows = held.total - always, capacity or tokens
         merit = -skew * (torch.randperm(routed) + 1.0).log() - torch.empty(tokens, routed).exponential_().log()
         chosen = torch.cat([merit.topk(top_k).indices, torch.arange(routed, held.total).expand(tokens, -1)], 1)

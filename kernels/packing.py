@@ -1,6 +1,7 @@
 """Quantized numbers in plain PyTorch: decoding, rounding of activations, and load-time rearrangements."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,26 +13,43 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP8_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 SMALLEST_AMAX = 1e-4
 SMALLEST_KV_AMAX = 1e-30
-_DEAD_EXPERT = 1e-12  # a product of largest gate, up and down weights under which results may underflow
+# With a margin of 16, the smallest values that survive: rounding to float16, and quantization to FP8 under the
+# smallest scale. Wider types have the last, far above their own limits.
+_SMALLEST_FLOAT16 = 16 * 2.0**-24
+_SMALLEST_FP8 = 16 * 2.0**-9 * SMALLEST_AMAX / 448
+_SMALLEST_OTHER = 1e-12
 
 
-def decode(weight: Weight, index: int) -> Tensor:
-    """Matrix `index` of the stack, exactly, in float32."""
-    data = weight.data[index]
+def decode(weight: Weight, index: int | Tensor) -> Tensor:
+    """Matrix `index` of the stack, exactly, in float32. A vector of indices gives a stack."""
     if weight.kind == "dense":
-        return data.float()
+        return weight.data[index].float()
     assert weight.scale is not None
+    data = weight.data.view(torch.uint8)[index]
     scale = _scale_values(weight, weight.scale[index])
-    if weight.kind == "fp8":
-        values = data.float()
-    else:
-        codes = _nibbles(shuffle(data, undo=True) if weight.shuffled else data)
-        grid = torch.tensor(E2M1, device=data.device)
-        values = codes - 8.0 if weight.kind == "int4" else torch.cat([grid, -grid])[codes.int()]
-    scale = scale.repeat_interleave(weight.row_group, 0)[: weight.rows]
-    if weight.column_group:
-        scale = scale.repeat_interleave(weight.column_group, 1)[:, : weight.columns]
-    return values * scale
+    scale = scale.repeat_interleave(weight.row_group, -2)[..., : weight.rows, :]
+    if weight.kind != "fp8":
+        return _decode_nibbles(weight, data, scale)
+    values = data.view(weight.data.dtype).float()
+    if not weight.column_group:
+        return values.mul_(scale)
+    if weight.columns % weight.column_group:
+        return values.mul_(scale.repeat_interleave(weight.column_group, -1)[..., : weight.columns])
+    return values.unflatten(-1, (-1, weight.column_group)).mul_(scale[..., None]).flatten(-2)
+
+
+def _decode_nibbles(weight: Weight, data: Tensor, scale: Tensor) -> Tensor:
+    """The self-check decodes billions of these, so one look-up gives both numbers of a byte."""
+    groups = _byte_table(weight.kind, data.device)[data.int()].view(torch.float32).unflatten(-1, (-1, NIBBLE_GROUP))
+    groups = groups.unflatten(-1, (8, 4)).mT if weight.shuffled else groups.unflatten(-1, (4, 8))
+    return torch.mul(groups, scale[..., None, None], out=groups.new_empty(groups.shape)).flatten(-3)
+
+
+@cache
+def _byte_table(kind: str, device: torch.device) -> Tensor:
+    """int64 [256], whose bits are two float32: the low nibble's value, then the high one's."""
+    values = torch.arange(-8.0, 8.0) if kind == "int4" else torch.tensor([*E2M1, *(-value for value in E2M1)])
+    return torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten().to(device)
 
 
 def decoded(weight: Weight, dtype: torch.dtype) -> Weight:
@@ -96,20 +114,32 @@ def round_activations(x: Tensor, weight: Weight) -> Tensor:
     return (rounded * scale).flatten(-2)[..., :columns]
 
 
-def live_experts(gate_up: Weight, down: Weight) -> Tensor:
-    """int32 [experts]: 1 unless an expert's gate, up or down weights are all zero, or next to it."""
+def live_experts(gate_up: Weight, down: Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """`ExpertWeights.live`, for activations of `dtype`.
+
+    A token whose largest element is x gives hidden values of about gate * up * x ** 2 or more, where gate and up are
+    the largest weights, and results of that times down. Below the returned x, either may round to zero.
+    """
     if gate_up.data.is_meta or not gate_up.data.numel():
-        return gate_up.data.new_zeros(gate_up.stack, dtype=torch.int32)
-    return (_magnitudes(gate_up, 2).prod(1) * _magnitudes(down, 1)[:, 0] > _DEAD_EXPERT).int()
+        return gate_up.data.new_full((gate_up.stack,), torch.inf, dtype=torch.float32)
+    smallest = _SMALLEST_FLOAT16 if dtype == torch.float16 else _SMALLEST_OTHER
+    smallest_hidden = max(smallest, _SMALLEST_FP8) if down.kind == "fp8" else smallest
+    gate, up = _magnitudes(gate_up, 2).unbind(1)
+    hidden = gate * up
+    result = hidden * _magnitudes(down, 1)[:, 0]
+    return torch.maximum(smallest_hidden / hidden, smallest / result).sqrt()
 
 
 def _magnitudes(weight: Weight, parts: int) -> Tensor:
     """[stack, parts]: about the largest weight in each equal part of the rows, without decoding them."""
     data = weight.data.view(weight.stack, parts, -1)
     if weight.scale is None:
-        return torch.maximum(data.amax(-1), -data.amin(-1)).float()
+        return torch.maximum(data.amax(-1), -data.amin(-1)).float().abs()
     codes = data.view(torch.uint8)
-    used = codes ^ 0x88 if weight.kind == "int4" else codes & (0x7F if weight.kind == "fp8" else 0x77)
+    if weight.kind == "fp8":  # without its sign, a larger byte is a larger number
+        level = (codes & 0x7F).amax(-1).view(data.dtype).float()
+    else:
+        used = codes ^ 0x88 if weight.kind == "int4" else codes & 0x77
+        level = 4.0 * (used.amax(-1) > 0)
     scale = _scale_values(weight, weight.scale.abs().amax(2)).repeat_interleave(weight.row_group, 1)
-    largest = scale[:, : weight.rows].view(weight.stack, parts, -1).amax(-1) * (256 if weight.kind == "fp8" else 4)
-    return torch.where(used.amax(-1) > 0, largest, 0.0)
+    return level * scale[:, : weight.rows].view(weight.stack, parts, -1).amax(-1)

@@ -1,5 +1,6 @@
 """The tensor layouts that kernels and their callers agree on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -61,7 +62,10 @@ class ExpertWeights(NamedTuple):
     down: Weight  # [experts, hidden, width]
     first: int  # the id of the first expert held here
     total: int  # how many experts there are on all ranks
-    live: Tensor  # int32 [experts]: 0 where the weights are such that an all-zero result is right
+    live: Tensor  # float32 [experts]: only a token with no larger element can rightly get an all-zero result
+    # For the self-check. A kernel calls it for each run of tokens, in order, with the values between its two products
+    # [rows, width], and with the row there of each (token, choice), or None where they lie in that order.
+    observe: Callable[[Tensor, Tensor | None], None] | None = None
 
 
 class Routing(NamedTuple):

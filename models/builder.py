@@ -23,8 +23,10 @@ OUTPUT_GAIN = 0.15  # of random output projections: small enough that routing go
 class Linear:
     """One matrix or a stack of them. `weight` takes its final form in `Builder.finish`."""
 
-    def __init__(self, ops: Ops, weight: Weight) -> None:
-        self.ops, self.weight = ops, weight
+    def __init__(self, ops: Ops, weight: Weight, parts_of: Callable[[int], list[Matrix]]) -> None:
+        self.ops = ops
+        self.weight = weight
+        self.parts_of = parts_of  # for each matrix of the stack, where its rows come from
 
     def __call__(self, x: Activations, gated: bool = False, float32: bool = False) -> Tensor:
         return self.ops.matmul(x, self.weight, gated, float32)
@@ -46,6 +48,8 @@ class Builder:
         self.headers = headers
         self.nbytes = 0  # of the weights: as a GPU would hold them, and after `finish` as this device does
         self.finishers: list[Callable[[], None]] = []
+        self.linears: list[Linear] = []
+        self.vectors: dict[str, Tensor] = {}  # by their names in the checkpoint
         self._reads: list[Callable[[], Iterable[Piece]]] = []  # lazy: sizing a model must not list 200,000 tensors
 
     def format_of(self, module: str) -> FormatName:
@@ -74,6 +78,7 @@ class Builder:
         dtypes = FLOATS[::-1] if bias else FLOATS
         stored = Stored(name, (size,), dtypes, lambda noise: 0.01 * noise if bias else (1 + 0.1 * noise).bfloat16())
         self._reads.append(lambda: [Piece(stored, (slice(None),), values.copy_)])
+        self.vectors[name] = values
         self.nbytes += values.nbytes
         return values
 
@@ -114,8 +119,9 @@ class Builder:
         unpacked: bool = False,
     ) -> Linear:
         form = FORMATS[name]
-        linear = Linear(self.ops, form.allocate(count, parts_of(0), self.device, dtype, self.config.quantization))
-        weight = linear.weight
+        weight = form.allocate(count, parts_of(0), self.device, dtype, self.config.quantization)
+        linear = Linear(self.ops, weight, parts_of)
+        self.linears.append(linear)
         planned = count * weight.rows * weight.columns * dtype.itemsize if unpacked else weight.nbytes
         self.nbytes += planned
 

@@ -60,14 +60,14 @@ def _cut(starts, table, stack, size, least, most, STACK: tl.constexpr, OVERLAP: 
 
 
 @triton.jit
-def _has_value(rows, present, width, SPAN: tl.constexpr):
-    """For each row pointer, whether any of its `width` elements differs from zero."""
-    found = tl.zeros(rows.shape, tl.int32)
+def _largest(rows, present, width, SPAN: tl.constexpr):
+    """For each row pointer, the largest magnitude among its `width` elements; 0 where it is not `present`."""
+    found = tl.zeros(rows.shape, tl.float32)
     for start in range(0, width, SPAN):
         columns = start + tl.arange(0, SPAN)[None, :]
         values = tl.load(rows[:, None] + columns, present[:, None] & (columns < width), 0.0)
-        found |= tl.max((values != 0).to(tl.int32), 1)
-    return found > 0
+        found = tl.maximum(found, tl.max(tl.abs(values.to(tl.float32)), 1))
+    return found
 
 
 @triton.jit(do_not_specialize=["tokens", "first"], do_not_specialize_on_alignment=["valid"])
@@ -93,12 +93,12 @@ def _combine(
         tl.store(out + token * width + columns, total, columns < width)
         if zero:  # the sentinel: only a row that starts with a zero is worth a closer look
             chosen = tl.load(ids + token * CHOICES + choice, choice < CHOICES, -1) - first
-            watched = tl.load(live + chosen, (chosen >= 0) & (chosen < stack), 0) > 0
+            watched = (chosen >= 0) & (chosen < stack)
             rows = token * CHOICES + choice
             if places is not None:
                 rows = tl.load(places + rows, watched, 0).to(tl.int64)
-            answered = _has_value(results + rows * width, watched, width, 128)
-            asked = _has_value(x + token * width + choice * 0, watched, width, 128)
+            answered = _largest(results + rows * width, watched, width, 128) != 0
+            asked = _largest(x + token * width + choice * 0, watched, width, 128) > tl.load(live + chosen, watched, 0.0)
             silent = tl.max((asked & ~answered).to(tl.int32)) > 0
             tl.store(out + token * width + columns, tl.where(silent, float("nan"), total), columns < width)
 
@@ -170,6 +170,8 @@ def _round(
         expected = cdiv(band * choices * stack, held.total)
         splits = 1 if runtime.deterministic else count_splits(runtime, held.gate_up, tiles, expected)
         activated = Activations(split_product(runtime, x, held.gate_up, tiles, splits, True, out.dtype, pairs))
+    if held.observe:
+        held.observe(activated.values, places)
     results = out.new_empty(1, count, out.shape[1])
     for regime in regimes:
         tiles, pairs = prepare("down", held.down, *regime)

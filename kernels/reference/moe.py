@@ -38,7 +38,7 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
     """[tokens, hidden]: the weighted sum over those of a token's experts that are held here.
 
     Other ids add exactly zero. Rows from valid[0] on are not read, and their results are undefined.
-    The sentinel: if a live expert answers a non-zero token with nothing but zeros, the token becomes NaN.
+    The sentinel: if an expert answers with nothing but zeros, and underflow cannot be why, the token becomes NaN.
     """
     rows = len(ids) if valid is None else int(valid[0])
     local = ids[:rows].long() - held.first
@@ -48,7 +48,7 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
         inputs = x.values[token]
         hidden = product(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
         result = product(hidden, held.down, expert).to(inputs.dtype).float()
-        if not result[:, 0].all() and held.live[expert]:
-            result[~result.any(-1) & inputs.any(-1)] = torch.nan
+        if not result[:, 0].all():
+            result[~result.any(-1) & (inputs.abs().amax(-1).float() > held.live[expert])] = torch.nan
         out.index_add_(0, token, result * weights[token, choice, None])
     return out.to(x.values.dtype)

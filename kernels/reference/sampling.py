@@ -16,10 +16,11 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 15
 
 
-def gumbel_noise(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
-    first = _mix(_mix(torch.tensor(seed_low & _WORD) ^ 0x3C6EF372) + position & _WORD)
-    second = _mix(_mix(torch.tensor(seed_high & _WORD) ^ 0x510E527F) ^ _mix(first + seed_low & _WORD))
-    uniform = (_mix(_mix(tokens ^ int(first)) + int(second) & _WORD).double() + 0.5) / 2**32
+def gumbel_noise(seed_low: Tensor, seed_high: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
+    """float32, of the shape that the four int64 tensors broadcast to."""
+    first = _mix(_mix(seed_low & _WORD ^ 0x3C6EF372) + position & _WORD)
+    second = _mix(_mix(seed_high & _WORD ^ 0x510E527F) ^ _mix(first + seed_low & _WORD))
+    uniform = (_mix(_mix(tokens ^ first) + second & _WORD).double() + 0.5) / 2**32
     return -(-torch.log1p(-uniform)).log().float()
 
 
@@ -64,4 +65,5 @@ def _sample_one(x: Tensor, table: Requests, row: int, position: int) -> int:
         ordered = x.sort(descending=True).values
         kept = int((ordered.double().softmax(0).cumsum(0) < floats[t.TOP_P]).sum())
         x = torch.where(x >= ordered[min(kept, len(x) - 1)], x, -torch.inf)
-    return int((x + gumbel_noise(integers[t.SEED_LOW], integers[t.SEED_HIGH], position, tokens)).argmax())
+    seed_low, seed_high, at = torch.tensor([integers[t.SEED_LOW], integers[t.SEED_HIGH], position])
+    return int((x + gumbel_noise(seed_low, seed_high, at, tokens)).argmax())

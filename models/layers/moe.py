@@ -22,7 +22,7 @@ from mlaserve.models.mesh import Group
 
 
 class Moe:
-    held: ExpertWeights  # once the builder has finished
+    _live: Tensor  # once the builder has finished
 
     def __init__(self, build: Builder, layer: str, exchange: Exchange | None) -> None:
         self.ops, self.mesh, self.exchange = build.ops, build.mesh, exchange
@@ -62,19 +62,23 @@ class Moe:
             span = range(start + units.start, start + units.stop)
             return gate_up_parts(mlp, hidden, width, span), down_part(mlp, hidden, width, span)
 
-        gate_up = build.stack(len(own), lambda index: matrices(index)[0])
-        down = build.stack(len(own), lambda index: [matrices(index)[1]])
+        self.gate_up = build.stack(len(own), lambda index: matrices(index)[0])
+        self.down = build.stack(len(own), lambda index: [matrices(index)[1]])
+        self._first = own.start
+        self._total = total
 
         def finish() -> None:
-            self.held = ExpertWeights(
-                gate_up.weight, down.weight, own.start, total, live_experts(gate_up.weight, down.weight)
-            )
+            self._live = live_experts(self.gate_up.weight, self.down.weight, build.dtype)
 
         build.finishers.append(finish)
 
     @property
+    def held(self) -> ExpertWeights:
+        return ExpertWeights(self.gate_up.weight, self.down.weight, self._first, self._total, self._live)
+
+    @property
     def first_weight(self) -> Weight | None:
-        return self.held.gate_up if self.mesh.dp.size == 1 and not self.exchange else None
+        return self.gate_up.weight if self.mesh.dp.size == 1 and not self.exchange else None
 
     def route(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         return self.ops.route(x, self.router.weight, self.bias, self.routing, valid)

@@ -5,8 +5,12 @@ import torch
 from checks import faults
 from checks.rigs import ALIGNED
 
-from support.checkpoints import build_model
+from mlaserve.kernels.packing import live_experts
+from mlaserve.kernels.samples import random_weight
+from mlaserve.kernels.types import Activations, ExpertWeights
+from support.checkpoints import build_model, errors_against
 from support.engines import LocalEngine, random_prompts
+from support.interpreter import DEVICE, kernel_ops
 from support.ranks import ThreadEngine, layout_flags
 from support.stock import assert_matches, stock
 
@@ -101,3 +105,40 @@ def test_an_expert_that_is_stored_as_zeros_is_no_fault(tmp_path):
     model.model.layers[2].mlp.experts.gate_up_proj.data[8:] = 0
     model.save_pretrained(tmp_path)
     assert_matches(model, LocalEngine(tmp_path).generate(prompts([100, 3])))
+
+
+@pytest.mark.parametrize("kernels", [False, True], ids=["reference", "kernels"])
+@pytest.mark.parametrize(
+    ("dtype", "form", "gate_up", "down", "token"),
+    [
+        (torch.float16, "dense", 1e-3, 1e-3, 1),  # the result underflows
+        (torch.float16, "dense", 3e-5, 1e3, 1),  # the hidden values do
+        (torch.float16, "dense", 1, 1, 2e-5),  # because the token is tiny
+        (torch.float16, "int4", 1e-3, 1e-3, 1),
+        (torch.bfloat16, "fp8", 2e-6, 1e3, 1),  # the hidden values lie under FP8's smallest scale
+    ],
+)
+def test_a_tiny_but_healthy_expert_is_no_fault(dtype, form, gate_up, down, token, kernels):
+    """Expert 0 rightly gives zeros. Expert 1 is of the usual size, and its zeros are a fault."""
+    torch.manual_seed(0)
+    ops, device = (kernel_ops(), DEVICE) if kernels else (faults.ChipLikeOps(), torch.device("cpu"))
+    matrices = [random_weight(form, (2, rows, 128), dtype, device) for rows in (256, 128)]
+    for matrix, factor in zip(matrices, (gate_up, down), strict=True):
+        (matrix.data if matrix.scale is None else matrix.scale)[0] *= factor
+    matrices = [ops.prepare(matrix, dtype) for matrix in matrices]
+    held = ExpertWeights(*matrices, 0, 2, live_experts(*matrices, dtype))
+    (held.down.data if held.down.scale is None else held.down.scale)[1] = 0
+    x = torch.randn(2, 128, device=device) * torch.tensor([[token], [1]], device=device)
+    ids = torch.tensor([[0], [1]], dtype=torch.int32, device=device)
+    out = ops.experts(Activations(x.to(dtype)), ids, torch.ones(2, 1, device=device), held)
+    assert not out[0].any() and out[1].isnan().all()
+
+
+def test_a_tiny_expert_in_float16_is_served(tmp_path):
+    model = build_model("deepseek_v3")
+    for layer in model.model.layers[1:]:
+        layer.mlp.experts.gate_up_proj.data[::2] *= 1e-3
+        layer.mlp.experts.down_proj.data[::2] *= 1e-3
+    model.save_pretrained(tmp_path)
+    replies = LocalEngine(tmp_path, dtype="float16").generate(prompts([100, 3]))
+    assert errors_against(model, replies).median() < 0.01
