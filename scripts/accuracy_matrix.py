@@ -2,6 +2,7 @@
 
     python scripts/accuracy_matrix.py OUT [--cells tp4-int4-eager dp2-tp4-ep-fp8]
 
+A cell must solve as many problems, and the logprobs of each reply token's five best candidates must lie close.
 A cell's name is made of: tpN, dpN, ep or a2a (expert parallelism by all-gather or all-to-all); bf16, fp8, int4 or
 mxfp4; kv8 (FP8 KV cache), eager, mtpN (N drafts), deterministic. OUT gets matrix.md, matrix.json and the logs.
 With fewer GPUs than ranks, each rank runs as a node of its own on the first GPU, which shows correctness only.
@@ -11,6 +12,7 @@ A rank that waits in a collective holds the shared GPU, so such cells come last 
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -20,15 +22,18 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from quantize import quantize_checkpoint, write_json
 from server_process import serving
 from tokenizers import Tokenizer
 
+from mlaserve.kernels.target import detect_target
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.cli.main import parse
@@ -52,7 +57,19 @@ WORDS = {
     "deterministic": ["--deterministic"],
 }
 ALLOWED_GAP = 2.0  # points
+CANDIDATES = 5
+# The mean distance in logprob that each kind of rounding may cause: about 1.5 times what the reference
+# operations cause when they round that way. Independent errors add as squares.
+ALLOWED_DISTANCES = {"bf16": 0.06, "kv8": 0.1, "fp8 activations": 0.16, "mxfp4 activations": 0.4}
 _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Expected(NamedTuple):
+    """transformers' greedy reply to one problem."""
+
+    text: str
+    tokens: list[int]
+    logprobs: np.ndarray  # [tokens, vocabulary]
 
 
 class Cell:
@@ -73,6 +90,17 @@ class Cell:
             drafts = {"method": "mtp", "num_speculative_tokens": sizes["mtp"]}
             self.flags += ["--speculative-config", json.dumps(drafts)]
 
+    def allowed_distance(self, device: str) -> float:
+        """A CPU quantizes no activations, and only a chip with MXFP4 instructions quantizes them to that."""
+        gpu = device == "cuda"
+        rounded = {
+            "bf16": True,
+            "kv8": "kv8" in self.name.split("-"),
+            "fp8 activations": gpu and self.format == "fp8",
+            "mxfp4 activations": gpu and self.format == "mxfp4" and detect_target(torch.device(device)).native_mxfp4,
+        }
+        return math.hypot(*(ALLOWED_DISTANCES[kind] for kind, applies in rounded.items() if applies))
+
     def arguments(self, models: Path, args: argparse.Namespace) -> list[str]:
         """Room for all problems at once and no more, so that many servers fit on one GPU."""
         rows = -(-args.problems // self.groups)
@@ -85,15 +113,23 @@ def checkpoint(models: Path, name: str, decoded: bool = False) -> Path:
     return FOLDER if name == "bf16" else models / (name + "-decoded" * decoded)
 
 
-def oracle_replies(models: Path, names: set[str], problems: list[Problem], device: str) -> dict[str, list[str]]:
+def oracle_replies(models: Path, names: set[str], problems: list[Problem], device: str) -> dict[str, list[Expected]]:
     import transformers
     from testmodel import scoring
 
     transformers.logging.set_verbosity_error()  # about the draft layer, which it does not load
     transformers.logging.disable_progress_bar()
     tokenizer, prompts = Tokenizer.from_file(str(FOLDER / "tokenizer.json")), [problem.prompt for problem in problems]
-    loaded = {name: scoring.load(checkpoint(models, name, decoded=True), device) for name in names}
-    return {name: scoring.greedy_replies(model, tokenizer, prompts) for name, model in loaded.items()}
+    expected: dict[str, list[Expected]] = {name: [] for name in names}
+    for name in names:
+        model = scoring.load(checkpoint(models, name, decoded=True), device)
+        for prompt, text in zip(prompts, scoring.greedy_replies(model, tokenizer, prompts), strict=True):
+            tokens = tokenizer.encode(text, add_special_tokens=False).ids
+            ids = torch.tensor([tokenizer.encode(prompt).ids + tokens[:-1]], device=device)
+            with torch.no_grad():
+                logprobs = model(ids, logits_to_keep=len(tokens)).logits[0].log_softmax(-1)
+            expected[name].append(Expected(text, tokens, logprobs.cpu().numpy()))
+    return expected
 
 
 def fill_kernel_cache(arguments: list[str], device_name: str) -> None:
@@ -104,6 +140,12 @@ def fill_kernel_cache(arguments: list[str], device_name: str) -> None:
     runner = Runner(model, config, limits)
     with stand_in(runner):
         warmup.compile_kernels(runner)
+
+
+def request_body(problems: list[Problem]) -> dict[str, Any]:
+    greedy = {"max_tokens": MAX_REPLY_TOKENS, "temperature": 0}
+    scored = {"logprobs": CANDIDATES, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    return {"prompt": [problem.prompt for problem in problems]} | greedy | scored
 
 
 def measure(cell: Cell, arguments: list[str], problems: list[Problem], args: argparse.Namespace) -> dict[str, Any]:
@@ -122,7 +164,7 @@ def measure(cell: Cell, arguments: list[str], problems: list[Problem], args: arg
                 follower = stack.enter_context(subprocess.Popen(words, env=own, stdout=log, stderr=log))
                 stack.callback(follower.terminate)
         server = stack.enter_context(serving(command, environment, args.out / f"{cell.name}.log", args.timeout))
-        body = {"prompt": [problem.prompt for problem in problems], "max_tokens": MAX_REPLY_TOKENS, "temperature": 0}
+        body = request_body(problems)
         headers, started = {"Content-Type": "application/json"}, time.perf_counter()
         request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
         choices = json.load(_LOCAL.open(request, timeout=args.timeout))["choices"]
@@ -134,30 +176,59 @@ def measure(cell: Cell, arguments: list[str], problems: list[Problem], args: arg
     )
     log_text = (args.out / f"{cell.name}.log").read_text(errors="replace")
     return seconds | {
-        "replies": [choice["text"] for choice in sorted(choices, key=lambda choice: choice["index"])],
+        "choices": sorted(choices, key=lambda choice: choice["index"]),
         "drafts_accepted": round(100 * accepted / drafted, 1) if drafted else None,
         "graphs": "graphs captured" in log_text,
         "generic_kernels": "GENERIC KERNELS" in log_text,
     }
 
 
-def judge(result: dict[str, Any], wanted: list[str], problems: list[Problem]) -> dict[str, Any]:
-    replies = result.pop("replies")
-    ours, theirs = (
-        100 * sum(map(Problem.is_solved_by, problems, texts)) / len(problems) for texts in (replies, wanted)
-    )
-    same = 100 * sum(map(str.__eq__, replies, wanted)) / len(problems)
-    return {"ok": abs(ours - theirs) <= ALLOWED_GAP, "mlaserve": ours, "transformers": theirs, "same": same} | result
+def logprob_distance(choices: list[dict[str, Any]], wanted: list[Expected]) -> float:
+    """The mean over the candidates, at every token up to the first where the two replies part."""
+    gaps = []
+    for choice, expected in zip(choices, wanted, strict=True):
+        ours = zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True)
+        for (token, candidates), their_token, theirs in zip(ours, expected.tokens, expected.logprobs, strict=False):
+            gaps += [abs(value - theirs[int(key.removeprefix("token_id:"))]) for key, value in candidates.items()]
+            if token != their_token:
+                break
+    return float(np.mean(gaps))
+
+
+def judge(
+    choices: list[dict[str, Any]], wanted: list[Expected], problems: list[Problem], allowed_distance: float
+) -> dict[str, Any]:
+    def percent(truths: Iterable[bool]) -> float:
+        return 100 * sum(truths) / len(problems)
+
+    our_texts, their_texts = [choice["text"] for choice in choices], [expected.text for expected in wanted]
+    ours = percent(map(Problem.is_solved_by, problems, our_texts))
+    theirs = percent(map(Problem.is_solved_by, problems, their_texts))
+    distance = logprob_distance(choices, wanted)
+    return {
+        "ok": abs(ours - theirs) <= ALLOWED_GAP and distance <= allowed_distance,
+        "mlaserve": ours,
+        "transformers": theirs,
+        "same": percent(map(str.__eq__, our_texts, their_texts)),
+        "distance": distance,
+        "allowed_distance": allowed_distance,
+    }
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
-    lines = ["| Cell | Graphs | mlaserve | transformers | Same replies | Drafts accepted |", "|---" * 6 + "|"]
+    titles = "Cell", "Graphs", "mlaserve", "transformers", "Same replies", "Distance", "Allowed", "Drafts accepted"
+    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
     for name, result in results.items():
         if "error" in result:
-            cells = ["", "failed", "", "", ""]
+            cells = ["", "failed", *[""] * (len(titles) - 3)]
         else:
-            shares = (result[key] for key in ("mlaserve", "transformers", "same", "drafts_accepted"))
-            cells = ["yes" if result["graphs"] else "no", *("" if x is None else f"{x:.1f}%" for x in shares)]
+            accepted = result["drafts_accepted"]
+            cells = [
+                "yes" if result["graphs"] else "no",
+                *(f"{result[key]:.1f}%" for key in ("mlaserve", "transformers", "same")),
+                *(f"{result[key]:.3f}" for key in ("distance", "allowed_distance")),
+                "" if accepted is None else f"{accepted:.1f}%",
+            ]
         lines.append(f"| {' | '.join([f'`{name}`', *cells])} |")
     return "\n".join(lines) + "\n"
 
@@ -189,7 +260,9 @@ def main() -> None:
             if cell.ranks > 1:
                 processes.submit(fill_kernel_cache, arguments, args.device).result()
                 wait(single)
-            return judge(measure(cell, arguments, problems, args), oracle.result()[cell.format], problems)
+            result = measure(cell, arguments, problems, args)
+            wanted = oracle.result()[cell.format]
+            return judge(result.pop("choices"), wanted, problems, cell.allowed_distance(args.device)) | result
 
         single = {threads.submit(run, cell): cell.name for cell in args.cells if cell.ranks == 1}
         runs = single | {threads.submit(run, cell): cell.name for cell in args.cells if cell.ranks > 1}
@@ -202,7 +275,7 @@ def main() -> None:
             (args.out / "matrix.md").write_text(table(results))
     print(table(results))
     if failed := [name for name, result in results.items() if not result["ok"]]:
-        raise SystemExit(f"error: not within {ALLOWED_GAP:g} points of transformers: {', '.join(failed)}")
+        raise SystemExit(f"error: too far from transformers: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,15 @@ import subprocess
 
 import accuracy_matrix
 import pytest
+from checks import faults
 from quantize import quantize_checkpoint
 from testmodel import scoring
 from tokenizers import Tokenizer
 
+from mlaserve.kernels.ops import Ops
 from mlaserve.server.testmodel import FOLDER
 from mlaserve.server.testmodel.problems import LONGEST_EXCHANGE, MAX_REPLY_TOKENS, make_problems
+from support.engines import LocalEngine
 from support.server import COMMAND, serve
 
 PROBLEMS = make_problems(16)
@@ -62,6 +65,29 @@ def test_a_cell_of_the_matrix_through_lm_eval(name, tmp_path, monkeypatch):
     assert score >= 0.9 and round(abs(score - wanted), 6) <= 0.02
     (choice,) = chat["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (PROBLEMS[0].reply, "stop")
+
+
+def test_the_matrix_fails_a_fault_that_costs_no_answer(tmp_path):
+    problems = PROBLEMS[:6]
+    wanted = accuracy_matrix.oracle_replies(tmp_path, {"bf16"}, problems, "cpu")["bf16"]
+
+    def judged(gain):
+        ops = faults.wrap(Ops(), "experts", lambda run, *arguments: run(*arguments) * gain)
+        replies = LocalEngine(FOLDER, ops, dtype="bfloat16", self_check=False).generate(
+            [TOKENIZER.encode(problem.prompt).ids for problem in problems],
+            max_tokens=MAX_REPLY_TOKENS,
+            stop_token_ids=(json.loads((FOLDER / "config.json").read_text())["eos_token_id"],),
+            logprobs=accuracy_matrix.CANDIDATES,
+        )
+        allowed = accuracy_matrix.Cell("bf16").allowed_distance("cpu")
+        return accuracy_matrix.judge([as_choice(reply) for reply in replies], wanted, problems, allowed)
+
+    def as_choice(reply):
+        best = [{f"token_id:{i}": v for i, v in zip(e.top_ids, e.top_values, strict=True)} for e in reply.logprobs]
+        return {"text": TOKENIZER.decode(reply.tokens), "token_ids": reply.tokens, "logprobs": {"top_logprobs": best}}
+
+    sound, faulty = judged(1.0), judged(1.12)
+    assert sound["ok"] and faulty["mlaserve"] == 100 and not faulty["ok"]
 
 
 @pytest.mark.parametrize(("changes", "status"), [({}, 0), pytest.param({"rope_theta": 3.0}, 1, marks=pytest.mark.slow)])
