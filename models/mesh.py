@@ -84,6 +84,16 @@ class Mesh(NamedTuple):
     dp: Group  # the ranks that hold the same heads, one in each data-parallel group
     world: Group
 
+    def open_communicators(self, device: torch.device) -> None:
+        """Call on every rank. A library connects a group at its first use, and RCCL has hung there amid other work."""
+        for group in (self.tp, self.dp, self.world):
+            if group.handle is not None:
+                message = torch.zeros(group.size, device=device)
+                dist.all_reduce(message, group=group.handle)
+                if group.ordered or (group is self.world and self.layout.all_to_all):  # links of their own, by pairs
+                    message = group.all_to_all(message, torch.empty_like(message))
+                message.cpu()  # waits, so that no two communicators are set up at once
+
     def await_watchdogs(self) -> None:
         """On GPUs: until no watchdog thread has a collective left to poll, which HIP forbids during a capture."""
         blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT") or "0"

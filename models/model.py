@@ -91,6 +91,9 @@ class Model:
         self.draft = Draft(build, self.vocabulary, rotary, exchange) if draft else None
         self.attention = self.layers[0].attention  # all layers have its shape
         self.weight_bytes = build.nbytes
+        self.linears = build.linears  # with the next, every weight that this rank holds
+        self.vectors = build.vectors
+        self.headers = build.headers  # of the checkpoint; None with random weights
 
     def __call__(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         """The final, normalised states [tokens, hidden]."""

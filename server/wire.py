@@ -88,6 +88,12 @@ class Result(Struct, tag=True):
     faulty: list[bool]  # per chunk: some state was not finite
 
 
+class Recheck(Struct, tag=True):
+    """To all workers, while no request is running: compare one graph with an eager step."""
+
+    turn: int
+
+
 class Vote(Struct, tag=True):
     """Start-up only. Once all ranks have voted, each gets the least value. Waiting has no time-out."""
 
@@ -121,6 +127,6 @@ class Leave(Struct, tag=True):
     ranks: list[int]
 
 
-ToWorker = Plan | Vote | Profile
+ToWorker = Plan | Recheck | Vote | Profile
 ToNode = Pulse | Stop
 ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Leave | Stop

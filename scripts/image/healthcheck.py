@@ -29,7 +29,7 @@ def complaint(process: psutil.Process) -> str | None:
     connections = process.net_connections()
     addresses = [connection.laddr for connection in connections if connection.status == psutil.CONN_LISTEN]
     if not addresses:
-        return "the server is not listening: it is starting or draining"
+        return "the server is not listening: it is starting"
     if args.ssl_cert_reqs == 2:  # only clients with a certificate get further, and a failed engine ends the server
         return None
     host, port = _LOOPBACK.get(addresses[0].ip, addresses[0].ip), addresses[0].port

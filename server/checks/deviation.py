@@ -13,7 +13,7 @@ _TIE_MARGIN = 1e-3  # of a token's best score. Float32 sums in another order mov
 
 
 class Deviation(NamedTuple):
-    error: float
+    error: float  # infinite if the result is not finite; NaN if the reference is not
     tolerance: float
 
     @property
@@ -23,9 +23,11 @@ class Deviation(NamedTuple):
     @property
     def share(self) -> float:
         """Of the tolerance."""
-        return self.error / self.tolerance
+        return math.inf if math.isnan(self.error) else self.error / self.tolerance
 
     def __str__(self) -> str:
+        if math.isnan(self.error):
+            return "the reference is not finite either, so a weight or an input is damaged"
         return f"error {self.error:.2g}, tolerance {self.tolerance:.2g}"
 
 
@@ -44,25 +46,43 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
     return max(4 * torch.finfo(dtype).eps, 2e-4)
 
 
-def row_errors(got: Tensor, wanted: Tensor, order: float = 2) -> Tensor:
-    """Each row's error as a share of its norm, along the last axis. Infinite where `got` is not finite.
+def row_errors(got: Tensor, wanted: Tensor, order: float = 2, cancels: bool = True) -> Tensor:
+    """Each row's error as a share of its norm, along the last axis. Infinite where either side is not finite.
 
-    A row that is small only because its terms cancel still carries their rounding, so no row counts as much
-    smaller than the average.
+    A row that is small only because its terms cancel still carries their rounding. So unless `cancels` is off, no
+    row counts as much smaller than the average. None counts as smaller than a row of subnormal numbers.
     """
     sizes = torch.linalg.vector_norm(wanted.float(), order, -1)
-    floor = sizes.mean() / 4 + (torch.finfo(got.dtype).tiny if got.dtype != torch.float32 else 1e-30)
-    errors = torch.linalg.vector_norm(got.float() - wanted, order, -1) / torch.maximum(sizes, floor)
+    subnormal = max(torch.finfo(got.dtype).tiny, 1e-30) * wanted.shape[-1] ** (1 / order)
+    sizes = torch.maximum(sizes, sizes.mean() / 4) if cancels else sizes
+    errors = torch.linalg.vector_norm(got.float() - wanted, order, -1) / (sizes + subnormal)
     return errors.nan_to_num(math.inf, math.inf)
 
 
-def measure(got: Tensor, wanted: Tensor, tolerance: float) -> Deviation | None:
-    """The worst row, by its whole or by one element. Rows too large for `got`'s dtype don't count."""
-    dtype, got, wanted = got.dtype, got.cpu(), wanted.cpu()
-    sound = wanted.abs().amax(-1) < torch.finfo(dtype).max / 2
-    if not sound.any():
+def measure(got: Tensor, wanted: Tensor, tolerance: float, cancels: bool = True) -> Deviation | None:
+    """`tolerance` is for the worst element. Errors even out over a row, which gets 2/3 of it, and their mean gets 1/3.
+
+    Rows too large for `got`'s dtype don't count. None if no row does.
+    """
+    if not wanted.numel():
         return None
-    return Deviation(max(float(row_errors(got[sound], wanted[sound], p).max()) for p in (2, math.inf)), tolerance)
+    largest = wanted.abs().amax(-1, keepdim=True)
+    counted = largest < torch.finfo(got.dtype).max / 2
+    got = torch.where(counted, got, 0)
+    wanted = torch.where(counted, wanted, 0)
+    whole = row_errors(got, wanted, 2, cancels)
+    element = row_errors(got, wanted, math.inf, cancels)
+    figures = largest.max(), counted.sum(), element.max(), whole.max(), whole.sum()
+    top, rows, worst_element, worst_row, total = torch.stack(figures).tolist()  # the one wait for the device
+    if not math.isfinite(top):
+        return Deviation(math.nan, tolerance)
+    if not rows:
+        return None
+    return worst(
+        Deviation(worst_element, tolerance),
+        Deviation(worst_row, tolerance * 2 / 3),
+        Deviation(total / rows, tolerance / 3),
+    )
 
 
 def exactly(equal: bool) -> Deviation:

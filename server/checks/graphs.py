@@ -1,61 +1,137 @@
 """The captured graphs against eager steps, once nothing but their own buffers can still hold what they read."""
 
+import math
 import time
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from mlaserve.server.checks.deviation import Deviation, Finding, exactly, row_errors
-from mlaserve.server.checks.stage import Stage
-from mlaserve.server.wire import Shape
+from mlaserve.server.checks.stage import SETTINGS, Stage
+from mlaserve.server.checks.standin import replaced
+from mlaserve.server.wire import Plan, Shape
 from mlaserve.server.worker.graphs import graph_shapes
-from mlaserve.server.worker.rendezvous import Agree
 from mlaserve.server.worker.runner import Runner
+from mlaserve.server.worker.step import StepOutputs
 
-# One rank runs the same kernels both ways. Between ranks, a library may sum in another order inside a graph, and
-# then a near-tie in a router changes a row's experts. A wrong input changes far more.
-_TOLERANCE, _TOLERANCE_BETWEEN_RANKS = 0.05, 0.3
+_TOLERANCE = 0.02  # both ways run the same kernels, so they usually agree in every bit
 _ROWS = 3  # real ones; padding reaches no expert, which keeps the large graphs quick
+_SETTINGS = SETTINGS[7], SETTINGS[2]  # with marks, and with a filter
+
+# Among more than two ranks, a library may sum in another order inside a graph. The last bits then differ, and may tip
+# a near-tie in a router. A shallow model does that now and then, so a mismatch is tried again on other tokens. A deep
+# one does it in every token, so the tolerance grows by what another order of the sums does to an eager step.
+_ATTEMPTS = 3
+_HEADROOM = 2  # times that drift
+
+
+class _Outcome(NamedTuple):
+    logits: Tensor  # float32, of the real samples
+    state: list[Tensor]  # the tokens kept, and what the step left in the table
 
 
 @torch.inference_mode()
-def check_graphs(runner: Runner, agree: Agree, seconds: float) -> list[Finding]:
+def check_graphs(runner: Runner, seconds: float) -> list[Finding]:
     """Call on every rank. The largest graphs and the smallest come first, then as many as `seconds` allow."""
-    graphs, table = runner.graphs, runner.table.requests
-    if not graphs:
+    if not runner.graphs:
         return []
-    deadline, stage, findings = time.monotonic() + seconds, Stage(runner), list[Finding]()
-    tolerance = _TOLERANCE if runner.model.mesh.world.size == 1 else _TOLERANCE_BETWEEN_RANKS
-    page, most = runner.config.block_size, runner.limits.max_model_len - 2
-    room = runner.limits.pages // 3  # rows must not share a page here
-    lengths = [min(length, most) for length in (page + 3, 0, 5)[: max(min(_ROWS, room), 1)]]
+    deadline, stage, findings = time.monotonic() + seconds, Stage(runner), []
     _disturb_allocator(runner.model.device)
     shapes = graph_shapes(runner.limits)
     firsts = [Shape(runner.limits.max_seqs), shapes[0], shapes[-1]]
     for shape in dict.fromkeys([*firsts, *shapes]):
-        if shape not in firsts and not agree(int(time.monotonic() < deadline)):
+        if shape not in firsts and not _on_all_ranks(runner, time.monotonic() < deadline):
             break
-        decoding, chunks = stage.filling(shape, len(lengths) - 1) if shape.mixed else (shape.size, [])
-        plan = stage.set(lengths[:decoding], [(start, min(size, 9)) for start, size in chunks], shape)
-        rows, state = plan.sequences[0], (table.length, table.pending, table.marks[:_ROWS])
-        before = [tensor.clone() for tensor in state]
-        runner.inputs(plan, graphs.inputs)
-        kept, logits, _ = graphs.replay(shape)  # first, or it could read keys that only the eager step wrote
-        after = [tensor.clone() for tensor in (kept[:rows, :3], *(part[:rows] for part in state[:2]))]
-        for tensor, saved in zip(state, before, strict=True):
-            tensor.copy_(saved)
-        eager = runner.step(runner.inputs(plan))
-        assert logits is not None and eager.logits is not None
-        got, wanted = (x[: (rows - len(chunks)) * runner.width + len(chunks)].float() for x in (logits, eager.logits))
-        sound = wanted.isfinite().all(1)  # where the weights give NaN, the sentinel has its say
-        if torch.equal(got, wanted):
-            others = zip(after, (eager.kept[:rows, :3], *(part[:rows] for part in state[:2])), strict=True)
-            deviation = exactly(all(torch.equal(*pair) for pair in others))
-        else:
-            got, wanted = (x[sound] - x[sound].mean(1, keepdim=True) for x in (got, wanted))
-            deviation = Deviation(max(row_errors(got, wanted).tolist(), default=0.0), tolerance)
-        findings.append(Finding("graph", str(shape), deviation))
+        findings.append(check_graph(stage, shape))
     stage.clear()
     return findings
+
+
+@torch.inference_mode()
+def check_graph(stage: Stage, shape: Shape) -> Finding:
+    """Call on every rank."""
+    runner = stage.runner
+    order_matters = runner.model.mesh.world.size > 2 and not runner.config.deterministic
+    for _ in range(_ATTEMPTS):
+        step = _Step(stage, shape)
+        replayed = step.replay()  # first, or it could read keys that only the eager step wrote
+        eager = step.eager()
+        deviation = _compare(replayed, eager)
+        if not order_matters or _on_all_ranks(runner, deviation.ok):
+            break
+        drift = _distance(step.eager_in_rank_order().logits, eager.logits)
+        if math.isfinite(drift) and not torch.equal(replayed.logits, eager.logits):
+            deviation = deviation._replace(tolerance=_TOLERANCE + _HEADROOM * drift)
+        if _on_all_ranks(runner, deviation.ok):
+            break
+    return Finding("graph", str(shape), deviation)
+
+
+class _Step:
+    """A made-up step that can be run several times from the same state."""
+
+    def __init__(self, stage: Stage, shape: Shape) -> None:
+        self.runner = runner = stage.runner
+        self.shape = shape
+        room = runner.limits.pages // 3  # rows must not share a page here
+        lengths = [min(length, runner.limits.max_model_len - 2) for length in (runner.config.block_size + 3, 0, 5)]
+        lengths = lengths[: max(min(_ROWS, room), 1)]
+        decoding, chunks = stage.filling(shape, len(lengths) - 1) if shape.mixed else (shape.size, [])
+        short_chunks = [(start, min(size, 9)) for start, size in chunks]
+        self.plan: Plan = stage.set(lengths[:decoding], short_chunks, shape, _SETTINGS)
+        self._rows = self.plan.sequences[0]
+        self._samples = (self._rows - len(chunks)) * runner.width + len(chunks)
+        table = runner.table.requests
+        self._state = table.length[: self._rows], table.pending[: self._rows], table.marks[: self._rows]
+        self._before = [tensor.clone() for tensor in self._state]
+
+    def replay(self) -> _Outcome:
+        graphs = self.runner.graphs
+        assert graphs
+        self.runner.inputs(self.plan, graphs.inputs)
+        return self._conclude(graphs.replay(self.shape))
+
+    def eager(self) -> _Outcome:
+        return self._conclude(self.runner.step(self.runner.inputs(self.plan)))
+
+    def eager_in_rank_order(self) -> _Outcome:
+        mesh = self.runner.model.mesh
+        with ExitStack() as stack:
+            for group in (mesh.tp, mesh.dp, mesh.world):
+                stack.enter_context(replaced(group, ordered=True))
+            return self.eager()
+
+    def _conclude(self, outputs: StepOutputs) -> _Outcome:
+        assert outputs.logits is not None
+        logits = outputs.logits[: self._samples].to(torch.float32, copy=True)
+        state = [tensor.clone() for tensor in (outputs.kept[: self._rows, :3], *self._state)]
+        for tensor, saved in zip(self._state, self._before, strict=True):
+            tensor.copy_(saved)
+        return _Outcome(logits, state)
+
+
+def _compare(replayed: _Outcome, eager: _Outcome) -> Deviation:
+    if torch.equal(replayed.logits, eager.logits):
+        return exactly(all(map(torch.equal, replayed.state, eager.state)))
+    return Deviation(_distance(replayed.logits, eager.logits), _TOLERANCE)
+
+
+def _distance(got: Tensor, wanted: Tensor) -> float:
+    """The worst row's. A row that is NaN both ways has met a damaged embedding, which is the sentinel's business."""
+    sound = got.isfinite().all(1) | wanted.isfinite().all(1)
+    if not sound.any():
+        return math.nan if len(sound) > 1 else 0.0
+    got, wanted = (x[sound] - x[sound].mean(1, keepdim=True) for x in (got, wanted))
+    return float(row_errors(got, wanted).max())
+
+
+def _on_all_ranks(runner: Runner, truth: bool) -> bool:
+    world = runner.model.mesh.world
+    if world.handle is None:
+        return truth
+    return bool(world.all_gather(torch.tensor([int(truth)], device=runner.model.device)).all())
 
 
 def _disturb_allocator(device: torch.device) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -12,65 +12,113 @@ from torch import Tensor
 from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Weight
 from mlaserve.server.checks.deviation import Deviation, Finding
-from mlaserve.server.checks.operations import COMPARISONS
-from mlaserve.server.checks.stage import Stage
+from mlaserve.server.checks.operations import COMPARISONS, compare
+from mlaserve.server.checks.stage import SETTINGS, Settings, Stage
 from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.wire import Shape
 from mlaserve.server.worker import rehearsal
 from mlaserve.server.worker.runner import Runner
 
-Step = tuple[Shape | None, list[tuple[int, int]]]  # a graph's shape, or (start, size) chunks
-_LONG_ROW = 2100  # tokens: more than 32 pages of the default size, and enough to be split
 _CPU_TOKENS = 140  # enough for a chunk to be expanded
+_CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operations are the reference
+
+
+class _Step(NamedTuple):
+    graph: Shape | None = None
+    chunks: tuple[tuple[int, int], ...] = ()  # (start, size), without a graph
+    settings: tuple[Settings, ...] = ()  # of its first rows
+    again: tuple[str, ...] = ()  # operations to compare even if an earlier step made calls of the same shapes
 
 
 def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
     """One finding for each distinct call. It takes no other rank."""
     probe, stage, ops = _Probe(runner.model.device), Stage(runner), runner.model.ops
     proxies = {name: partial(probe.call, name, getattr(ops, name)) for name in COMPARISONS}
+    steps = [
+        *(_all_steps(runner) if every_variant else _few_steps(runner)),
+        *_far_steps(runner),
+        *_sampling_steps(runner),
+    ]
     with torch.inference_mode(), stand_in(runner), replaced(ops, **proxies):
-        for graph, chunks in _all_steps(runner) if every_variant else _few_steps(runner):
-            rows = graph.size - graph.size // 4 if graph else 0
-            if graph and graph.mixed:
-                rows, chunks = stage.filling(graph, 4)
-            plan = stage.set(_ragged(runner, rows), chunks, graph)
-            probe.real_tokens, probe.real_sequences = plan.tokens[runner.group], plan.sequences[runner.group]
-            probe.size = graph.size * (1 if graph.mixed else runner.width) if graph else None
-            # Of the other data-parallel groups, the next is idle.
-            idle = (runner.group + 1) % len(plan.groups) if len(plan.groups) > 1 else None
-            plan = replace(plan, tokens=[0 if group == idle else count for group, count in enumerate(plan.tokens)])
-            runner.step(runner.inputs(plan))
+        for step in steps:
+            _run(step, stage, probe)
         stage.clear()
-    compared = {finding.operation for finding in probe.findings.values()}
+    compared = {finding.operation for finding in probe.findings}
     starved = Deviation(math.inf, 1)
-    return [*probe.findings.values(), *(Finding(name, "no finite input", starved) for name in probe.called - compared)]
+    return [*probe.findings, *(Finding(name, "no finite input", starved) for name in probe.called - compared)]
 
 
-def _few_steps(runner: Runner) -> Iterator[Step]:
+def _run(step: _Step, stage: Stage, probe: "_Probe") -> None:
+    runner, graph = stage.runner, step.graph
+    rows, chunks = _real_rows(graph) if graph else 0, list(step.chunks)
+    if graph and graph.mixed:
+        rows, chunks = stage.filling(graph, 4)
+    lengths = [0] * rows if step.again else _ragged(runner, rows)
+    plan = stage.set(lengths, chunks, graph, step.settings)
+    probe.forget(step.again)
+    probe.real_tokens = plan.tokens[runner.group]
+    probe.real_sequences = plan.sequences[runner.group]
+    probe.size = graph.size * (1 if graph.mixed else runner.width) if graph else None
+    # Of the other data-parallel groups, the next is idle.
+    idle = (runner.group + 1) % len(plan.groups) if len(plan.groups) > 1 else None
+    plan = replace(plan, tokens=[0 if group == idle else count for group, count in enumerate(plan.tokens)])
+    runner.step(runner.inputs(plan))
+
+
+def _real_rows(graph: Shape) -> int:
+    """The rest is padding."""
+    return graph.size - graph.size // 4
+
+
+def _longest_context(runner: Runner) -> int:
+    on_kernels = hasattr(runner.model.ops, "runtime")
+    return runner.limits.max_model_len if on_kernels else min(runner.limits.max_model_len, _CPU_CONTEXT)
+
+
+def _few_steps(runner: Runner) -> Iterator[_Step]:
     """Enough to reach every operation, for the CPU's, which have no variants."""
     limits = runner.limits
     start = min(runner.config.block_size + 3, limits.max_model_len // 2)
-    yield Shape(min(limits.max_seqs, 4)), []
+    yield _Step(Shape(min(limits.max_seqs, 4)))
     if size := min(limits.max_tokens, limits.max_model_len - 1 - start, _CPU_TOKENS):
-        yield None, [(start, size)]
+        yield _Step(chunks=((start, size),))
 
 
-def _all_steps(runner: Runner) -> Iterator[Step]:
+def _all_steps(runner: Runner) -> Iterator[_Step]:
     """Warm-up's steps, a little short of their round sizes."""
-    limits, seen = runner.limits, []
+    limits, seen = runner.limits, set[_Step]()
     for plan in rehearsal.every_variant(runner):
         own = plan.groups[runner.group]
-        chunks = [(chunk.start, chunk.size - 3 * (chunk.size % 16 == 0)) for chunk in own.chunks[: limits.max_seqs]]
-        if (step := (None if chunks else plan.graph or Shape(len(own.decode) // 4), chunks)) not in seen:
-            seen.append(step)
+        chunks = tuple(
+            (chunk.start, chunk.size - 3 * (chunk.size % 16 == 0)) for chunk in own.chunks[: limits.max_seqs]
+        )
+        step = _Step(chunks=chunks) if chunks else _Step(plan.graph or Shape(len(own.decode) // 4))
+        if step not in seen:
+            seen.add(step)
             yield step
 
 
+def _far_steps(runner: Runner) -> Iterator[_Step]:
+    """A prompt's last chunk at the end of the longest context: a short one, which is absorbed, and a longer one."""
+    end = _longest_context(runner) - 1
+    for size in (5, _CPU_TOKENS):
+        if size <= runner.limits.max_tokens and end - size > 2 * _CPU_TOKENS:  # or the other steps get about as far
+            by_position = "rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"
+            yield _Step(chunks=((end - size, size),), again=by_position)
+
+
+def _sampling_steps(runner: Runner) -> Iterator[_Step]:
+    """As few as give each kind of sampling settings a row."""
+    graph = Shape(min(runner.limits.max_seqs, 16))
+    rows = _real_rows(graph)
+    for first in range(0, len(SETTINGS), rows):
+        yield _Step(graph, settings=SETTINGS[first : first + rows], again=("sample", "commit"))
+
+
 def _ragged(runner: Runner, count: int) -> list[int]:
-    """Cached tokens for each row: many, none, up to a page's edge, a few."""
-    page, most = runner.config.block_size, runner.limits.max_model_len - 2
-    longest = _LONG_ROW if runner.model.device.type == "cuda" else 2 * page + 5
-    lengths = [longest, 0, page - 1, page, *(row * 7 % 23 for row in range(count))][:count]
+    """Cached tokens for each row: the most that there can be, none, up to a page's edge, a few."""
+    page, most = runner.config.block_size, _longest_context(runner) - 2
+    lengths = [most, 0, page - 1, page, *(row * 7 % 23 for row in range(count))][:count]
     return [min(length, most) for length in lengths]
 
 
@@ -79,21 +127,26 @@ class _Probe:
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(1)
-        self.findings: dict[tuple[str, ...], Finding] = {}
+        self._compared: set[tuple[str, ...]] = set()  # an operation's name, then its arguments
+        self.findings: list[Finding] = []
         self.called: set[str] = set()
         self.size: int | None = None  # the tokens that the step is padded to
         self.real_tokens = self.real_sequences = 0
 
+    def forget(self, names: tuple[str, ...]) -> None:
+        self._compared = {key for key in self._compared if key[0] not in names}
+
     def call(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
         self.called.add(name)
         key = name, *(_describe(argument, padded) for argument in arguments)  # as the choice of a kernel sees it
-        if key in self.findings:
+        if key in self._compared:
             result = run(*arguments)
         else:
-            result, deviation = COMPARISONS[name](run, *arguments)
+            result, deviation = compare(name, run, *arguments)
             if deviation:
                 shapes = ", ".join(filter(None, (_describe(argument, int) for argument in arguments)))
-                self.findings[key] = Finding(name, shapes, deviation)
+                self.findings.append(Finding(name, shapes, deviation))
+                self._compared.add(key)
         if name == "embed":  # a rank's own share is zero for most tokens, and zeros would hide any fault
             result.normal_(generator=self._generator)
         if self.size and name in ("embed", "paged_attention"):  # where padding rows come into being

@@ -1,13 +1,18 @@
-"""The served model against the reference, one operation at a time. Both sides get the served input."""
+"""The served model against the reference, one operation at a time. Both sides get the served input.
 
-import logging
-import time
-from collections.abc import Iterator
-from pathlib import Path
+`verify` compares every layer on a sequence of some pages. Every start compares one layer of each kind on a few tokens,
+which is what shows that the ranks' parts add up to the checkpoint's model.
+"""
 
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
     Deviation,
@@ -17,51 +22,82 @@ from mlaserve.server.checks.deviation import (
     row_errors,
     wrong_selections,
 )
-from mlaserve.server.checks.reference import Reference, Weights
-from mlaserve.server.checks.trace import Trace
+from mlaserve.server.checks.reference import Definition, Reference
+from mlaserve.server.checks.stage import Stage
+from mlaserve.server.checks.standin import distinct_layers
+from mlaserve.server.checks.stored import StoredWeights
+from mlaserve.server.checks.trace import ENDS, Trace
 from mlaserve.server.worker.runner import Runner
-
-logger = logging.getLogger(__name__)
+from mlaserve.server.worker.transfer import upload
 
 _HEADROOM = 3  # times the error of the reference's own rough copy
+_GAIN_TOLERANCE = 0.02
+
+
+class Scope(NamedTuple):
+    """How much is compared."""
+
+    every_layer: bool
+    prompt_tokens: int
+    routed_tokens: int | None  # the last ones, whose experts are read from the checkpoint; None: all
+    logits: int | None  # evenly spread over the vocabulary; None: all
+    least_tolerance: float
+
+
+def full_scope(page_size: int) -> Scope:
+    return Scope(True, page_size + 161, routed_tokens=None, logits=None, least_tolerance=0.0)
+
+
+# The noise of so few tokens is a rough guide to what to expect, and a fault of this kind is never slight.
+START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02)
 
 
 @torch.inference_mode()
-def compare_layers(runner: Runner, folder: Path) -> list[Finding]:
-    """Call on every rank, before graphs are captured: the reference borrows the KV cache's memory.
+def trace_layers(runner: Runner, scope: Scope) -> Trace:
+    """Call on every rank. Each data-parallel group has tokens of its own."""
+    model = runner.model
+    layers = [ENDS, *(range(len(model.layers)) if scope.every_layer else distinct_layers(model))]
+    if model.draft:
+        layers.append(len(model.layers))
+    ids = np.random.default_rng(runner.group).integers(model.config.vocab_size, size=scope.prompt_tokens)
+    embedded = model.mesh.tp.all_reduce(model.vocabulary.embed(upload([ids], model.device)[0]))
+    sound = finite_rows(embedded).cpu().numpy()
+    ids[~sound] = ids[sound.argmax()]  # a token whose embedding is stored as NaN is the sentinel's business
+    trace = Trace(runner, layers, ids.astype(np.int32), crowded=scope.every_layer)
+    Stage(runner).clear()
+    return trace
 
-    Returns this rank's share of the findings.
-    """
-    model, trace = runner.model, Trace(runner)
-    runner.allocate(1)
-    rounded = set()
-    if runtime := getattr(model.ops, "runtime", None):  # on a CPU, activations stay unquantized
-        rounded = {"fp8", "mxfp4"} if runtime.target.native_mxfp4 else {"fp8"}
-    weights = Weights(runner.config, folder, model.config, model.device)
-    comparison = _Comparison(trace, Reference(runner.config, folder, weights, model.dtype, rounded))
-    findings, logged = list[Finding](), time.monotonic()
-    for layer in filter(trace.keeps, range(-1, len(model.layers) + bool(model.draft))):
-        findings += comparison.ends() if layer < 0 else comparison.layer(layer)
-        if time.monotonic() > logged + 10:
-            logger.info("compared layer %d of %d", layer, len(model.layers))
-            logged = time.monotonic()
-    if model.device.type == "cuda":
-        torch.cuda.empty_cache()
-    with torch.inference_mode(False):
-        runner.allocate(runner.limits.pages)
+
+@torch.inference_mode()
+def compare_layers(
+    trace: Trace, stored: StoredWeights, definition: Definition, scope: Scope, progress: Callable[[int], None]
+) -> list[Finding]:
+    """This rank's share of the findings. `progress` is told each layer that is done."""
+    reference = Reference(trace.model, stored, definition, trace.runner.config.kv_cache_dtype == "fp8")
+    comparison, findings = _Comparison(trace, reference, scope), list[Finding]()
+    for layer in trace.kept:
+        findings += comparison.ends() if layer == ENDS else comparison.layer(layer)
+        progress(layer)
     return findings
 
 
 class _Comparison:
-    def __init__(self, trace: Trace, reference: Reference) -> None:
-        self.trace, self.reference, self.depth = trace, reference, len(trace.model.layers)
-        self.at = -1  # the layer in hand
+    def __init__(self, trace: Trace, reference: Reference, scope: Scope) -> None:
+        self.trace = trace
+        self.reference = reference
+        self.scope = scope
+        self.depth = len(trace.model.layers)
+        self.at = ENDS  # the layer in hand
 
     def ends(self) -> Iterator[Finding]:
-        self.at, reference = -1, self.reference
+        self.at, reference = ENDS, self.reference
         yield self._judge("embedding", self._sum("embedding"), reference.embed(self._copies("ids")[0].long()))
         yield self._norm("final_norm", "model.norm")
-        yield self._judge("head", self._copies("head"), reference.head(self._pair("head.input")), by_position=False)
+        logits, ids = self._copies("head"), None
+        if self.scope.logits:
+            ids = torch.linspace(0, logits.shape[2] - 1, self.scope.logits, dtype=torch.float64).long()
+            logits = logits[..., ids]
+        yield self._judge("head", logits, reference.head(self._pair("head.input"), ids), by_position=False)
 
     def layer(self, index: int) -> Iterator[Finding]:
         self.at, reference, name = index, self.reference, f"model.layers.{index}"
@@ -78,20 +114,27 @@ class _Comparison:
         if reference.weights.has_matrix(f"{name}.mlp.up_proj"):
             yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.mlp", x))
         else:
-            top_k, (scores, bias) = reference.routing.top_k, reference.scores(name, x[0])
-            copies = self._copies("router.ids")[..., :top_k].long()
-            wrong = wrong_selections(scores, bias, copies[0], reference.routing) | (copies != copies[0]).any(2).any(0)
-            where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"
-            yield Finding("selection", where, exactly(not wrong.any()), index)
-            ids = copies[0].clamp(0, scores.shape[1] - 1)
-            shares = reference.shares(scores, ids)
-            yield self._judge("router", self._copies("router")[..., :top_k], shares, ROUTER_TOLERANCE)
-            yield self._judge("experts", self._sum("mlp"), reference.experts(name, x, ids, shares))
+            yield from self._experts(name, x)
         if index == self.depth:
             yield self._norm("draft_norm", f"{name}.{reference.names.draft_norm}")
 
+    def _experts(self, name: str, x: Tensor) -> Iterator[Finding]:
+        """The reference uses the served ids, since a near-tie may go either way."""
+        reference, routing = self.reference, self.reference.definition.routing
+        scores, bias = reference.scores(name, x[0])
+        copies = self._copies("router.ids")[..., : routing.top_k].long()
+        wrong = wrong_selections(scores, bias, copies[0], routing) | (copies != copies[0]).any(2).any(0)
+        where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"
+        yield Finding("selection", where, exactly(not wrong.any()), self.at)
+        ids = copies[0].clamp(0, scores.shape[1] - 1)
+        shares = reference.shares(scores, ids)
+        yield self._judge("router", self._copies("router")[..., : routing.top_k], shares, ROUTER_TOLERANCE)
+        last = slice(-(self.scope.routed_tokens or len(ids)), None)
+        wanted = reference.experts(name, x[:, last], ids[last], shares[last])
+        yield self._judge("experts", self._sum("mlp")[:, last], wanted)
+
     def _copies(self, name: str) -> Tensor:
-        return self.trace.records[self.at, name].to(self.reference.weights.device)
+        return self.trace.records[self.at, name].to(self.reference.device)
 
     def _own(self, name: str) -> Tensor:
         return self._copies(name)[0].float()
@@ -114,19 +157,32 @@ class _Comparison:
     def _judge(
         self, operation: str, copies: Tensor, wanted: Tensor, tolerance: float | None = None, by_position: bool = True
     ) -> Finding:
-        """The worst token, or all of them together: the first shows a local fault, the second a slight one.
+        """The worst token shows a local fault, their mean a slight one, and the gain a wrong scale amid much noise.
 
-        `copies` is [copies, tokens, width]. `wanted` is [tokens, width], or an exact and a rough one of those.
+        `copies` is [copies, tokens, width], of the sequence's last tokens. `wanted` is [tokens, width], or an exact
+        and a rough one of those.
         """
         exact, rough = wanted if wanted.ndim == 3 else (wanted, wanted)
-        tolerance = tolerance or rounding_tolerance(self.reference.dtype) / 2
+        layer = None if self.at == ENDS else self.at
+        tolerance = tolerance or max(rounding_tolerance(self.reference.dtype) / 2, self.scope.least_tolerance)
+        if not exact.isfinite().all():
+            return Finding(operation, "its reference", Deviation(math.nan, tolerance), layer)
         errors = torch.stack([row_errors(copy, exact) for copy in copies]).amax(0)
         noise = row_errors(rough, exact).nan_to_num(posinf=0.0)
-        local = Deviation(float(errors.max()), tolerance + _HEADROOM * float(noise.max()))
-        overall = Deviation(float(errors.mean()), tolerance + _HEADROOM * float(noise.mean()))
-        place = self._place(int(errors.argmax())) if by_position else "sampled positions"
-        layer = self.at if self.at >= 0 else None
-        return Finding(operation, place, max(local, overall, key=lambda deviation: deviation.share), layer)
+        deviations = [Deviation(float(errors.mean()), tolerance + _HEADROOM * float(noise.mean()))]
+        if self.scope.every_layer:  # a few tokens are too few for these two
+            deviations.append(Deviation(float(errors.max()), tolerance + _HEADROOM * float(noise.max())))
+            spread = _HEADROOM * float(noise.mean()) / math.sqrt(len(exact))
+            deviations.append(Deviation(abs(_gain(copies[0], exact) - _gain(rough, exact)), _GAIN_TOLERANCE + spread))
+        position = len(self.trace.kinds) - len(errors) + int(errors.argmax())
+        place = self._place(position) if by_position else "sampled positions"
+        return Finding(operation, place, max(deviations, key=lambda deviation: deviation.share), layer)
 
     def _place(self, position: int) -> str:
         return f"worst at position {position}, {self.trace.kinds[position]}"
+
+
+def _gain(got: Tensor, wanted: Tensor) -> float:
+    """The mean over the rows of how much of `wanted` is in `got`. Rounding noise hardly moves it."""
+    along = (got.float() * wanted).sum(-1) / wanted.square().sum(-1).clamp(min=1e-30)
+    return float(along.nan_to_num(0.0, 0.0, 0.0).mean())

@@ -32,8 +32,8 @@ class Check(Struct):
     @property
     def precedence(self) -> tuple[float, int, int]:
         """The model's operations in their order, then the self-check's."""
-        if self.stage == "self-check":
-            return float("inf"), len(_ORDER), self.rank
+        if self.stage == "self-check":  # a fallback is the consequence of another finding, if there is one
+            return float("inf"), len(_ORDER) + (self.operation == "fallback"), self.rank
         if self.operation == "embedding":
             return -1, 0, self.rank
         return float("inf") if self.layer is None else self.layer, _ORDER.index(self.operation), self.rank

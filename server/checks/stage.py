@@ -1,6 +1,7 @@
 """Made-up steps with what real ones have: pages all over the pool, cached keys, ragged lengths, sampling settings."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,48 +14,74 @@ from mlaserve.server.wire import Admit, GroupPlan, Plan, Shape
 from mlaserve.server.worker import rehearsal
 from mlaserve.server.worker.runner import Runner
 
-_SLOTS_AT_ONCE = 4096
-_SAMPLINGS: list[dict] = [
-    {"temperature": 0.0},
-    {"temperature": 0.8, "top_p": 0.7, "repetition_penalty": 1.5, "frequency_penalty": 0.5, "logit_bias": {1: 2.0}},
-    {"temperature": 1.3, "top_k": 5, "min_p": 0.05},
-    {"temperature": 1.0},
-]
+_ELEMENTS_AT_ONCE = 2**24
+
+
+class Settings(NamedTuple):
+    """How a made-up request samples."""
+
+    sampling: dict[str, Any]
+    history: tuple[int, ...] = ()  # a prompt of one token, then what was generated
+    masked: bool = False
+
+
+# Each is so strong that a kernel which ignored it would draw another token. Under the bias, token 0 beats token 1,
+# and 1 all others, until a penalty or a ban takes 0 out.
+_BIASED = {"logit_bias": {0: 1000.0, 1: 500.0}}
+SETTINGS = (
+    Settings({"temperature": 0.0}),
+    Settings({"temperature": 0.05}),
+    Settings({"temperature": 3.0, "top_k": 2}),
+    Settings({"temperature": 2.0, "top_p": 0.02}),
+    Settings({"temperature": 1.5, "min_p": 0.9}),
+    Settings(_BIASED),
+    Settings(_BIASED | {"repetition_penalty": 4.0}, history=(0,)),
+    Settings(_BIASED | {"presence_penalty": 800.0}, history=(1, 0)),
+    Settings(_BIASED | {"frequency_penalty": 400.0}, history=(1, 0, 0)),
+    Settings(_BIASED | {"min_tokens": 2**30, "stop_token_ids": (0,)}),
+    Settings({}, masked=True),
+)
+_PLAIN = Settings({})
+_MASK_WORD = np.int32(0b10).tobytes()  # one token in 32
 
 
 class Stage:
-    """Owns the runner's cache and table until `clear`. Whatever a step has no business reading is NaN."""
+    """Owns the runner's cache and table until `clear`. Whatever a step has no business reading is NaN.
 
-    def __init__(self, runner: Runner) -> None:
+    With `preserve`, `clear` puts back what the pages held, for a pool that has cached prefixes.
+    """
+
+    def __init__(self, runner: Runner, preserve: bool = False) -> None:
+        self._saved: list[tuple[Tensor, Tensor, Tensor]] | None = [] if preserve else None  # (tensor, pages, bytes)
         self.runner, self.device = runner, runner.model.device
         self._numbers = np.random.default_rng(0)
         self._generator = torch.Generator(self.device).manual_seed(0)
         self._used: dict[int, tuple[KVCache, set[int]]] = {}  # by the cache's address
 
-    def set(self, lengths: Sequence[int], chunks: Sequence[tuple[int, int]] = (), graph: Shape | None = None) -> Plan:
-        """Prepare a step of decode rows that have `lengths` cached tokens, and of (start, size) chunks."""
-        runner, size = self.runner, self.runner.config.block_size
-        limits, table = runner.limits, runner.table.requests
+    def set(
+        self,
+        lengths: Sequence[int],
+        chunks: Sequence[tuple[int, int]] = (),
+        graph: Shape | None = None,
+        settings: Sequence[Settings] = (),
+    ) -> Plan:
+        """Prepare a step of decode rows that have `lengths` cached tokens, and of (start, size) chunks.
+
+        The first rows sample under `settings`.
+        """
+        runner = self.runner
         plan = rehearsal.made_up_plan(runner, len(lengths), chunks, graph=graph)
         cached = np.array([*lengths, *(start for start, _ in chunks)], np.int64)
         ends = cached + [*(0 for _ in lengths), *(count for _, count in chunks)] + 2 * runner.width
-        counts = -(-np.minimum(ends, limits.max_model_len) // size)
-        rows, places = np.repeat(np.arange(len(counts)), counts), _counting(counts)
-        # From both ends of the pool inwards, the very last page first. A small pool's pages serve several rows.
-        turns = np.arange(len(rows)) % limits.pages
-        pages = np.where(turns % 2, turns // 2, limits.pages - 1 - turns // 2)
-        positions = _counting(cached)
-        slots = pages[np.repeat(counts.cumsum() - counts, cached) + positions // size] * size + positions % size
-        self._fill(np.unique(pages), np.unique(slots))
-
-        history = self._tokens(4).astype(np.int32).tobytes()
-        admits = [
-            Admit(row, 1, Sampling(max_tokens=limits.max_model_len - 1, **settings), row, history * (len(settings) > 3))
-            for row in range(len(counts))
-            for settings in [_SAMPLINGS[(row + len(counts)) % len(_SAMPLINGS) if row in (0, len(counts) - 1) else 3]]
-        ]
-        entries = np.stack([rows, places, pages], 1).astype(np.int32).tobytes()
-        runner.table.apply(GroupPlan(chunks=plan.groups[0].chunks, admits=admits, pages=entries))
+        own = GroupPlan(chunks=plan.groups[0].chunks, admits=[], masks=[], pages=self._place(cached, ends))
+        table = runner.table.requests
+        for row in range(len(cached)):
+            chosen = settings[row] if row < len(settings) else _PLAIN
+            sampling = Sampling(max_tokens=runner.limits.max_model_len - 1, **chosen.sampling)
+            own.admits.append(Admit(row, 1, sampling, row, np.array(chosen.history, np.int32).tobytes()))
+            if chosen.masked:
+                own.masks.append((row, _MASK_WORD * table.allowed.shape[1]))
+        runner.table.apply(own)
         table.length[: len(lengths)] = torch.from_numpy(cached[: len(lengths)])
         table.pending[: len(lengths)] = torch.from_numpy(self._tokens(len(lengths), runner.width))
         return plan
@@ -66,8 +93,10 @@ class Stage:
         return rows, [(start, min(max(shape.size - rows * width - 5, 1), limits.max_model_len - 1 - start))]
 
     def clear(self) -> None:
-        for cache, pages in self._used.values():
-            _fill_pages(cache, torch.tensor(sorted(pages), dtype=torch.long, device=self.device), poison=False)
+        for cache, used in self._used.values():
+            _fill_pages(cache, torch.tensor(sorted(used), dtype=torch.long, device=self.device), poison=False)
+        for tensor, pages, saved in reversed(self._saved or ()):
+            tensor[pages] = saved
         table = self.runner.table
         table.host_pages[:] = 0
         for name in ("pages", "length", "pending", "integers", "floats"):
@@ -76,12 +105,33 @@ class Stage:
     def _tokens(self, *shape: int) -> np.ndarray:
         return self._numbers.integers(self.runner.model.config.vocab_size, size=shape)
 
+    def _place(self, cached: np.ndarray, ends: np.ndarray) -> bytes:
+        """Give each row pages for `ends` tokens, the first `cached` of them with keys. Returns `GroupPlan.pages`.
+
+        Pages come from both ends of the pool inwards, and a row takes them from its end backwards. So the first
+        row writes to the highest address. A small pool's pages serve several rows.
+        """
+        limits, size = self.runner.limits, self.runner.config.block_size
+        counts = -(-np.minimum(ends, limits.max_model_len) // size)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        places = counts[rows] - 1 - _counting(counts)
+        turns = np.arange(len(rows)) % limits.pages
+        pages = np.where(turns % 2, turns // 2, limits.pages - 1 - turns // 2)
+        distinct, inverse = np.unique(pages, return_inverse=True)
+        filled = np.zeros(len(distinct), np.int64)  # slots of each page
+        np.maximum.at(filled, inverse, np.minimum(cached[rows] - places * size, size))
+        self._fill(distinct, np.repeat(distinct * size, filled) + _counting(filled))
+        return np.stack([rows, places, pages], 1).astype(np.int32).tobytes()
+
     def _fill(self, pages: np.ndarray, slots: np.ndarray) -> None:
         device_pages, device_slots = (torch.from_numpy(array).to(self.device) for array in (pages, slots))
         for cache in self.runner.caches:
             self._used.setdefault(cache.data.data_ptr(), (cache, set()))[1].update(pages.tolist())
+            if self._saved is not None:
+                raw = (tensor.view(torch.uint8) for tensor in (cache.data, cache.scales) if tensor is not None)
+                self._saved += ((tensor, device_pages, tensor[device_pages]) for tensor in raw)
             _fill_pages(cache, device_pages, poison=True)
-            for part in device_slots.split(_SLOTS_AT_ONCE) if len(slots) else ():
+            for part in device_slots.split(_ELEMENTS_AT_ONCE // cache.data[0, 0].numel()) if len(slots) else ():
                 entries = torch.randn(len(part), *cache.data.shape[2:], generator=self._generator, device=self.device)
                 write_cache(cache, part, *entries.tensor_split([cache.value_dim], 2))
 

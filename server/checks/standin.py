@@ -12,7 +12,7 @@ from mlaserve.models.layers.gqa import Gqa
 from mlaserve.models.layers.mla import Mla
 from mlaserve.models.layers.mlp import Mlp
 from mlaserve.models.layers.moe import Moe
-from mlaserve.models.model import Layer
+from mlaserve.models.model import Layer, Model
 from mlaserve.server.worker.runner import Runner
 
 
@@ -39,6 +39,11 @@ def _forms(part: object) -> Hashable:
     return tuple(map(_forms, part)) if isinstance(part, tuple) else None
 
 
+def distinct_layers(model: Model) -> list[int]:
+    """The last layer of each kind."""
+    return sorted({_forms(layer): index for index, layer in enumerate(model.layers)}.values())
+
+
 @contextmanager
 def stand_in(runner: Runner) -> Iterator[None]:
     """Inside, the model has only the last layer of each kind, and a collective gives a rank its own data back.
@@ -46,7 +51,7 @@ def stand_in(runner: Runner) -> Iterator[None]:
     The kernels and their shapes stay the same, and no rank waits for another.
     """
     model = runner.model
-    kept = sorted({_forms(layer): index for index, layer in enumerate(model.layers)}.values())
+    kept = distinct_layers(model)
     caches = [runner.caches[index] for index in kept] + runner.caches[len(model.layers) :]
     with ExitStack() as stack:
         stack.enter_context(replaced(model, layers=[model.layers[index] for index in kept]))

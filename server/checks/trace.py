@@ -1,8 +1,9 @@
 """One sequence through the served model, with what every part of every layer made of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mlaserve.server.messages import Sampling
 from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan
 from mlaserve.server.worker.runner import Runner
 
+ENDS = -1  # as a layer: the embedding, the final norm and the head
 _CPU_TOKENS = 256  # of the largest step
 
 
@@ -35,32 +37,32 @@ class _Tap:
 
 
 class Trace:
-    """Create on every rank. The ranks of a tensor-parallel group take turns to keep a layer, on the host.
+    """Create on every rank. The ranks of a tensor-parallel group take turns to keep one of `layers`, on the host.
 
     `records[layer, name]` is [ranks of the group, tokens, ...], holding either partial sums or copies. The draft layer
-    follows the last one, and the ends of the model are layer -1.
+    follows the last one. The sequence is as much of `prompt` as fits, then a few decoded tokens. If `crowded`, its
+    first chunk ends a step of the largest size.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, layers: Sequence[int], prompt: np.ndarray, crowded: bool) -> None:
         self.runner, self.model, self.tp = runner, runner.model, runner.model.mesh.tp
+        self.kept = layers[self.tp.index :: self.tp.size]
         self.kinds: list[str] = []  # for each token, the kind of step that computed it
+        self._layers = layers
         self._parts: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
         self._seen: set[tuple[int, str]] = set()  # in this step, where the draft layer may run several times
         self._span = slice(0)  # the sequence's place among the step's tokens
         with torch.inference_mode(), ExitStack() as self._taps:
             self._tap_model()
-            for kind, plan in self._steps():
+            for kind, plan in self._steps(prompt, crowded):
                 self._run(kind, plan)
         self.records = {key: torch.cat(parts, 1) for key, parts in self._parts.items()}
-
-    def keeps(self, layer: int) -> bool:
-        return layer % self.tp.size == self.tp.index
 
     def _record(self, layer: int, name: str, tensor: Tensor, span: slice | None = None) -> None:
         if (layer, name) not in self._seen:
             self._seen.add((layer, name))
             everyone = self.tp.all_gather(tensor[None, span or self._span])
-            if self.keeps(layer):
+            if layer in self.kept:
                 self._parts[layer, name].append(everyone.to("cpu", copy=True))
 
     def _tap(self, owner: object, name: str, watch: Callable[..., None]) -> None:
@@ -85,18 +87,19 @@ class Trace:
         model, last = self.model, len(self.model.layers)
 
         def embedded(out: Tensor, ids: Tensor) -> None:
-            self._record(last if (-1, "ids") in self._seen else -1, "ids", ids)
-            self._record(-1, "embedding", out)
+            self._record(last if (ENDS, "ids") in self._seen else ENDS, "ids", ids)
+            self._record(ENDS, "embedding", out)
 
         def scored(logits: Tensor, hidden: Tensor) -> None:
-            self._record(-1, "head.input", hidden, slice(None))
-            self._record(-1, "head", logits, slice(None))
+            self._record(ENDS, "head.input", hidden, slice(None))
+            self._record(ENDS, "head", logits, slice(None))
 
         self._tap(model.vocabulary, "embed", embedded)
         self._tap(model.vocabulary, "logits", scored)
-        self._tap_norm(model, "norm", -1, "final_norm")
+        self._tap_norm(model, "norm", ENDS, "final_norm")
         for index, layer in enumerate(model.layers):
-            self._tap_layer(index, layer)
+            if index in self._layers:
+                self._tap_layer(index, layer)
         if draft := model.draft:
             self._tap_layer(last, draft.layer)
             self._tap_norm(draft, "norm", last, "draft_norm")
@@ -129,33 +132,33 @@ class Trace:
         self.kinds += [f"{kind} in a step of {tokens} tokens"] * count
         runner.step(inputs)
 
-    def _steps(self) -> Iterator[tuple[str, GroupPlan]]:
-        """A first chunk at the end of the largest step, a long and a short one with context, then decoding.
-
-        The sequence has the pool's last pages. Each data-parallel group has tokens of its own.
-        """
+    def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, GroupPlan]]:
+        """A first chunk, a long and a short one with context, then decoding. The sequence has the pool's last pages."""
         runner, limits, page = self.runner, self.runner.limits, self.runner.config.block_size
-        decodes = min(max(3 // runner.width, 1), (limits.max_model_len - 2) // runner.width)
-        length = max(min(page + 161, limits.max_model_len - 1 - decodes * runner.width), 1)
-        numbers = np.random.default_rng(runner.group)
-        tokens = numbers.integers(self.model.config.vocab_size, size=length + limits.max_tokens, dtype=np.int32)
+        decodes = min(max(3 // runner.width, 1) if crowded else 1, (limits.max_model_len - 2) // runner.width)
+        length = max(min(len(prompt), limits.max_model_len - 1 - decodes * runner.width), 1)
         count = -(-min(length + (decodes + 1) * runner.width, limits.max_model_len) // page)
         pages = [(0, index, limits.pages - 1 - index) for index in range(count)]
         cuts = {0, min(page + 6, length // 3 + 6, length), max(length - 15, 0), length}
         cuts |= set(range(0, length, limits.max_tokens))
-        most = limits.max_tokens if self.model.device.type == "cuda" else min(limits.max_tokens, _CPU_TOKENS)
         sampling = Sampling(max_tokens=limits.max_model_len - length, temperature=0.0)
-        for start, stop in zip(sorted(cuts), sorted(cuts)[1:], strict=False):
+        for start, stop in pairwise(sorted(cuts)):
             plan = GroupPlan(chunks=[])
             if start == 0:
-                plan.admits, plan.pages = [Admit(0, length, sampling, 0, b"")], np.array(pages, np.int32).tobytes()
-                if limits.max_seqs > 1 and limits.pages > count:  # all of the filler shares one row and page 0
-                    filler, size = tokens[length:][: max(most - stop, 0)], limits.max_model_len - 1
-                    plan.chunks += (
-                        Chunk(1, 0, filler[at : at + size].tobytes(), 0) for at in range(0, len(filler), size)
-                    )
-            following = SAMPLE if stop == length else int(tokens[stop])
-            plan.chunks.append(Chunk(0, start, tokens[start:stop].tobytes(), following))
+                plan.admits = [Admit(0, length, sampling, 0, b"")]
+                plan.pages = np.array(pages, np.int32).tobytes()
+                if crowded and limits.max_seqs > 1 and limits.pages > count:
+                    plan.chunks += self._filler(prompt, stop)
+            following = SAMPLE if stop == length else int(prompt[stop])
+            plan.chunks.append(Chunk(0, start, prompt[start:stop].tobytes(), following))
             yield "prefill", plan
         for _ in range(decodes):
             yield "decode", GroupPlan(np.zeros(1, np.int32).tobytes())
+
+    def _filler(self, prompt: np.ndarray, spare: int) -> list[Chunk]:
+        """Chunks that fill a step but for `spare` tokens. All of them share one row and page 0."""
+        limits = self.runner.limits
+        most = limits.max_tokens if self.model.device.type == "cuda" else min(limits.max_tokens, _CPU_TOKENS)
+        tokens = np.resize(prompt[::-1], max(most - spare, 0))
+        size = limits.max_model_len - 1
+        return [Chunk(1, 0, tokens[at : at + size].tobytes(), 0) for at in range(0, len(tokens), size)]

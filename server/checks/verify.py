@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 import torch
 
-from mlaserve.server.checks.deviation import Finding
+from mlaserve.server.checks.deviation import Finding, exactly
 from mlaserve.server.checks.report import RANKS_FILE, Check, RankReport, package_versions
 from mlaserve.server.worker.rendezvous import Agree
 from mlaserve.server.worker.runner import Runner
@@ -19,6 +19,10 @@ def hand_in(runner: Runner, agree: Agree, self_check: list[Finding], model: list
     world, runtime = runner.model.mesh.world, getattr(runner.model.ops, "runtime", None)
     checks = [_check("model", world.index, finding) for finding in model]
     checks += (_check("self-check", world.index, finding) for finding in self_check)
+    checks += (
+        _check("self-check", world.index, Finding("fallback", f"the {kind} failed; the log says why", exactly(False)))
+        for kind in runner.limits.fallbacks
+    )
     versions = package_versions() | {"cuda": torch.version.cuda, "hip": torch.version.hip}
     own = RankReport(world.index, _describe(runner.model.device), versions, "reference", checks)
     if runtime:

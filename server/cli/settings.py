@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from mlaserve.models.architectures import read_config
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import locate, read_json
 from mlaserve.server.cli.findings import Findings
@@ -97,8 +98,10 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
 def text_config(args: argparse.Namespace) -> TextConfig:
     fields = given(args, TextConfig)
     if (args.tokenizer or args.tokenizer_revision) and not args.skip_tokenizer_init:
-        source = args.tokenizer or args.model_name or args.model
-        fields["tokenizer"] = str(locate(source, args.tokenizer_revision, args.download_dir))
+        model = args.model_name or args.model
+        source = args.tokenizer or model
+        revision = args.tokenizer_revision or (args.revision if source == model else None)
+        fields["tokenizer"] = str(locate(source, revision, args.download_dir))
     return TextConfig(**fields)
 
 
@@ -174,7 +177,9 @@ def _quantization(args: argparse.Namespace) -> str | None:
 
 def _check_quantization(name: str, wanted: str, config: EngineConfig) -> None:
     """vLLM would quantize an unquantized checkpoint while loading it; serving it as it is would be a silent change."""
-    values = read_json(locate(config.model, config.revision, config.download_dir) / "config.json") | config.hf_overrides
+    folder = locate(config.model, config.revision, config.download_dir)
+    read_config(folder, config.hf_overrides)  # refuses by name a format that is declared outside config.json
+    values = read_json(folder / "config.json") | config.hf_overrides
     stored = (values.get("text_config") or {}).get("quantization_config") or values.get("quantization_config") or {}
     if stored.get("quant_method") != wanted:
         held = stored.get("quant_method") or "unquantized"

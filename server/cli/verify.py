@@ -107,7 +107,9 @@ def show(report: Report, path: Path) -> None:
     if groups:
         Console().print(table)
     if any(rank.kernels == "generic" for rank in report.ranks):
-        print("The specialised kernels failed, so these are the results of the generic ones. The log says why.")
+        print("The specialised kernels failed, so the model was compared on the generic ones. The log says why.")
+    if any(rank.kernels == "reference" for rank in report.ranks):
+        print("This ran on a CPU, so it says nothing about the GPU kernels.")
     if score := report.test_model:
         print(f"The test model solved {score.solved} of {score.problems} problems; it needs {score.required}.")
     if report.first_fault:

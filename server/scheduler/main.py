@@ -14,6 +14,7 @@ from mlaserve.server.engine.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.engine.sockets import front_address, open_socket, readable
 from mlaserve.server.messages import Abort, Command, Profile, Ready, Stop, Submit
 from mlaserve.server.scheduler.guides import Guides
+from mlaserve.server.scheduler.idle import IdleChecks
 from mlaserve.server.scheduler.ranks import Ranks
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
 from mlaserve.server.wire import Leave, Limits
@@ -61,6 +62,7 @@ class Service:
         calm_collector()
         progressed = time.monotonic()
         timeout = self.config.distributed_timeout_seconds
+        idle_checks = IdleChecks(progressed) if self.config.self_check and limits.buckets else None
         while True:
             changed = bool(backlog)
             for command in backlog:
@@ -86,6 +88,9 @@ class Service:
             update = scheduler.take_update()
             if changed or update.outputs:
                 self.events.send(msgspec.msgpack.encode(update))
+            idle = not changed and not scheduler.in_flight and not any(stats.running for stats in update.stats)
+            if idle_checks and (recheck := idle_checks.due(time.monotonic(), idle)):
+                self.ranks.send(recheck)
             self.ranks.watch_nodes()
             # An output may have freed something without leaving a step in flight to wake us.
             stalled = update.outputs and not scheduler.in_flight

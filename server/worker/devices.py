@@ -13,6 +13,7 @@ from mlaserve.kernels.target import Target, detect_target
 from mlaserve.kernels.tuning import Tuning, read_tuning
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
+from mlaserve.server.engine.versions import check_gpu_libraries
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,9 @@ def load_tuning(config: EngineConfig, arch: str) -> Tuning:
 
 def gpu_ops(config: EngineConfig, target: Target) -> Ops:
     try:
+        import triton
+
+        check_gpu_libraries(torch.__version__, triton.__version__)
         from mlaserve.kernels.gpu.ops import GpuOps
         from mlaserve.kernels.gpu.runtime import Runtime
     except ImportError as error:

@@ -9,9 +9,10 @@ import msgspec
 import torch
 import zmq
 
+from mlaserve.server.checks.selfcheck import recheck_graph
 from mlaserve.server.engine.child import Launch, run_child
 from mlaserve.server.engine.sockets import open_socket, ranks_address, readable
-from mlaserve.server.wire import Plan, ToScheduler, ToWorker, Vote
+from mlaserve.server.wire import Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
 from mlaserve.server.worker.devices import choose_device, choose_ops
 from mlaserve.server.worker.rendezvous import connect
 from mlaserve.server.worker.runner import Launched, Runner
@@ -33,6 +34,9 @@ class Line:
 
     def receive(self) -> ToWorker:
         return self._decoder.decode(self.socket.recv())
+
+    def announce(self, phase: str) -> None:
+        self.send(Phase(self.rank, phase))
 
     def agree(self, value: int) -> int:
         self.send(Vote(self.rank, value))
@@ -74,6 +78,8 @@ def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
             message = line.receive()
             if isinstance(message, Plan):
                 flying.append(runner.launch(message))
+            elif isinstance(message, Recheck):
+                recheck_graph(runner, message.turn)
             elif not isinstance(message, Vote):
                 tracer.switch(message.on)
 
@@ -81,9 +87,13 @@ def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
 def work(launch: Launch) -> None:
     config, rank = launch.config, launch.rank
     assert rank is not None
-    line, device = Line(launch, rank), choose_device(config, rank)
-    ops, mesh = choose_ops(config, device), connect(config, rank, device, line.agree)
-    runner = start(config, Path(launch.model_folder), device, mesh, ops, line.agree)
+    line = Line(launch, rank)
+    line.announce("opening the device")
+    device = choose_device(config, rank)
+    ops = choose_ops(config, device)
+    line.announce("connecting to the other ranks")
+    mesh = connect(config, rank, device, line.agree)
+    runner = start(config, Path(launch.model_folder), device, mesh, ops, line.agree, line.announce)
     line.send(runner.limits)
     run_plans(runner, line, Tracer(config.profile_dir, rank))
 

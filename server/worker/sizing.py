@@ -42,6 +42,8 @@ def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
 
 def cpu_pages(config: EngineConfig, limits: Limits, bytes_per_token: int) -> int:
     """What the flags could use, within the cap; but a context that was asked for by name gets its room."""
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes // (bytes_per_token * config.block_size)
     per_request = -(-limits.max_model_len // config.block_size)
     pages = min(limits.max_seqs * per_request, CPU_KV_BYTES // (bytes_per_token * config.block_size))
     return max(pages, per_request if config.max_model_len == limits.max_model_len else 1)
@@ -53,9 +55,10 @@ def fit_context(config: EngineConfig, limits: Limits, pages: int) -> int:
     if tokens >= limits.max_model_len:
         return limits.max_model_len
     if not tokens or config.max_model_len == limits.max_model_len:
+        more = "--kv-cache-memory-bytes" if config.kv_cache_memory_bytes else "--gpu-memory-utilization"
         raise ConfigError(
             f"the KV cache holds {tokens:,} tokens, too few for a context of {limits.max_model_len:,}. Lower "
-            "--max-model-len or --max-num-batched-tokens, raise --gpu-memory-utilization, or use --kv-cache-dtype fp8"
+            f"--max-model-len or --max-num-batched-tokens, raise {more}, or use --kv-cache-dtype fp8"
         )
     level = logging.INFO if config.max_model_len == FIT_MEMORY else logging.WARNING
     logger.log(

@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,13 +20,14 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.loader import fill, open_checkpoint
 from mlaserve.models.mesh import Mesh
 from mlaserve.models.model import Model
-from mlaserve.server.checks.selfcheck import SelfCheck, fall_back
+from mlaserve.server.checks.selfcheck import SelfCheck
 from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.checks.verify import hand_in
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.wire import Limits
 from mlaserve.server.worker import sizing, warmup
 from mlaserve.server.worker.capacity import Planner
+from mlaserve.server.worker.fallback import fall_back
 from mlaserve.server.worker.graphs import Graphs
 from mlaserve.server.worker.rendezvous import Agree
 from mlaserve.server.worker.runner import Runner
@@ -34,8 +35,13 @@ from mlaserve.server.worker.sizing import GIB
 
 logger = logging.getLogger(__name__)
 
+Announce = Callable[[str], object]  # names the phase that a rank enters, or has made progress in
+_LOG_SECONDS = 10  # between two lines about a long phase
 
-def load_model(config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops) -> tuple[Model, Limits]:
+
+def load_model(
+    config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops, announce: Announce = str
+) -> tuple[Model, Limits]:
     """Whatever can be refused without reading a weight is refused first."""
     spec, gpu, draft = read_config(folder, config.hf_overrides), device.type != "cpu", config.num_speculative_tokens > 0
     dtype, limits = sizing.choose_dtype(config, spec, gpu), sizing.batch_limits(config, spec, gpu)
@@ -46,8 +52,8 @@ def load_model(config: EngineConfig, folder: Path, device: torch.device, mesh: M
     started, allocated = time.monotonic(), torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     build = Builder(spec, mesh, ops, device, dtype, checkpoint.headers if checkpoint else None)
     model = Model(build, limits.max_model_len, limits.max_tokens, draft)
-    with _progress(shown=mesh.world.index == config.first_rank) as progress:
-        stored = fill(build, checkpoint, progress)
+    with _progress(announce, shown=mesh.world.index == config.first_rank) as progress:
+        stored = fill(build, checkpoint, progress, config.safetensors_load_strategy)
     # A GPU's own count, which takes in the rotary table and the dispatch buffers too.
     held = torch.cuda.memory_allocated(device) - allocated if device.type == "cuda" else build.nbytes
     if stored:
@@ -59,29 +65,32 @@ def load_model(config: EngineConfig, folder: Path, device: torch.device, mesh: M
     return model, limits
 
 
-def start(config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops, agree: Agree = int) -> Runner:
+def start(
+    config: EngineConfig,
+    folder: Path,
+    device: torch.device,
+    mesh: Mesh,
+    ops: Ops,
+    agree: Agree = int,
+    announce: Announce = str,
+) -> Runner:
     gpu = device.type == "cuda"
     free_at_start = torch.cuda.mem_get_info(device)[0] if gpu else 0
     try:
-        model, limits = load_model(config, folder, device, mesh, ops)
+        if gpu:
+            mesh.open_communicators(device)
+        announce("loading weights")
+        model, limits = load_model(config, folder, device, mesh, ops, announce)
         agree(0)  # loading may take one rank far longer than a collective would wait
         runner = Runner(model, config, limits)
-        per_token = model.kv_bytes_per_token(config.kv_cache_dtype == "fp8")
-        if gpu:
-            if not config.enforce_eager:
-                runner.graphs = Graphs(model, limits, runner.width)  # before the KV cache takes what is left
-            _compile(runner, agree)
-            pages = warmup.spare_memory(runner, free_at_start) // (per_token * config.block_size)
-        else:
-            pages = sizing.cpu_pages(config, limits, per_token)
-        pages = agree(min(config.num_gpu_blocks_override or pages, sizing.MOST_SLOTS // config.block_size))
-        runner.limits = replace(limits, pages=pages, max_model_len=sizing.fit_context(config, limits, pages))
-        runner.allocate(pages)
-        tokens = pages * config.block_size
-        logger.info("KV cache: %s tokens, %.2f GiB", f"{tokens:,}", tokens * per_token / GIB)
-        if gpu and torch.version.hip:  # there a kernel depends on whether its tensors pass 2 GiB, as the cache now may
-            _compile(runner, agree)
-        _check_and_capture(runner, folder, agree)
+        if gpu and not config.enforce_eager:
+            runner.graphs = Graphs(model, limits, runner.width)  # before the KV cache takes what is left
+        _compile(runner, agree, announce)
+        announce("sizing the KV cache")
+        _allocate_cache(runner, agree, free_at_start)
+        if torch.version.hip:  # there a kernel depends on whether its tensors pass 2 GiB, as the cache now may
+            _compile(runner, agree, announce)
+        _check_and_capture(runner, folder, agree, announce)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{device} ran out of memory while starting. Lower --max-num-batched-tokens, --max-num-seqs or "
@@ -92,39 +101,59 @@ def start(config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, 
     return runner
 
 
-def _compile(runner: Runner, agree: Agree) -> None:
+def _allocate_cache(runner: Runner, agree: Agree, free_at_start: int) -> None:
+    config, limits = runner.config, runner.limits
+    per_token = runner.model.kv_bytes_per_token(config.kv_cache_dtype == "fp8")
+    if runner.model.device.type == "cuda":
+        pages = warmup.spare_memory(runner, free_at_start) // (per_token * config.block_size)
+    else:
+        pages = sizing.cpu_pages(config, limits, per_token)
+    pages = agree(min(config.num_gpu_blocks_override or pages, sizing.MOST_SLOTS // config.block_size))
+    runner.limits = replace(limits, pages=pages, max_model_len=sizing.fit_context(config, limits, pages))
+    runner.allocate(pages)
+    tokens = pages * config.block_size
+    logger.info("KV cache: %s tokens, %.2f GiB", f"{tokens:,}", tokens * per_token / GIB)
+
+
+def _compile(runner: Runner, agree: Agree, announce: Announce) -> None:
     """On a GPU. A kernel that cannot be built or loaded on any rank sends all of them to the generic ones."""
     if runner.model.device.type != "cuda":
         return
+    announce("compiling kernels")
     failure = None
     try:
         with stand_in(runner):
             warmup.compile_kernels(runner)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, ConfigError):
         raise
     except Exception as error:
         failure = error
     if not agree(int(failure is None)):
         if fall_back(runner, f"a kernel cannot be built: {failure!r}" if failure else "another rank's kernel failed"):
-            _compile(runner, agree)
+            _compile(runner, agree, announce)
         elif failure:
             raise failure
         else:
             agree(0)  # the failing rank ends the engine
 
 
-def _check_and_capture(runner: Runner, folder: Path, agree: Agree) -> None:
+def _check_and_capture(runner: Runner, folder: Path, agree: Agree, announce: Announce) -> None:
     config, check, layers = runner.config, SelfCheck(runner, agree), []
     checked = (config.self_check or config.verify) and runner.model.device.type != "meta"
     if checked:
-        check.kernels(lambda: _compile(runner, agree))
-    if config.verify:
-        from mlaserve.server.checks.layers import compare_layers  # it imports transformers, which takes seconds
-
-        layers = compare_layers(runner, folder)
-        agree(0)
+        announce("checking the kernels")
+        check.kernels(lambda: _compile(runner, agree, announce))
+        announce("checking the collectives")
+        check.collectives()
+        announce("comparing with the checkpoint")
+        if config.verify:
+            layers = check.whole_model(folder, _layer_progress(announce, len(runner.model.layers)))
+        else:
+            check.checkpoint()
+    announce("capturing graphs")
     warmup.capture_graphs(runner, agree)
     if checked:
+        announce("checking the graphs")
         check.graphs()
         check.log()
     if config.verify:
@@ -137,9 +166,22 @@ def _check_and_capture(runner: Runner, folder: Path, agree: Agree) -> None:
         )
 
 
+def _layer_progress(announce: Announce, layers: int) -> Callable[[int], None]:
+    logged = time.monotonic()
+
+    def report(layer: int) -> None:
+        nonlocal logged
+        announce("comparing with the checkpoint")
+        if time.monotonic() > logged + _LOG_SECONDS:
+            logger.info("compared layer %d of %d", layer, layers)
+            logged = time.monotonic()
+
+    return report
+
+
 @contextmanager
-def _progress(shown: bool) -> Iterator[Progress]:
-    """A bar on a terminal; elsewhere, a line every ten seconds."""
+def _progress(announce: Announce, shown: bool) -> Iterator[Progress]:
+    """A bar on a terminal; elsewhere, a line now and then."""
     console = Console(stderr=True)
     with Bar(console=console, disable=not (shown and console.is_terminal), transient=True) as bar:
         task, logged = bar.add_task("Loading weights", total=None), time.monotonic()
@@ -147,8 +189,10 @@ def _progress(shown: bool) -> Iterator[Progress]:
         def report(done: int, total: int) -> None:
             nonlocal logged
             bar.update(task, completed=done, total=total)
-            if not console.is_terminal and time.monotonic() > logged + 10:
-                logger.info("loading weights: %d%%", 100 * done // total)
+            if time.monotonic() > logged + _LOG_SECONDS:
                 logged = time.monotonic()
+                announce("loading weights")
+                if not console.is_terminal:
+                    logger.info("loading weights: %d%%", 100 * done // total)
 
         yield report

@@ -6,7 +6,9 @@ import time
 import torch
 from msgspec.structs import replace
 
+from mlaserve.models.errors import ConfigError
 from mlaserve.server.worker import rehearsal
+from mlaserve.server.worker.fallback import give_up_graphs
 from mlaserve.server.worker.graphs import graph_shapes
 from mlaserve.server.worker.inputs import expands_prompts
 from mlaserve.server.worker.rendezvous import Agree
@@ -43,15 +45,23 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
         with_gaps.append(max(torch.cuda.max_memory_reserved() - reserved, tensors[-1]))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    allowed = int(total * runner.config.gpu_memory_utilization) - (free_at_start - free)
-    if free < allowed and not runner.config.num_gpu_blocks_override:
-        logger.warning("other programs leave only %.1f GiB of the GPU free, so the KV cache is smaller", free / GIB)
 
     def working(peaks: list[int]) -> int:
         return max(peaks) + (max(peaks[1:]) if runner.graphs else 0)  # the graphs have a pool of their own
 
     logger.info("steps need up to %.2f GiB of working memory", working(tensors) / GIB)
-    return min(allowed - working(tensors), free - working(with_gaps) - _RESERVE_BYTES)
+    config, fitting = runner.config, free - working(with_gaps) - _RESERVE_BYTES
+    if config.kv_cache_memory_bytes:
+        if config.kv_cache_memory_bytes > fitting and not config.num_gpu_blocks_override:
+            raise ConfigError(
+                f"--kv-cache-memory-bytes {config.kv_cache_memory_bytes:,} does not fit: beside the weights and the "
+                f"steps' working memory, {runner.model.device} has {max(fitting, 0):,} bytes left"
+            )
+        return config.kv_cache_memory_bytes
+    allowed = int(total * config.gpu_memory_utilization) - (free_at_start - free)
+    if free < allowed and not config.num_gpu_blocks_override:
+        logger.warning("other programs leave only %.1f GiB of the GPU free, so the KV cache is smaller", free / GIB)
+    return min(allowed - working(tensors), fitting)
 
 
 @torch.inference_mode()
@@ -69,8 +79,7 @@ def capture_graphs(runner: Runner, agree: Agree) -> None:
             logger.error("capturing the graph for %s failed: %s", shape, error)
             captured = False
         if not agree(int(captured)):
-            logger.error("RUNNING WITHOUT GRAPHS on all ranks, which is much slower; --enforce-eager skips the attempt")
-            runner.graphs = None
+            give_up_graphs(runner)
             return
     torch.cuda.empty_cache()
     rows, tokens = (tuple(shape.size for shape in shapes if shape.mixed == mixed) for mixed in (False, True))

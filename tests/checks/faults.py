@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import torch
+
+from mlaserve.kernels import packing
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.server.worker import warmup
@@ -13,6 +16,17 @@ class PackedOps(Ops):
 
     def prepare(self, weight, dtype):
         return replace(weight, activations="none")
+
+
+class ChipLikeOps(Ops):
+    """The number formats of both AMD chips: weights in fnuz or shuffled, and activations in FP8 or MXFP4."""
+
+    fp8_dtype = torch.float8_e4m3fnuz
+
+    def prepare(self, weight, dtype):
+        if weight.kind == "fp8":
+            return packing.to_fnuz(weight)
+        return replace(weight, data=packing.shuffle(weight.data), shuffled=True) if weight.kind == "int4" else weight
 
 
 def wrap(ops, name, fault):

@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 ALIGNED = {"hidden_size": 128}  # for the quantized formats
 
 
-def start_ranks(folder, sabotage=lambda rank, mesh, ops: None, **flags):
+def start_ranks(folder, sabotage=lambda rank, mesh, ops: None, make_ops=None, **flags):
     """All ranks start at once, as threads. The first to fail ends the others' wait, and its error is raised."""
     config = make_config(model=str(folder), **SMALL | flags)
     threads, votes, barrier, errors = Threads(config.layout), {}, threading.Barrier(config.world_size), []
@@ -32,7 +32,7 @@ def start_ranks(folder, sabotage=lambda rank, mesh, ops: None, **flags):
             barrier.wait(60)
             return least
 
-        ops = choose_ops(config, CPU)
+        ops = make_ops() if make_ops else choose_ops(config, CPU)
         sabotage(rank, threads.meshes[rank], ops)
         try:
             return startup.start(config, Path(folder), CPU, threads.meshes[rank], ops, agree)

@@ -11,12 +11,14 @@ from checks.rigs import verified
 from make_checkpoint import make_checkpoint, preset_config
 from msgspec.structs import replace
 
+from mlaserve.kernels.ops import Ops
 from mlaserve.server.checks import report
+from mlaserve.server.checks.operations import COMPARISONS
 from mlaserve.server.checks.selfcheck import SelfCheckFailed
 from mlaserve.server.worker.graphs import Graphs
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import GPU, kernel_ops
-from support.stock import stock
+from support.stock import assert_matches, stock
 
 FLAGS = {"device": "cuda", "dtype": "bfloat16", "block_size": 64, "max_model_len": 1024, "max_num_seqs": 32}
 FLAGS |= {"max_num_batched_tokens": 1024, "num_gpu_blocks_override": 256}
@@ -38,6 +40,22 @@ def test_no_false_alarm_from_quantized_activations(arch, recipe):
     folder = stock("moonlight", recipe, **shape, n_routed_experts=4)[0]
     (rank,) = verified(folder, ops=kernel_ops(arch), dtype="bfloat16", max_model_len=12, max_num_seqs=1)
     assert rank.kernels == "specialised" and not report.faults([rank])
+
+
+@pytest.mark.skipif(GPU, reason="needs gfx950's number formats")
+def test_a_fallback_leaves_gfx950s_mxfp4_instructions():
+    def wrong_if_native(run, x, ids, weights, held, *valid):
+        return run(x, ids, weights * (1.2 if held.down.activations == "mxfp4" else 1), held, *valid)
+
+    shape = {"hidden_size": 128, "num_hidden_layers": 1, "first_k_dense_replace": 0, "num_attention_heads": 2}
+    folder, model = stock("moonlight", "mxfp4", **shape, n_routed_experts=4)
+    ops = faults.wrap(kernel_ops("gfx950"), "experts", wrong_if_native)
+    for name in set(COMPARISONS) - {"experts"} | {"plan_paged"}:  # the interpreter is slow
+        setattr(ops, name, getattr(Ops, name))
+    engine = LocalEngine(folder, ops, max_model_len=8, max_num_seqs=4)
+    assert engine.runner.limits.fallbacks == ("kernels",)
+    assert not any(linear.weight.activations == "mxfp4" for linear in engine.runner.model.linears)
+    assert_matches(model, engine.generate(random_prompts([4]), max_tokens=2))
 
 
 @pytest.mark.gpu

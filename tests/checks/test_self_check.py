@@ -1,20 +1,26 @@
 """The check at every start, against planted faults and against none."""
 
+import contextlib
 import logging
 import re
 
 import pytest
 import torch
 from checks import faults
-from checks.rigs import ALIGNED, start_ranks
+from checks.rigs import ALIGNED, start_ranks, verified
 
 from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tuning
 from mlaserve.kernels.types import END, Routing
+from mlaserve.server.checks import report
 from mlaserve.server.checks.deviation import wrong_selections
 from mlaserve.server.checks.kernels import check_kernels
-from mlaserve.server.checks.selfcheck import SelfCheckFailed
+from mlaserve.server.checks.selfcheck import SelfCheckFailed, recheck_graph
+from mlaserve.server.scheduler.idle import IdleChecks
+from support.checkpoints import build_model
 from support.engines import LocalEngine, random_prompts
+from support.graphs import EagerGraphs
 from support.ranks import layout_flags
 from support.stock import assert_matches, stock
 
@@ -112,9 +118,81 @@ def test_a_clean_start_logs_one_line_and_leaves_nothing_behind(monkeypatch, capl
     folder, model = stock("deepseek_v3", draft=True)
     with caplog.at_level(logging.INFO):
         engine = LocalEngine(folder, num_speculative_tokens=2)
-    assert re.search(r"self-check passed in [\d.]+ s: \d+ kernel calls.* 13 of 13 graphs.*error", caplog.text)
+    assert re.search(r"self-check has no kernels to test on a CPU.*: \d+ weights.* 13 of 13 graphs.*error", caplog.text)
+    assert "passed" not in caplog.text and "kernel calls" not in caplog.text
     assert not any(cache.data[[0, -1]].any() for cache in engine.runner.caches)
     assert_matches(model, engine.generate(random_prompts([3, 40]), prompt_logprobs=0))
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_an_idle_server_rechecks_its_graphs_and_keeps_its_cached_prefixes(cache, monkeypatch):
+    faults.use_eager_graphs(monkeypatch)
+    engine = LocalEngine(stock("deepseek_v3", **ALIGNED)[0], kv_cache_dtype=cache, num_gpu_blocks_override=32)
+    (prompt,), runner = random_prompts([500]), engine.runner
+    _, before = (engine.generate([prompt])[0] for _ in range(2))
+    engine.drain()
+    for turn in range(13):
+        recheck_graph(runner, turn)
+    (after,) = engine.generate([prompt])
+    assert after.cached_tokens == 496 and after.values.equal(before.values)
+
+    engine.drain()
+    faults.wrap(runner.graphs, "replay", lambda run, shape: (out := run(shape))._replace(logits=out.logits.roll(1, 1)))
+    with pytest.raises(SelfCheckFailed, match=r"graph \(2 rows\).*right at the start"):
+        recheck_graph(runner, 1)
+
+
+def test_rechecks_are_rare_and_wait_for_a_pause():
+    checks, busy = IdleChecks(0), range(55, 130)
+    due = {now: recheck.turn for now in range(260) if (recheck := checks.due(now, idle=now not in busy))}
+    assert due == {134: 0, 194: 1, 254: 2}
+
+
+@pytest.mark.parametrize(("noise", "passes"), [("now and then", True), ("always", False)])
+def test_among_many_ranks_only_a_mismatch_that_persists_is_a_fault(noise, passes, monkeypatch):
+    """As when a library sums in another order inside a graph, and a near-tie in a router tips."""
+    replay = EagerGraphs.replay
+
+    def tipping(self, shape):
+        self.replays = getattr(self, "replays", 0) + 1
+        outputs = replay(self, shape)
+        outputs.logits[0] *= 1.1 if noise == "always" or self.replays % 2 else 1
+        return outputs
+
+    faults.use_eager_graphs(monkeypatch)
+    monkeypatch.setattr(EagerGraphs, "replay", tipping)
+    with contextlib.nullcontext() if passes else pytest.raises(SelfCheckFailed, match=r"graph .* tolerance 0.02"):
+        start_ranks(stock("deepseek_v3", **ALIGNED)[0], tensor_parallel_size=4)
+
+
+@pytest.mark.parametrize(
+    ("weight", "operation"),
+    [
+        ("model.layers.2.self_attn.o_proj.weight", "matmul"),
+        ("model.layers.2.mlp.gate.weight", "route"),
+        ("model.layers.2.mlp.experts.down_proj", "experts"),
+        ("model.layers.2.input_layernorm.weight", "add_rmsnorm"),
+    ],
+)
+def test_a_reference_that_is_itself_nan_is_a_fault(weight, operation, tmp_path):
+    model = build_model("deepseek_v3")
+    model.state_dict()[weight].view(-1)[1000 % model.state_dict()[weight].numel()] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(SelfCheckFailed, match=rf"rank 0: {operation} \(.*the reference is not finite"):
+        LocalEngine(tmp_path)
+
+
+def test_one_lost_page_shows_at_the_end_of_a_long_context():
+    """It holds one key in a thousand, so among keys of equal weight nothing would show."""
+
+    def fault(run, query, cache, plan, *rest):
+        pages = plan.page_table.clone()
+        pages[plan.blocks[:, END].argmax(), 0] = pages[plan.blocks[:, END].argmax(), 1]
+        run(query, cache, plan._replace(page_table=pages) if plan.blocks[:, END].max() > 16000 else plan, *rest)
+
+    folder = stock("deepseek_v3", max_position_embeddings=16384, **ALIGNED)[0]
+    with pytest.raises(SelfCheckFailed, match=r"rank 0: paged_attention .*: error (0\.[2-9]|[1-9])"):
+        LocalEngine(folder, faults.wrap(Ops(), "paged_attention", fault), dtype="bfloat16", max_model_len=16384)
 
 
 class Specialised(Ops):
@@ -122,6 +200,7 @@ class Specialised(Ops):
 
     def __init__(self, curable):
         self.runtime, self.tuning, self.curable = self, Tuning("sm90"), curable
+        self.target = TARGETS["sm90"]
         self.broken = faults.wrong_last_head(Ops())
 
     def paged_attention(self, *arguments):
@@ -133,9 +212,26 @@ def test_a_specialised_kernel_gives_way_to_the_generic_one_loudly(caplog):
     engine = LocalEngine(folder, Specialised(curable=True))
     (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert "GENERIC KERNELS" in record.message and "paged_attention" in record.message
+    assert engine.runner.limits.fallbacks == ("kernels",)
     assert_matches(model, engine.generate(random_prompts([40])))
     with pytest.raises(SelfCheckFailed, match="paged_attention"):
         LocalEngine(folder, Specialised(curable=False))
+
+
+def test_verify_fails_after_a_fallback_and_names_the_kernel():
+    found = report.faults(verified(stock("deepseek_v3", **ALIGNED)[0], ops=Specialised(curable=True)))
+    assert (found[0].operation, found[-1].operation) == ("paged_attention", "fallback")
+    assert {check.stage for check in found} == {"self-check"}
+
+
+def test_verify_fails_without_the_graphs_that_were_asked_for(monkeypatch):
+    def failing(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    faults.use_eager_graphs(monkeypatch)
+    monkeypatch.setattr(EagerGraphs, "capture", failing)
+    (fault,) = report.faults(verified(stock("deepseek_v3", **ALIGNED)[0]))
+    assert fault.operation == "fallback" and "graphs" in fault.where
 
 
 def test_all_ranks_fall_back_together():

@@ -9,6 +9,7 @@ from checks import faults
 from checks.rigs import ALIGNED, random_deployment, start_ranks, verified
 from msgspec.structs import replace
 
+from mlaserve.kernels.ops import Ops
 from mlaserve.models import architectures
 from mlaserve.models.formats import nibbles
 from mlaserve.models.layers.moe import Moe
@@ -16,6 +17,7 @@ from mlaserve.models.model import Draft
 from mlaserve.server.checks import report
 from mlaserve.server.worker import startup
 from support.checkpoints import edit_config, write_checkpoint
+from support.engines import LocalEngine
 from support.nodes import free_port
 from support.ranks import layout_flags
 from support.server import COMMAND, serve
@@ -75,7 +77,6 @@ def test_a_shared_expert_that_every_rank_adds(dtype, monkeypatch):
 
 
 def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
-    """The self-check cannot see this: both of its sides read what was loaded."""
     pieces = nibbles.Int4.pieces
 
     def swapping(self, matrix, *arguments):
@@ -87,7 +88,7 @@ def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
 
     monkeypatch.setattr(nibbles.Int4, "pieces", swapping)
     ranks = verified(stock("kimi_k2", "int4", **ALIGNED)[0])
-    assert [(check.layer, check.operation) for check in report.faults(ranks)] == [(2, "experts")]
+    assert [(check.layer, check.operation) for check in report.faults(ranks)] == [(2, "experts"), *[(2, "weights")] * 2]
 
 
 def test_a_router_that_ignores_its_groups_spoils_only_the_selection(monkeypatch):
@@ -114,9 +115,13 @@ def test_a_draft_layer_with_its_norms_swapped(monkeypatch):
 def test_no_false_alarm(seed):
     """From the self-check or from the comparison of layers."""
     folder, flags = random_deployment(seed)
-    (rank,) = verified(folder, ops=faults.PackedOps() if seed % 3 == 0 else None, **flags)
+    ops = [faults.PackedOps, faults.ChipLikeOps, Ops][seed % 3]
+    LocalEngine(folder, ops(), **flags)
+    (rank,) = verified(folder, ops=ops(), **flags)
     assert not report.faults([rank]), flags
-    assert {"attention", "experts", "paged_attention", "sample"} <= {check.operation for check in rank.checks}
+    operations = {check.operation for check in rank.checks}
+    assert {"attention", "experts", "weights"} <= operations
+    assert not {"paged_attention", "sample"} & operations  # on a CPU, those compare the reference with itself
 
 
 @pytest.mark.parametrize(
@@ -130,6 +135,7 @@ def test_no_false_alarm(seed):
 )
 def test_no_false_alarm_on_several_ranks(name, recipe, layout, flags):
     folder = stock(name, recipe, draft="num_speculative_tokens" in flags)[0]
+    start_ranks(folder, **flags, **layout_flags(layout))
     ranks = verified(folder, start_ranks, **flags, **layout_flags(layout))
     assert not report.faults(ranks)
     assert {check.layer for rank in ranks for check in rank.checks if check.operation == "attention"} == {0, 1, 2}

@@ -1,0 +1,82 @@
+"""What a rank holds, after loading and every conversion, against the checkpoint's own bytes.
+
+The kernels' reference decodes the weights as they are held, so only this can see a fault on the way there. Such a
+fault hits whole matrices or their ends, so it is enough to look at some rows of every matrix, and at some experts.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.packing import decode
+from mlaserve.kernels.types import Weight
+from mlaserve.models.builder import Linear
+from mlaserve.models.formats.base import Matrix
+from mlaserve.models.model import Model
+from mlaserve.server.checks.calls import finite_rows
+from mlaserve.server.checks.deviation import Finding, measure, rounding_tolerance
+from mlaserve.server.checks.stored import StoredWeights
+
+_CPU = torch.device("cpu")
+_ROWS = 8  # of a matrix, from its first to its last
+_EXPERTS = 6  # of a layer: the first, the last, and others that differ from layer to layer
+
+
+def check_weights(model: Model, stored: StoredWeights, every_expert: bool) -> list[Finding]:
+    """For each stack of matrices its worst one, and for the vectors theirs. It takes no other rank."""
+    groups = [_vectors(model, stored)]
+    for number, linear in enumerate(model.linears):
+        if linear.weight.data.numel():  # there may be more ranks than rows, columns or experts
+            stack = linear.weight.stack
+            groups.append(
+                _matrices(linear, range(stack) if every_expert else _some(stack, number), stored, model.dtype)
+            )
+    worst_of_each = (max(group, key=lambda finding: finding.deviation.share, default=None) for group in groups)
+    return [finding for finding in worst_of_each if finding]
+
+
+def _finding(name: str, held: Tensor, wanted: Tensor, dtype: torch.dtype) -> Iterator[Finding]:
+    if deviation := measure(held.to(dtype), wanted, rounding_tolerance(dtype), cancels=False):
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        yield Finding("weights", name, deviation, int(layer[1]) if layer else None)
+
+
+def _vectors(model: Model, stored: StoredWeights) -> Iterator[Finding]:
+    for name, held in model.vectors.items():
+        yield from _finding(name, held.cpu(), stored.tensor(name, _CPU).float(), torch.float32)
+
+
+def _matrices(linear: Linear, indices: Iterable[int], stored: StoredWeights, dtype: torch.dtype) -> Iterator[Finding]:
+    weight = linear.weight
+    places: list[tuple[int, Matrix, Tensor]] = []  # (matrix of the stack, part, rows among the part's kept ones)
+    held_rows = []
+    for index in indices:
+        start = 0
+        for part in linear.parts_of(index):
+            if height := len(part.kept_rows):
+                rows = torch.linspace(0, height - 1, min(_ROWS, height), dtype=torch.float64).long()
+                places.append((index, part, rows))
+                held_rows.append(torch.stack([torch.full_like(rows, index), start + rows]))
+                start += height
+    held = _decode_rows(weight, *torch.cat(held_rows, 1).to(weight.data.device))
+    for (_, part, rows), got in zip(places, held.split([len(rows) for *_, rows in places]), strict=True):
+        wanted = stored.matrix(part.module, _CPU, part.kept_rows.start + rows, part.within and part.within[0])
+        wanted = wanted[:, part.kept_columns.start : part.kept_columns.stop]
+        # A token whose embedding is stored as NaN is the sentinel's business.
+        sound = finite_rows(wanted) if part.module == "model.embed_tokens" else slice(None)
+        yield from _finding(part.module, got[sound], wanted[sound], dtype)
+
+
+def _some(stack: int, number: int) -> list[int]:
+    stride = -(-stack // (_EXPERTS - 2))
+    return sorted({0, stack - 1, *range(number % stride, stack, stride)})
+
+
+def _decode_rows(weight: Weight, matrices: Tensor, rows: Tensor) -> Tensor:
+    """Float32 [rows, columns], on the host."""
+    data = weight.data.view(torch.uint8)[matrices, rows].cpu().view(weight.data.dtype)
+    scale = None if weight.scale is None else weight.scale[matrices, rows // weight.row_group].cpu()[None]
+    return decode(replace(weight, data=data[None], scale=scale, row_group=1), 0)
