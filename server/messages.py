@@ -26,6 +26,7 @@ class Constraint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tokenizer: str | None = None  # its folder; None: the model's
     grammar: str | None = None  # in llguidance's serialized form; it applies after the reasoning
     reasoning: Reasoning | None = None
+    more_grammars: tuple[str, ...] = ()  # the reply must fit these as well
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -276,7 +276,8 @@ class Group:
         if end < len(request.tokens):
             following = request.tokens[end]
         else:
-            if request.guide and (self._must_rest(request, draft) or not self._mask(request, draft)):
+            # Nobody rests in a step without tokens: it would not be sent, and its admissions would be lost.
+            if request.guide and ((draft.tokens and self._must_rest(request, draft)) or not self._mask(request, draft)):
                 return
             following = SAMPLE
             del self._prefilling[row]
@@ -313,8 +314,9 @@ class Group:
         except ValueError as error:
             self._fail(request, str(error))
             return False
-        if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
-            draft.slow_masks[request.grammar] = draft.slow_masks.get(request.grammar, 0) + seconds
+        finally:
+            if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
+                draft.slow_masks[request.grammar] = draft.slow_masks.get(request.grammar, 0) + seconds
         if not request.guide.active and mask is None:
             request.guide = None
             del self.guided[request.row]

@@ -40,12 +40,14 @@ class Guide:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        matcher: "LLMatcher | None",
+        matchers: "list[LLMatcher]",
         reasoning: Reasoning | None,
         stop_ids: tuple[int, ...],
     ) -> None:
-        self._vocabulary, self._matcher, self._reasoning = vocabulary, matcher, reasoning
-        self._owns_matcher = False
+        self._vocabulary = vocabulary
+        self._matchers = matchers  # a token must suit them all
+        self._reasoning = reasoning
+        self._owns_matchers = False
         self._stop_ids = stop_ids
         self._thinking = bool(reasoning and reasoning.open)  # with a `_reasoning` but not thinking: undecided
         self._spent = 0
@@ -61,7 +63,7 @@ class Guide:
 
     @property
     def active(self) -> bool:
-        return bool(self._matcher or self._reasoning)
+        return bool(self._matchers or self._reasoning)
 
     def mask(self) -> bytes | None:
         """Bit i, counted from the lowest bit of the first byte, allows token i. None allows all.
@@ -70,14 +72,17 @@ class Guide:
         """
         if self._forced:
             return self._pack(1 << self._forced[0])
-        if not self._matcher:
+        if not self._matchers:
             return None
         if self._thinking:  # the answer is still owed
             return self._unfinished
         size = self._vocabulary.size
-        matcher = self._own_matcher()
-        bits = int.from_bytes(matcher.compute_bitmask(), "little")
-        _check(matcher)
+        bits = -1
+        for matcher in self._own_matchers():
+            bits &= int.from_bytes(matcher.compute_bitmask(), "little")
+            _check(matcher)
+        if not bits:
+            raise ValueError(f"{GRAMMAR_FAILURE}: no token suits all of its parts")
         if bits >> size:
             bits &= (1 << size) - 1
             for id in self._stop_ids:
@@ -89,18 +94,17 @@ class Guide:
             raise ValueError("a token other than the forced one was sampled")
         if self._reasoning and self._follow_reasoning(self._reasoning, token):
             return
-        if self._matcher and not (token in self._stop_ids and self._own_matcher().is_accepting()):
-            matcher = self._own_matcher()
-            matcher.consume_token(token)
-            _check(matcher)
+        for matcher in self._own_matchers():
+            if not (token in self._stop_ids and matcher.is_accepting()):
+                matcher.consume_token(token)
+                _check(matcher)
 
-    def _own_matcher(self) -> "LLMatcher":
-        """The compiled one is shared. A copy costs time and memory, so a request that only waits has none."""
-        assert self._matcher
-        if not self._owns_matcher:
-            self._matcher = self._matcher.deep_copy()
-            self._owns_matcher = True
-        return self._matcher
+    def _own_matchers(self) -> "list[LLMatcher]":
+        """The compiled ones are shared. A copy costs time and memory, so a request that only waits has none."""
+        if not self._owns_matchers:
+            self._matchers = [matcher.deep_copy() for matcher in self._matchers]
+            self._owns_matchers = True
+        return self._matchers
 
     def _follow_reasoning(self, reasoning: Reasoning, token: int) -> bool:
         """Whether the token belongs to the reasoning. Tags are found in bytes, as the reply's parser finds them."""
@@ -112,9 +116,9 @@ class Guide:
                 self._thinking, self._reasoning, self._forced = False, None, []
         elif seen.lstrip().startswith(reasoning.start.encode()):
             self._thinking, self._seen = True, b""
-        elif self._matcher and len(seen) == len(self._vocabulary.tokens[token]) and token == self._start[0]:
+        elif self._matchers and len(seen) == len(self._vocabulary.tokens[token]) and token == self._start[0]:
             self._forced = self._start[1:]
-        elif not self._forced and (self._matcher or not reasoning.start.encode().startswith(seen.lstrip())):
+        elif not self._forced and (self._matchers or not reasoning.start.encode().startswith(seen.lstrip())):
             self._reasoning = None
             return False
         self._check_budget()
@@ -134,13 +138,13 @@ class Guides:
         self._vocab_size = vocab_size
         self._vocabularies: dict[Path, Vocabulary] = {}
         self._loading = threading.Lock()
-        self._compiler: Compiler[LLMatcher | None] = Compiler()
+        self._compiler: Compiler[list[LLMatcher]] = Compiler()
         if has_tokenizer(model_folder):
             self.load(model_folder)
 
-    def load(self, folder: Path) -> "Future[LLMatcher | None]":
+    def load(self, folder: Path) -> "Future[list[LLMatcher]]":
         """Loading holds the interpreter lock, which is harmless only while the workers are still loading too."""
-        return self._compile(folder, None)
+        return self._compile(folder, ())
 
     def start(self, sampling: Sampling) -> "Future[Guide]":
         constraint = sampling.constraint
@@ -148,7 +152,7 @@ class Guides:
         folder = Path(constraint.tokenizer or self._model_folder)
         guide: Future[Guide] = Future()
 
-        def finish(compiled: "Future[LLMatcher | None]") -> None:
+        def finish(compiled: "Future[list[LLMatcher]]") -> None:
             try:
                 if error := compiled.exception():  # raising the cached one would add to its traceback each time
                     raise ValueError(str(error))
@@ -157,21 +161,21 @@ class Guides:
             except Exception as error:
                 guide.set_exception(error)
 
-        self._compile(folder, constraint.grammar).add_done_callback(finish)
+        grammars = (constraint.grammar, *constraint.more_grammars) if constraint.grammar else ()
+        self._compile(folder, grammars).add_done_callback(finish)
         return guide
 
-    def _compile(self, folder: Path, grammar: str | None) -> "Future[LLMatcher | None]":
-        def build() -> "LLMatcher | None":
+    def _compile(self, folder: Path, grammars: tuple[str, ...]) -> "Future[list[LLMatcher]]":
+        def build() -> "list[LLMatcher]":
             with self._loading:
                 if folder not in self._vocabularies:
                     self._vocabularies[folder] = Vocabulary(folder, self._vocab_size)
-            if not grammar:
-                return None
-            matcher = new_matcher(self._vocabularies[folder].trie, grammar)
-            _check(matcher)
-            return matcher
+            matchers = [new_matcher(self._vocabularies[folder].trie, grammar) for grammar in grammars]
+            for matcher in matchers:
+                _check(matcher)
+            return matchers
 
-        return self._compiler.submit((folder, grammar), len(grammar or ""), build)
+        return self._compiler.submit((folder, grammars), sum(map(len, grammars)), build)
 
 
 def _check(matcher: "LLMatcher") -> None:

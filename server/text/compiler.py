@@ -19,11 +19,12 @@ _SMALL_CHARACTERS = 8192
 
 _TOO_AMBIGUOUS = "it allows too many alternatives at one point; simplify it"
 _TOO_COMPLEX = "its patterns are too complex; shorten or simplify them"
+_TOO_LARGE = "it has too many parts, once its references and combinations are expanded"
 _PLAIN_WORDS = {
     r"NoExtension": "no text can satisfy it",
     r"Current row has|Too many items|ParserTooComplex": _TOO_AMBIGUOUS,
     r"(?i)lexer error|lexer configuration|lexer_fuel|LexerTooComplex": _TOO_COMPLEX,
-    r"grammar size|schema too large": "it has too many parts, once its references and combinations are expanded",
+    r"grammar size|schema too large|symbols\.len": _TOO_LARGE,
     r"doesn't satisfy the grammar|parser stopped": "a token that it does not allow was sampled",  # it quotes the reply
     r"oneOf constraints": "oneOf is supported only where its branches exclude each other; use anyOf",
     r"not present in a registry": "a $ref may only point inside the schema",
@@ -60,7 +61,7 @@ class Compiler(Generic[T]):
             future = (self._small if characters <= _SMALL_CHARACTERS else self._large).submit(build)
             self._cache[key] = (future, characters)
             self._characters += characters
-            while len(self._cache) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
+            while len(self._cache) > CACHED_GRAMMARS or (self._characters > CACHED_CHARACTERS and len(self._cache) > 1):
                 _, (_, freed) = self._cache.popitem(last=False)
                 self._characters -= freed
             return future
@@ -70,10 +71,10 @@ def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
     """With its first mask, which is the dearest, computed. Releases the interpreter lock, and never raises."""
     from llguidance import LLMatcher, LLParserLimits
 
-    # llguidance's own limits end at about a thousand tools, or four hundred optional properties.
+    # llguidance's own limits end at about a thousand tools. These also bound how long one mask can hold up a step.
     limits = LLParserLimits(
-        max_items_in_row=2**16,
-        step_max_items=2**20,
+        max_items_in_row=2**14,
+        step_max_items=2**18,
         initial_lexer_fuel=10**7,
         step_lexer_fuel=10**6,
         verbose_errors=False,

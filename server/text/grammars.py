@@ -13,6 +13,10 @@ from mlaserve.server.text.tokenizer import Tokenizer, any_of
 from mlaserve.server.text.tools import Call, ToolFormat
 
 _GAP = r"/\n{1,2}/?"  # models leave a blank line after their reasoning
+# A grammar holds at most 65,525 symbols, and a key of a schema makes about four. So many tools are spread over several
+# grammars, which the reply must all fit. Each knows every name, and leaves the arguments of the others' tools free.
+_KEYS_PER_GRAMMAR = 6000
+_ANY_ARGUMENTS = '%json {"type":"object"}'
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -24,7 +28,7 @@ class Trial(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    source: str  # for the engine
+    sources: tuple[str, ...]  # for the engine; the reply must fit them all
     trials: tuple[Trial, ...]
 
 
@@ -58,7 +62,7 @@ def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> Grammar:
             from llguidance.gbnf_to_lark import any_to_lark
 
             lark = _bounded(any_to_lark(_bounded(wanted.grammar)))
-            return Grammar(lark, (Trial(lark, "structured_outputs"),))
+            return Grammar((lark,), (Trial(lark, "structured_outputs"),))
         schema = msgspec.json.decode(wanted.json) if isinstance(wanted.json, str) else wanted.json
     except RequestError:
         raise
@@ -73,9 +77,8 @@ def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> Grammar:
     else:
         rule = _json({"type": "object"} if wanted.json is None else schema)
     lark = _bounded(f"start: {rule}")
-    return Grammar(
-        f"start: {_GAP} answer\nanswer: {rule}" if after_reasoning else lark, (Trial(lark, "response_format"),)
-    )
+    source = f"start: {_GAP} answer\nanswer: {rule}" if after_reasoning else lark
+    return Grammar((source,), (Trial(lark, "response_format"),))
 
 
 def call_grammar(
@@ -85,13 +88,37 @@ def call_grammar(
     for name, schema in schemas.items():
         if schema.get("type", "object") not in ("object", ["object"]):
             raise RequestError(f"the parameters of the tool {name} must have the type object", "tools")
-    trial = Trial(_bounded(_calls(format, schemas, several, False, {})), "tools")
-    return Grammar(_calls(format, schemas, several, after_reasoning, tokenizer.controls), (trial,))
+    arguments = {
+        name: _json({"type": "object"} | schema if schema else _NO_ARGUMENTS) for name, schema in schemas.items()
+    }
+    distinct = list(dict.fromkeys(arguments.values()))
+    _bounded("".join(distinct))
+    parts = [
+        {name: rule if rule in enforced else _ANY_ARGUMENTS for name, rule in arguments.items()}
+        for enforced in _spread(distinct)
+    ]
+    return Grammar(
+        tuple(_calls(format, part, several, after_reasoning, tokenizer.controls) for part in parts),
+        tuple(Trial(_calls(format, part, several, False, {}), "tools") for part in parts),
+    )
+
+
+def _spread(rules: list[str]) -> list[set[str]]:
+    parts: list[set[str]] = [set()]
+    keys = 0
+    for rule in rules:
+        if keys > _KEYS_PER_GRAMMAR:
+            parts.append(set())
+            keys = 0
+        parts[-1].add(rule)
+        keys += rule.count('":')
+    return parts
 
 
 def _calls(
-    format: ToolFormat, schemas: dict[str, Schema], several: bool, after_reasoning: bool, controls: dict[str, int]
+    format: ToolFormat, arguments: dict[str, str], several: bool, after_reasoning: bool, controls: dict[str, int]
 ) -> str:
+    """`arguments` holds each tool's rule for them."""
     example = format.write([Call("", "")])
     markers = any_of(text for text in controls if text in example)
 
@@ -99,12 +126,13 @@ def _calls(
         parts = enumerate(markers.split(text))
         return " ".join(f"<[{controls[part]}]>" if i % 2 else _quote(part) for i, part in parts if part)
 
-    rules = []
-    for number, (name, schema) in enumerate(schemas.items()):
+    numbers = {rule: number for number, rule in enumerate(dict.fromkeys(arguments.values()))}
+    rules = [f"arguments_{number}: {rule}" for rule, number in numbers.items()]
+    tail = literal(format.tail)
+    for number, (name, rule) in enumerate(arguments.items()):
         head = " /[0-9]{1,4}/ ".join(literal(part.format(name=name)) for part in format.head.split("{index}"))
-        rules += [f"call_{number}: {head} arguments_{number} {literal(format.tail)}"]
-        rules += [f"arguments_{number}: {_json({'type': 'object'} | schema if schema else _NO_ARGUMENTS)}"]
-    call = f"({' | '.join(f'call_{number}' for number in range(len(schemas)))})"
+        rules.append(f"call_{number}: {head} arguments_{numbers[rule]} {tail}")
+    call = f"({' | '.join(f'call_{number}' for number in range(len(arguments)))})"
     open, close = (format.open, format.close) if format.end else (format.begin + "[", "]")
     if format.end:
         call = f"{literal(format.begin)} {call} {literal(format.end)}"
@@ -115,9 +143,11 @@ def _calls(
 
 def either(answer: Grammar, calls: Grammar) -> Grammar:
     """For a reply that must be in a format, unless it calls tools."""
-    named = {"top": "start: @answer | @calls", "answer": answer.source, "calls": calls.source}
-    source = json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]})
-    return Grammar(source, answer.trials + calls.trials)
+    sources = []
+    for part in calls.sources:
+        named = {"top": "start: @answer | @calls", "answer": answer.sources[0], "calls": part}
+        sources.append(json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]}))
+    return Grammar(tuple(sources), answer.trials + calls.trials)
 
 
 def _quote(text: str) -> str:

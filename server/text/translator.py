@@ -201,15 +201,15 @@ class Translator:
             lambda: ReplyParser(reasoning, format, schemas, parallel) if parses else None,
         )
 
-    def _check(self, grammar: Grammar | None, checks: list[Check] | None) -> str | None:
+    def _check(self, grammar: Grammar | None, checks: list[Check] | None) -> tuple[str, ...]:
         if grammar is None:
-            return None
+            return ()
         for check in [self._checker.start(trial) for trial in grammar.trials]:
             if checks is None:
                 check.wait()
             else:
                 checks.append(check)
-        return grammar.source
+        return grammar.sources
 
     def _prompt(self, given: str | list[int], add_special_tokens: bool | None, keep: int | None) -> Prompt:
         if not isinstance(given, str):
@@ -239,21 +239,26 @@ class Translator:
         return keep
 
     def _sampling(
-        self, options: Options, logprobs: int | None, grammar: str | None, reasoning: Reasoning | None
+        self, options: Options, logprobs: int | None, grammars: tuple[str, ...], reasoning: Reasoning | None
     ) -> Sampling:
         """All but the length and the seed, which differ between choices."""
         self.check_ids(options.logit_bias, "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         stop_ids = set(options.stop_token_ids or ()) | (set() if options.ignore_eos else self.end_ids)
-        if grammar and (options.min_tokens or options.ignore_eos or not stop_ids):
+        if grammars and (options.min_tokens or options.ignore_eos or not stop_ids):
             raise RequestError("a constrained reply must be free to end: drop min_tokens and ignore_eos", "min_tokens")
         if options.min_tokens and len(stop_ids) == self.vocab_size:
             raise RequestError("min_tokens leaves no token to sample", "min_tokens")
         constraint = None
-        if grammar or (reasoning and reasoning.budget is not None):
+        if grammars or (reasoning and reasoning.budget is not None):
             if not self.tokenizer.pieces:
                 raise RequestError("structured output needs a tokenizer (--skip-tokenizer-init)", "response_format")
-            constraint = Constraint(tokenizer=str(self.folder), grammar=grammar, reasoning=reasoning)
+            constraint = Constraint(
+                tokenizer=str(self.folder),
+                grammar=grammars[0] if grammars else None,
+                reasoning=reasoning,
+                more_grammars=grammars[1:],
+            )
         values = self._defaults | {
             key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None
         }

@@ -10,6 +10,7 @@ import pytest
 from engine.simulated import STOP, VOCABULARY, Blind, Device, true_reply
 from mlaserve.server.config import make_config
 from mlaserve.server.messages import Constraint, Sampling, Submit
+from mlaserve.server.scheduler import group as group_module
 from mlaserve.server.scheduler.scheduler import Scheduler
 from mlaserve.server.wire import Limits
 
@@ -149,7 +150,9 @@ def storm(seed):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 25) for start in (0, 25, 50, 75)], ids=str)
-def test_every_request_ends_with_its_true_reply_and_no_page_is_lost(seeds):
+def test_every_request_ends_with_its_true_reply_and_no_page_is_lost(seeds, monkeypatch):
+    monkeypatch.setattr(group_module, "SLOW_MASK_SECONDS", -1 if seeds[0] % 50 else 1e9)  # all masks are slow, or none
+    monkeypatch.setattr(group_module, "SLOW_MASKS_SECONDS", 0)
     seen = Counter()
     for seed in seeds:
         world = storm(seed)

@@ -186,6 +186,18 @@ def test_thousands_of_labels_tools_and_alternatives_work(folder, lead):
     assert calls and all(name == f"tool_{arguments['k']}" for name, arguments in calls)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tools_that_are_spread_over_several_grammars_are_all_held_to_their_schemas(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(grammars, "_KEYS_PER_GRAMMAR", 1)
+    write_tokenizer(tmp_path, FAMILIES[family].markers, FAMILIES[family].template)
+    rig, values = Rig(tmp_path), {"a": True, "ab": None, "b": [12, "x"]}
+    tools = [{"function": {"name": name, "parameters": {"const": {name: value}}}} for name, value in values.items()]
+    assert len(rig.start(tools=tools, tool_choice="required")[0].sampling.constraint.more_grammars) == 2
+    calls = [call for seed in range(10) for call in rig.walk(seed, tools=tools, tool_choice="required")[2]]
+    assert len(calls) > 10 and all(arguments == {name: values[name]} for name, arguments in calls)
+    assert {name for name, _ in calls} == set(values)
+
+
 @pytest.mark.parametrize(
     ("wanted", "cause"),
     [
