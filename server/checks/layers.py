@@ -56,14 +56,14 @@ START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02
 def trace_layers(runner: Runner, scope: Scope) -> Trace:
     """Call on every rank. Each data-parallel group has tokens of its own."""
     model = runner.model
-    layers = [ENDS, *(range(len(model.layers)) if scope.every_layer else distinct_layers(model))]
+    layers = list(range(len(model.layers))) if scope.every_layer else distinct_layers(model)
     if model.draft:
         layers.append(len(model.layers))
     ids = np.random.default_rng(runner.group).integers(model.config.vocab_size, size=scope.prompt_tokens)
     embedded = model.mesh.tp.all_reduce(model.vocabulary.embed(upload([ids], model.device)[0]))
     sound = finite_rows(embedded).cpu().numpy()
     ids[~sound] = ids[sound.argmax()]  # a token whose embedding is stored as NaN is the sentinel's business
-    trace = Trace(runner, layers, ids.astype(np.int32), crowded=scope.every_layer)
+    trace = Trace(runner, [*layers, ENDS], ids.astype(np.int32), crowded=scope.every_layer)
     Stage(runner).clear()
     return trace
 
@@ -166,7 +166,7 @@ class _Comparison:
         layer = None if self.at == ENDS else self.at
         tolerance = tolerance or max(rounding_tolerance(self.reference.dtype) / 2, self.scope.least_tolerance)
         if not exact.isfinite().all():
-            return Finding(operation, "its reference", Deviation(math.nan, tolerance), layer)
+            return Finding(operation, "the reference is not finite either", Deviation(math.nan, tolerance), layer)
         errors = torch.stack([row_errors(copy, exact) for copy in copies]).amax(0)
         noise = row_errors(rough, exact).nan_to_num(posinf=0.0)
         deviations = [Deviation(float(errors.mean()), tolerance + _HEADROOM * float(noise.mean()))]

@@ -168,7 +168,7 @@ def test_among_many_ranks_only_a_mismatch_that_persists_is_a_fault(noise, passes
 @pytest.mark.parametrize(
     ("weight", "operation"),
     [
-        ("model.layers.2.self_attn.o_proj.weight", "matmul"),
+        ("model.layers.0.self_attn.o_proj.weight", "matmul"),
         ("model.layers.2.mlp.gate.weight", "route"),
         ("model.layers.2.mlp.experts.down_proj", "experts"),
         ("model.layers.2.input_layernorm.weight", "add_rmsnorm"),
