@@ -82,6 +82,8 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self._body_start = encode(self._head)[:-1] + b',"choices":['
+        self._event_start = b"data: " + self._body_start
         options = request.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and options.include_usage and options.continuous_usage_stats)
@@ -128,12 +130,12 @@ class Reply(ABC):
         choice = self.choices[index]
         events = b""
         for at in range(first, end or len(choice.tokens)):
-            body = {**self._head, "choices": [self._entry(index, at, at + 1)]}
-            if at == 0:
-                body |= self._about_prompt()
-            if self._running_usage:
-                body["usage"] = self._usage()
-            events += event(body)
+            entry = self._entry(index, at, at + 1)
+            if at and not self._running_usage:  # nearly every event
+                events += b"%b%b]}\n\n" % (self._event_start, encode(entry))
+            else:
+                body = self._head | {"choices": [entry]} | ({} if at else self._about_prompt())
+                events += event(body | {"usage": self._usage()} if self._running_usage else body)
             if choice.logprobs:
                 choice.logprobs[at] = _SENT
         return events
@@ -166,7 +168,7 @@ class Reply(ABC):
 
     def body(self) -> Iterator[bytes]:
         """Its JSON, a choice at a time."""
-        yield encode(self._head)[:-1] + b',"choices":['
+        yield self._body_start
         for index, choice in enumerate(self.choices):
             if index:
                 yield b","

@@ -7,6 +7,7 @@ are dropped by their ticket. Decode rows are handled as arrays, with no loop ove
 
 import itertools
 import time
+from array import array
 from collections import deque
 from typing import Literal, NamedTuple
 
@@ -117,9 +118,8 @@ class Group:
 
         plan = draft.plan
         plan.decode = rows.astype(np.int32).tobytes()
-        if draft.pages:
-            entries = np.fromiter(itertools.chain.from_iterable(draft.pages), np.int32).reshape(-1, 3)
-            plan.pages = entries[self._ticket[entries[:, 0]] > 0].tobytes()
+        pages = [entry for entry in draft.pages if entry[0] in self.running]  # some may have lost their rows again
+        plan.pages = array("i", itertools.chain.from_iterable(pages)).tobytes()
         if sampling := [chunk.row for chunk in plan.chunks if chunk.following == SAMPLE]:
             rows = np.concatenate([rows, sampling])
         wanted = np.flatnonzero(self._alternatives[rows] >= 0)
@@ -139,16 +139,18 @@ class Group:
             ready[resting] = False
         rows = np.flatnonzero(ready)
         needed = np.minimum(self._most[rows] + self.width + self._draft_room, self._limit[rows])
-        short = needed > self._room[rows]
+        short = np.flatnonzero(needed > self._room[rows])
+        preemptions = self.stats.preemptions
         for row, positions in zip(rows[short].tolist(), needed[short].tolist(), strict=True):
             while (request := self.running.get(row)) and len(request.pages) * self.page_size < positions:
                 if self.pool.available:
                     draft.pages.append((row, len(request.pages), page := self.pool.take()))
                     request.pages.append(page)
-                    self._room[row] += self.page_size
+                    self._room[row] = len(request.pages) * self.page_size
                 else:
                     self._preempt(self._policy.victim())
-        rows = rows[self._decoding[rows]]
+        if self.stats.preemptions > preemptions:
+            rows = rows[self._decoding[rows]]
         self._least[rows] += 1
         self._most[rows] += self.width
         return rows
