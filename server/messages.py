@@ -105,7 +105,7 @@ class Logprob(Struct, array_like=True):
 class Start(Struct, array_like=True):
     cached_tokens: int
     queued_seconds: float
-    prompt_logprobs: list[Logprob] | None  # for prompt[1:]
+    prompt_logprobs: list[Logprob] | None  # for prompt[1:], but for those that came ahead
 
 
 class Output(Struct, array_like=True):
@@ -115,8 +115,10 @@ class Output(Struct, array_like=True):
     tokens: list[int]  # with finish "stop", the last one is the stop token
     finish: Literal["stop", "length", "error"] | None = None
     logprobs: list[Logprob] | None = None  # one per token
-    start: Start | None = None  # on the request's first output, unless that is an error
+    start: Start | None = None  # with the request's first token
     error: str | None = None
+    # Very many prompt logprobs come ahead of `start`, in outputs without tokens: one message would stall its readers.
+    prompt_logprobs: list[Logprob] | None = None
 
 
 class GroupStats(Struct, array_like=True):

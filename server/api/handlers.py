@@ -12,9 +12,11 @@ from starlette.responses import Response
 
 from mlaserve.server.api import protocol
 from mlaserve.server.api.answer import Answer
+from mlaserve.server.api.chat_reply import ChatReply
+from mlaserve.server.api.completion_reply import CompletionReply
 from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.protocol import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS, read_generation
-from mlaserve.server.api.replies import ChatReply, CompletionReply, Json, Reply, encode, json_array
+from mlaserve.server.api.replies import Json, Reply, encode, json_array
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.grammars import Check
 from mlaserve.server.text.params import Conversation, Scheduling, convert

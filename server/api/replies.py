@@ -1,14 +1,13 @@
-"""The bodies and stream events that answer the two generation routes."""
+"""What the bodies and stream events of the two generation routes share."""
 
 import time
 from abc import ABC, abstractmethod
-from codecs import getincrementaldecoder
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 
-from mlaserve.server.api.protocol import ChatRequest, CompletionRequest, Generation
+from mlaserve.server.api.protocol import Generation
 from mlaserve.server.messages import MAX_LOGPROBS, Logprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 from mlaserve.server.text.errors import RequestError
@@ -49,15 +48,6 @@ def json_items(values: Iterable[Any]) -> bytes:
 
 def json_array(*items: bytes | bytearray) -> msgspec.Raw:
     return msgspec.Raw(b"[%b]" % b",".join(filter(None, items)))
-
-
-class _Columns(NamedTuple):
-    """A completion's `logprobs`, each as `json_items`."""
-
-    tokens: bytes = b""
-    token_logprobs: bytes = b""
-    top_logprobs: bytes = b""
-    text_offset: bytes = b""
 
 
 class Reply(ABC):
@@ -236,115 +226,3 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
-
-
-class CompletionReply(Reply):
-    prefix = "cmpl-"
-    objects = ("text_completion", "text_completion")
-    repeats_prompt = True
-    _request: CompletionRequest
-
-    def _fill(self, entry: Json, choice: Choice, start: int, end: int) -> None:
-        request = self._request
-        if self.only_scores:
-            self._completion_tokens -= end
-            entry |= {"finish_reason": "length", "stop_reason": None}
-            end = 0
-        echoed = self._echo(choice.prompt) if request.echo and (start == 0 or request.logprobs is not None) else ""
-        entry["text"] = ("" if start else echoed) + "".join(choice.texts[start:end])
-        if self._shows_ids:
-            entry["token_ids"] = choice.tokens[start:end]
-        if start == 0:
-            entry |= self._prompt_fields(choice.prompt)
-        if choice.sampling.logprobs is None:
-            return
-        offsets = [len(echoed) + offset for offset in choice.offsets[start:end]]
-        own = self._columns(choice.tokens[start:end], choice.logprobs[start:end], offsets)
-        prompt = self._shared(choice.prompt, self._prompt_columns) if request.echo and start == 0 else _Columns()
-        entry["logprobs"] = dict(zip(_Columns._fields, map(json_array, prompt, own), strict=True))
-
-    def _columns(self, tokens: list[int], logprobs: Sequence[Logprob | None], offsets: list[int]) -> _Columns:
-        pairs = zip(tokens, logprobs, strict=True)
-        return _Columns(
-            json_items(map(self._label, tokens)),
-            json_items(logprob and max(logprob.value, FLOOR) for logprob in logprobs),
-            json_items(logprob and self._top(token, logprob) for token, logprob in pairs),
-            json_items(offsets),
-        )
-
-    def _prompt_columns(self, prompt: Prompt) -> _Columns:
-        return self._columns(prompt.ids, [None, *(prompt.logprobs or [])], self._prompt_offsets(prompt))
-
-    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for id, value, _ in ranked(token, logprob, self._alternatives or 0):
-            top.setdefault(self._label(id), max(value, FLOOR))  # of two tokens with one text, the better stays
-        return top
-
-    def _echo(self, prompt: Prompt) -> str:
-        if prompt.text is None:
-            prompt.text = self._tokenizer.decode(prompt.ids)
-        return prompt.text
-
-    def _prompt_offsets(self, prompt: Prompt) -> list[int]:
-        decoder = getincrementaldecoder("utf-8")("replace")
-        length = len(self._echo(prompt))
-        offsets = [0] * prompt.added
-        at = 0
-        for id in prompt.ids[prompt.added :]:
-            offsets.append(min(at, length))
-            at += len(decoder.decode(self._tokenizer.piece(id)))
-        return offsets
-
-
-class ChatReply(Reply):
-    prefix = "chatcmpl-"
-    objects = ("chat.completion", "chat.completion.chunk")
-    repeats_prompt = False
-    _request: ChatRequest
-
-    def _fill(self, entry: Json, choice: Choice, start: int, end: int) -> None:
-        message = (
-            self._parse(entry, choice, start, end) if choice.parser else {"content": "".join(choice.texts[start:end])}
-        )
-        if start == 0:  # an event of its own for the role would count as the first token in benchmarks
-            message["role"] = "assistant"
-        entry["delta" if self.streams else "message"] = message
-        if self._shows_ids:
-            entry["token_ids"] = choice.tokens[start:end]
-        if choice.sampling.logprobs is not None:
-            pairs = zip(choice.tokens[start:end], choice.logprobs[start:end], strict=True)
-            content = json_array(json_items(self._with_alternatives(token, logprob) for token, logprob in pairs))
-            entry["logprobs"] = {"content": content}
-
-    def _parse(self, entry: Json, choice: Choice, start: int, end: int) -> Json:
-        parser = choice.parser
-        assert parser
-        thought, called = parser.reasoning_tokens, parser.call_count
-        last = end - 1 if entry["finish_reason"] else -1
-        deltas = [parser.feed(choice.texts[at], at == last) for at in range(start, end)]
-        self._reasoning_tokens += parser.reasoning_tokens - thought
-        message: Json = {}
-        if (reasoning := "".join(delta.reasoning for delta in deltas)) and self._request.include_reasoning is not False:
-            message["reasoning_content"] = message["reasoning"] = reasoning
-        if calls := [call for delta in deltas for call in delta.calls]:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                | ({"index": index} if self.streams else {})
-                for index, call in enumerate(calls, called)
-            ]
-        if (content := "".join(delta.content for delta in deltas)) or not self.streams:
-            message["content"] = content or (None if calls else "")
-        if parser.call_count and entry["finish_reason"] == "stop":
-            entry["finish_reason"] = "tool_calls"
-        return message
-
-    def _with_alternatives(self, token: int, logprob: Logprob) -> Json:
-        top = list(map(self._scored, logprob.top_ids[: self._alternatives], logprob.top_values))
-        return self._scored(token, logprob.value) | {"top_logprobs": top}
-
-    def _scored(self, id: int, value: float) -> Json:
-        return {"token": self._label(id), "logprob": max(value, FLOOR), "bytes": list(self._tokenizer.piece(id))}
-
-    def _about_prompt(self) -> Json:
-        return self._prompt_fields(self.choices[0].prompt)

@@ -30,9 +30,10 @@ FAULT_MESSAGE = (
 # time a step, and its other requests sit the step out.
 SLOW_MASK_SECONDS = 0.002
 SLOW_MASKS_SECONDS = 0.02
+LOGPROBS_AT_ONCE = 2**18  # of a prompt; more than these are sent ahead of its first token
 
 
-class _Draft:
+class _Step:
     """A step while it is being planned."""
 
     def __init__(self) -> None:
@@ -106,33 +107,33 @@ class Group:
 
     def plan(self) -> tuple[GroupPlan, int, int]:
         """The next step, with its numbers of tokens and of sequences. If it is sent, call `launched`."""
-        draft = _Draft()
+        step = _Step()
         if self.waiting.first:
-            self._admit_overtakers(draft)  # first, because it may take a row from a request that decodes
+            self._admit_overtakers(step)  # first, because it may take a row from a request that decodes
         preemptions = self.stats.preemptions
-        rows = self._decode_rows(draft, resting=self._mask_decoding(draft) if self.guided else [])
-        draft.tokens = len(rows) * self.width
+        rows = self._decode_rows(step, resting=self._mask_decoding(step) if self.guided else [])
+        step.tokens = len(rows) * self.width
         if self._prefilling or self.waiting.first:
-            for request, size in self._divide_budget(draft, admits=preemptions == self.stats.preemptions).items():
-                self._chunk(request, size, draft)
+            for request, size in self._divide_budget(step, admits=preemptions == self.stats.preemptions).items():
+                self._chunk(request, size, step)
 
-        plan = draft.plan
+        plan = step.plan
         plan.decode = rows.astype(np.int32).tobytes()
-        pages = [entry for entry in draft.pages if entry[0] in self.running]  # some may have lost their rows again
+        pages = [entry for entry in step.pages if entry[0] in self.running]  # some may have lost their rows again
         plan.pages = array("i", itertools.chain.from_iterable(pages)).tobytes()
         if sampling := [chunk.row for chunk in plan.chunks if chunk.following == SAMPLE]:
             rows = np.concatenate([rows, sampling])
         wanted = np.flatnonzero(self._alternatives[rows] >= 0)
         plan.logprobs = list(zip(wanted.tolist(), self._alternatives[rows[wanted]].tolist(), strict=True))
         self._planned = _Flight(plan, rows, self._ticket[rows], [self._ticket[chunk.row] for chunk in plan.chunks])
-        return plan, draft.tokens, len(rows)
+        return plan, step.tokens, len(rows)
 
     def launched(self, graph: bool) -> None:
         self._flights.append(self._planned)
         self.stats.steps += 1
         self.stats.graph_steps += graph
 
-    def _decode_rows(self, draft: _Draft, resting: list[int]) -> np.ndarray:
+    def _decode_rows(self, step: _Step, resting: list[int]) -> np.ndarray:
         """Give every decoding request room for its step. Where pages run out, some request yields."""
         ready = self._decoding & (self._least < self._limit)
         if resting:
@@ -144,7 +145,7 @@ class Group:
         for row, positions in zip(rows[short].tolist(), needed[short].tolist(), strict=True):
             while (request := self.running.get(row)) and len(request.pages) * self.page_size < positions:
                 if self.pool.available:
-                    draft.pages.append((row, len(request.pages), page := self.pool.take()))
+                    step.pages.append((row, len(request.pages), page := self.pool.take()))
                     request.pages.append(page)
                     self._room[row] = len(request.pages) * self.page_size
                 else:
@@ -155,9 +156,9 @@ class Group:
         self._most[rows] += self.width
         return rows
 
-    def _divide_budget(self, draft: _Draft, admits: bool) -> dict[Request, int]:
+    def _divide_budget(self, step: _Step, admits: bool) -> dict[Request, int]:
         """The size of each chunk: first what is reserved for overtakers, then the rest in the order of the line."""
-        budget = self.limits.max_tokens - draft.tokens
+        budget = self.limits.max_tokens - step.tokens
         cap = self._policy.chunk_cap(self.load)
         prefilling = sorted(self._prefilling.values(), key=RANK)
         sizes = self._policy.reserve(prefilling, self.waiting.first, budget, cap)
@@ -166,7 +167,7 @@ class Group:
         while budget:
             request = self.waiting.first if admits else None
             if request and (not prefilling or request.rank < prefilling[-1].rank):
-                admits = self._admit(request, draft)
+                admits = self._admit(request, step)
                 if not admits:
                     continue
             elif prefilling:
@@ -178,22 +179,22 @@ class Group:
             budget -= sizes[request] - reserved
         return sizes
 
-    def _admit_overtakers(self, draft: _Draft) -> None:
+    def _admit_overtakers(self, step: _Step) -> None:
         for line in self.waiting.lines():  # small fanouts come first, so none of these is another's victim
             while line and self.waiting.first:
                 request = line[0]
                 if not self._policy.overtakes(request, self.waiting.first, self._prefilling.values()):
                     break
-                if not self._admit_out_of_turn(request, self.waiting.first, draft):
+                if not self._admit_out_of_turn(request, self.waiting.first, step):
                     break
 
-    def _admit_out_of_turn(self, request: Request, first: Request, draft: _Draft) -> bool:
+    def _admit_out_of_turn(self, request: Request, first: Request, step: _Step) -> bool:
         crowded = self._policy.is_crowded_out(request)
         if not (self._free_rows or crowded):
             return False
         if request is not first and not self._leaves_room(request, first):
             return False
-        return self._admit(request, draft, self._policy.crowding_victim(request) if crowded else None)
+        return self._admit(request, step, self._policy.crowding_victim(request) if crowded else None)
 
     def _leaves_room(self, request: Request, first: Request) -> bool:
         """Whether the first in line can start now, or else once the requests older than it have ended."""
@@ -211,7 +212,7 @@ class Group:
         """Pages that an admission leaves free, or the running requests would soon evict it again."""
         return -(-len(self.running) // 4)
 
-    def _admit(self, request: Request, draft: _Draft, victim: Request | None = None) -> bool:
+    def _admit(self, request: Request, step: _Step, victim: Request | None = None) -> bool:
         """Start a request, with pages for all its known tokens, if it fits. `victim` yields if that makes it fit."""
         if not (self._free_rows or victim):
             return False
@@ -241,10 +242,10 @@ class Group:
         request.published = len(hits)
         request.planned = len(hits) * self.page_size
         self._unwritten.update(dict.fromkeys(keys[len(hits) :], request))
-        self._occupy(request, draft)
+        self._occupy(request, step)
         return True
 
-    def _occupy(self, request: Request, draft: _Draft) -> None:
+    def _occupy(self, request: Request, step: _Step) -> None:
         request.row = row = self._free_rows.pop()
         self.running[row] = self._prefilling[row] = request
         self._policy.started(request)
@@ -257,8 +258,8 @@ class Group:
         self._alternatives[row] = -1 if sampling.logprobs is None else sampling.logprobs
         penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         history = request.tokens.tobytes() if penalized else b""
-        draft.plan.admits.append(Admit(row, request.prompt_length, sampling, request.seed, history))
-        draft.pages += zip(itertools.repeat(row), itertools.count(), request.pages)
+        step.plan.admits.append(Admit(row, request.prompt_length, sampling, request.seed, history))
+        step.pages += zip(itertools.repeat(row), itertools.count(), request.pages)
 
     def _preempt(self, request: Request) -> None:
         self._vacate(request)
@@ -271,7 +272,7 @@ class Group:
             request.planned = len(self.pool.find(request.page_keys())) * self.page_size  # so it may be short after all
         self.waiting.add(request)
 
-    def _chunk(self, request: Request, size: int, draft: _Draft) -> None:
+    def _chunk(self, request: Request, size: int, step: _Step) -> None:
         start = request.planned
         end = start + size
         row = request.row
@@ -279,35 +280,35 @@ class Group:
             following = request.tokens[end]
         else:
             # Nobody rests in a step without tokens: it would not be sent, and its admissions would be lost.
-            if request.guide and ((draft.tokens and self._must_rest(request, draft)) or not self._mask(request, draft)):
+            if request.guide and ((step.tokens and self._must_rest(request, step)) or not self._mask(request, step)):
                 return
             following = SAMPLE
             del self._prefilling[row]
             self._decoding[row] = True
             self._least[row] = self._most[row] = end
         scores = request.sampling.prompt_logprobs if request.scores_prompt else None
-        draft.plan.chunks.append(Chunk(row, start, request.tokens[start:end].tobytes(), following, scores))
-        draft.tokens += size
+        step.plan.chunks.append(Chunk(row, start, request.tokens[start:end].tobytes(), following, scores))
+        step.tokens += size
         request.planned = end
 
-    def _mask_decoding(self, draft: _Draft) -> list[int]:
+    def _mask_decoding(self, step: _Step) -> list[int]:
         """Returns the rows that sit this step out. They are the first to get their masks for the next."""
         resting = []
         for row, request in list(self.guided.items()):
             if not self._decoding[row]:
                 continue
-            if self._must_rest(request, draft):
+            if self._must_rest(request, step):
                 resting.append(row)
             else:
                 self.guided[row] = self.guided.pop(row)
-                self._mask(request, draft)
-        draft.slow_masks.clear()  # first tokens have an allowance of their own, or they would never get a turn
+                self._mask(request, step)
+        step.slow_masks.clear()  # first tokens have an allowance of their own, or they would never get a turn
         return resting
 
-    def _must_rest(self, request: Request, draft: _Draft) -> bool:
-        return draft.slow_masks.get(request.grammar, 0) > SLOW_MASKS_SECONDS
+    def _must_rest(self, request: Request, step: _Step) -> bool:
+        return step.slow_masks.get(request.grammar, 0) > SLOW_MASKS_SECONDS
 
-    def _mask(self, request: Request, draft: _Draft) -> bool:
+    def _mask(self, request: Request, step: _Step) -> bool:
         """False if the guide failed, which ends the request."""
         assert request.guide
         began = time.thread_time()
@@ -318,13 +319,13 @@ class Group:
             return False
         finally:
             if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
-                draft.slow_masks[request.grammar] = draft.slow_masks.get(request.grammar, 0) + seconds
+                step.slow_masks[request.grammar] = step.slow_masks.get(request.grammar, 0) + seconds
         if not request.guide.active and mask is None:
             request.guide = None
             del self.guided[request.row]
         elif mask is None and self.width > 1:
             mask = b""  # allows every token but no drafts, which could run past the point where masking starts
-        draft.plan.masks.append((request.row, mask))
+        step.plan.masks.append((request.row, mask))
         return True
 
     def update(self, result: Result) -> None:
@@ -334,7 +335,8 @@ class Group:
             if self._ticket[chunk.row] != ticket:
                 continue
             request = self.running[chunk.row]
-            request.prompt_logprobs += scores
+            if scores:
+                self._take_scores(request, scores[request.scored - chunk.start :])  # a preempted one has had some
             if faulty:
                 self._fault(request)
             elif chunk.following != SAMPLE:
@@ -348,6 +350,13 @@ class Group:
         rows, kept, tokens = flight.rows.tolist(), samples[:, 0].tolist(), samples[:, 2:].tolist()
         for index in np.flatnonzero(alive).tolist():
             self._extend(self.running[rows[index]], tokens[index][: kept[index]], logprobs.get(index))
+
+    def _take_scores(self, request: Request, scores: list[Logprob]) -> None:
+        request.scored += len(scores)
+        request.prompt_logprobs += scores
+        if len(request.prompt_logprobs) * (1 + (request.sampling.prompt_logprobs or 0)) > LOGPROBS_AT_ONCE:
+            self.outputs.append(Output(request.id, [], prompt_logprobs=request.prompt_logprobs))
+            request.prompt_logprobs = []
 
     def _settle_drafts(self, flight: _Flight, kept: np.ndarray, alive: np.ndarray) -> None:
         decoded = np.flatnonzero(alive[: len(flight.plan.decode) // 4])
@@ -411,6 +420,7 @@ class Group:
             if self._unwritten.get(key) is request:
                 del self._unwritten[key]
         self.pool.release(request.pages)
-        request.pages, request.prompt_logprobs = [], []
-        self._ticket[row], self._decoding[row] = 0, False
+        request.pages = []
+        self._ticket[row] = 0
+        self._decoding[row] = False
         self._free_rows.append(row)

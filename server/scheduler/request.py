@@ -43,7 +43,8 @@ class Request:
         self.arrived = time.monotonic()
         self.queued_seconds: float | None = None  # None: it has never run
         self.cached_tokens = 0
-        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []  # not yet sent
+        self.scored = 0  # prompt logprobs so far, sent or not
 
         self._page_size = page_size
         self._lookahead = lookahead

@@ -40,15 +40,18 @@ class Choice:
         self.finish: str | None = None
         self.stop_reason: str | int | None = None
         self._decoding = decoding
+        self._early_scores: list[Logprob] = []  # of the prompt
         self._partial = b""  # the start of a character
         self._held = ""  # the start of what may become a stop string
 
     def take(self, output: Output) -> None:
         """Tokens after a stop string are dropped: the engine knows nothing of it, and must then be told to abort."""
+        if output.prompt_logprobs:
+            self._early_scores += output.prompt_logprobs
         if output.start:
             self.start = output.start
             if output.start.prompt_logprobs is not None:
-                self.prompt.logprobs = output.start.prompt_logprobs
+                self.prompt.logprobs = self._early_scores + output.start.prompt_logprobs
         for count, token in enumerate(output.tokens, 1):
             self.tokens.append(token)
             self.texts.append(self._text(token, output.finish if count == len(output.tokens) else None))

@@ -1,7 +1,6 @@
 """From what a caller asks to what the engine is told. Everything that the engine trusts is checked here."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -12,32 +11,21 @@ from msgspec.structs import replace
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json
-from mlaserve.models.keys import Keys
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.messages import MAX_LOGPROBS, Constraint, Ready, Reasoning, Sampling
 from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
 from mlaserve.server.text.grammars import Check, Checker, Grammar, call_grammar, either, output_grammar
 from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool, convert
+from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
 from mlaserve.server.text.prompts import collect
 from mlaserve.server.text.template import load_template
 from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
 from mlaserve.server.text.tools import JSON_LIST
-
-logger = logging.getLogger(__name__)
-_MODEL_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 class Translator:
@@ -70,8 +58,8 @@ class Translator:
 
         path = folder / "generation_config.json"
         published = read_json(path) if path.exists() else {}
-        self._defaults, self._most_tokens = _defaults(config, published)
-        named = [_end_ids(published), _end_ids(config.override_generation_config), model.eos_token_ids]
+        self._defaults, self._most_tokens = sampling_defaults(config, published)
+        named = [end_ids(published), end_ids(config.override_generation_config), model.eos_token_ids]
         self.end_ids = {id for id in tokenizer.end_ids.union(*named) if 0 <= id < self.vocab_size}
 
     def follow(self, engine: EngineConfig) -> None:
@@ -259,9 +247,7 @@ class Translator:
                 reasoning=reasoning,
                 more_grammars=grammars[1:],
             )
-        values = self._defaults | {
-            key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None
-        }
+        values = self._defaults | {key: value for key in MODEL_DEFAULTS if (value := getattr(options, key)) is not None}
         if values.get("top_p") == 0:  # keeps the best token alone
             values |= {"top_p": 1.0, "top_k": 1}
         if not 0 < values.get("top_k", 0) < self.vocab_size:
@@ -324,32 +310,3 @@ def _seed(seed: int | None, index: int) -> int | None:
     if seed is None:
         return None
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), signed=True)
-
-
-def _end_ids(generation: dict[str, Any]) -> list[int]:
-    ids = generation.get("eos_token_id")
-    keys = Keys({"eos_token_id": [ids] if isinstance(ids, int) else ids}, "generation_config.json")
-    return keys.get(list[int], "eos_token_id", default=[])
-
-
-def _defaults(config: TextConfig, published: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """The sampling values for requests that omit them, and the cap on a reply's length."""
-    if config.generation_config == "auto":
-        values = published
-    elif config.generation_config == "vllm":
-        values = {}
-    else:
-        values = read_json(Path(config.generation_config).expanduser() / "generation_config.json")
-    if unknown := config.override_generation_config.keys() - {*_MODEL_DEFAULTS, "max_new_tokens", "eos_token_id"}:
-        raise ConfigError(f"--override-generation-config cannot set {', '.join(sorted(unknown))}")
-    values = values | config.override_generation_config
-    try:
-        fields = {key: values.get(key) for key in _MODEL_DEFAULTS}
-        options = convert(fields | {"max_tokens": values.get("max_new_tokens")}, Options)
-    except RequestError as error:
-        raise ConfigError(f"the generation config is invalid: {error}") from error
-    defaults = {key: value for key in _MODEL_DEFAULTS if (value := getattr(options, key)) is not None}
-    if defaults or options.max_tokens:
-        cap = f"; replies are capped at {options.max_tokens} tokens" if options.max_tokens else ""
-        logger.info("Sampling defaults from the generation config: %s%s", defaults, cap)
-    return defaults, options.max_tokens

@@ -3,9 +3,13 @@
 import pytest
 import torch
 
+from mlaserve.server.messages import Sampling
+from mlaserve.server.scheduler import group
+from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.wire import Shape
 from mlaserve.server.worker import logprobs, rehearsal
 from mlaserve.server.worker.graphs import graph_shapes
+from support.checkpoints import oracle_logprobs
 from support.engines import LocalEngine, random_prompts
 from support.ranks import ThreadEngine
 from support.stock import assert_matches, stock
@@ -98,3 +102,21 @@ def test_prompt_logprobs_of_8192_tokens_over_163840_never_hold_all_the_logits(mo
     with torch.inference_mode():
         expected = model(torch.tensor([reply.prompt[:300]])).logits[0].log_softmax(-1)[range(300), reply.prompt[1:301]]
     assert len(reply.prompt_logprobs) == 8191 and (reply.values[:300] - expected).abs().max() < 1e-3
+
+
+def test_many_prompt_logprobs_come_in_parts_and_none_twice_after_a_preemption(monkeypatch):
+    monkeypatch.setattr(group, "LOGPROBS_AT_ONCE", 50)
+    engine, model = engine_of(max_num_batched_tokens=16)
+    (prompt,) = random_prompts([100])
+    choice, parts = Choice(Prompt(prompt), Sampling(max_tokens=1), Decoding([b""] * 331), None), []
+    engine.submit(prompt, max_tokens=1, prompt_logprobs=1)
+    replica = engine.scheduler.groups[0]
+    while not choice.finish:
+        for output in engine.receive().outputs:
+            choice.take(output)
+            parts.append(len(output.prompt_logprobs or []))
+        if replica.stats.steps == 4:
+            replica._preempt(*replica.running.values())
+    assert parts == [32, 32, 32, 0] and replica.stats.preemptions == 1
+    expected = oracle_logprobs(model, prompt)[range(99), prompt[1:]]
+    assert [score.value for score in choice.prompt.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -13,7 +13,7 @@ from frontend.families import FAMILIES
 from frontend.scripted import events, scripted, until
 from frontend.test_guides import Rig
 from frontend.test_http import CHAT, COMPLETIONS, HELLO, refusal
-from mlaserve.server.api import replies
+from mlaserve.server.api import completion_reply, replies
 from mlaserve.server.messages import Constraint, Logprob, Output, Sampling, Start
 from mlaserve.server.scheduler import guides
 from mlaserve.server.text import compiler, grammars, submissions
@@ -47,11 +47,11 @@ def counted(monkeypatch, owner, name):
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": 20}, {"echo": True, "logprobs": 20}], ids=str)
 def test_each_prompt_is_scored_and_rendered_once_for_all_its_choices(server, monkeypatch, fields):
     server.engine.logprob = lambda token: Logprob(-token, 1, [token], [-token])
-    rendered = counted(monkeypatch, replies, "ranked")
+    rendered = counted(monkeypatch, completion_reply if "echo" in fields else replies, "ranked")
     prompts = [[7] * 300, [8] * 200]
     choices = server.complete(prompts, n=128, max_tokens=1, **fields)["choices"]
     scored = [submit.id for submit in server.engine.submits if submit.sampling.prompt_logprobs is not None]
-    assert scored == [0, 128] and len(rendered) <= 500 + 256 == 500 + len(choices)
+    assert scored == [0, 128] and 498 <= len(rendered) <= 500 + 256 == 500 + len(choices)
     for choice in choices:
         token, *rest = prompts[choice["index"] // 128]
         if "echo" in fields:

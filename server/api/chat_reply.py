@@ -1,0 +1,59 @@
+"""The reply of /v1/chat/completions."""
+
+from mlaserve.server.api.protocol import ChatRequest
+from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
+from mlaserve.server.messages import Logprob
+from mlaserve.server.text.choice import Choice
+
+
+class ChatReply(Reply):
+    prefix = "chatcmpl-"
+    objects = ("chat.completion", "chat.completion.chunk")
+    repeats_prompt = False
+    _request: ChatRequest
+
+    def _fill(self, entry: Json, choice: Choice, start: int, end: int) -> None:
+        message = (
+            self._parse(entry, choice, start, end) if choice.parser else {"content": "".join(choice.texts[start:end])}
+        )
+        if start == 0:  # an event of its own for the role would count as the first token in benchmarks
+            message["role"] = "assistant"
+        entry["delta" if self.streams else "message"] = message
+        if self._shows_ids:
+            entry["token_ids"] = choice.tokens[start:end]
+        if choice.sampling.logprobs is not None:
+            pairs = zip(choice.tokens[start:end], choice.logprobs[start:end], strict=True)
+            content = json_array(json_items(self._with_alternatives(token, logprob) for token, logprob in pairs))
+            entry["logprobs"] = {"content": content}
+
+    def _parse(self, entry: Json, choice: Choice, start: int, end: int) -> Json:
+        parser = choice.parser
+        assert parser
+        thought, called = parser.reasoning_tokens, parser.call_count
+        last = end - 1 if entry["finish_reason"] else -1
+        deltas = [parser.feed(choice.texts[at], at == last) for at in range(start, end)]
+        self._reasoning_tokens += parser.reasoning_tokens - thought
+        message: Json = {}
+        if (reasoning := "".join(delta.reasoning for delta in deltas)) and self._request.include_reasoning is not False:
+            message["reasoning_content"] = message["reasoning"] = reasoning
+        if calls := [call for delta in deltas for call in delta.calls]:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                | ({"index": index} if self.streams else {})
+                for index, call in enumerate(calls, called)
+            ]
+        if (content := "".join(delta.content for delta in deltas)) or not self.streams:
+            message["content"] = content or (None if calls else "")
+        if parser.call_count and entry["finish_reason"] == "stop":
+            entry["finish_reason"] = "tool_calls"
+        return message
+
+    def _with_alternatives(self, token: int, logprob: Logprob) -> Json:
+        top = list(map(self._scored, logprob.top_ids[: self._alternatives], logprob.top_values))
+        return self._scored(token, logprob.value) | {"top_logprobs": top}
+
+    def _scored(self, id: int, value: float) -> Json:
+        return {"token": self._label(id), "logprob": max(value, FLOOR), "bytes": list(self._tokenizer.piece(id))}
+
+    def _about_prompt(self) -> Json:
+        return self._prompt_fields(self.choices[0].prompt)
