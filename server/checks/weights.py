@@ -22,17 +22,20 @@ from mlaserve.server.checks.stored import StoredWeights
 
 _CPU = torch.device("cpu")
 _ROWS = 8  # of a matrix, from its first to its last
-_EXPERTS = 6  # of a layer: the first, the last, and others that differ from layer to layer
+_EXPERTS = 6  # of a layer, at least: the first, the last, and others that differ from layer to layer
+_EXPERTS_IN_ALL = 128  # a model with few layers has time for more
 
 
 def check_weights(model: Model, stored: StoredWeights, every_expert: bool) -> list[Finding]:
     """For each stack of matrices its worst one, and for the vectors theirs. It takes no other rank."""
     groups = [_vectors(model, stored)]
+    stacks = sum(linear.weight.stack > 1 for linear in model.linears)
+    count = max(_EXPERTS, _EXPERTS_IN_ALL // max(stacks, 1))
     for number, linear in enumerate(model.linears):
         if linear.weight.data.numel():  # there may be more ranks than rows, columns or experts
             stack = linear.weight.stack
             groups.append(
-                _matrices(linear, range(stack) if every_expert else _some(stack, number), stored, model.dtype)
+                _matrices(linear, range(stack) if every_expert else _some(stack, count, number), stored, model.dtype)
             )
     worst_of_each = (max(group, key=lambda finding: finding.deviation.share, default=None) for group in groups)
     return [finding for finding in worst_of_each if finding]
@@ -70,8 +73,8 @@ def _matrices(linear: Linear, indices: Iterable[int], stored: StoredWeights, dty
         yield from _finding(part.module, got[sound], wanted[sound], dtype)
 
 
-def _some(stack: int, number: int) -> list[int]:
-    stride = -(-stack // (_EXPERTS - 2))
+def _some(stack: int, count: int, number: int) -> list[int]:
+    stride = -(-stack // (count - 2))
     return sorted({0, stack - 1, *range(number % stride, stack, stride)})
 
 

@@ -12,12 +12,14 @@ from typing import Any
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.signals import drain_seconds, on_stop_signals
+from mlaserve.server.api.tracing import check_tracing
 from mlaserve.server.cli.findings import Findings
 from mlaserve.server.cli.flags import add_engine_flags
 from mlaserve.server.cli.settings import check_parsers, engine_config, engine_fields, given, require_model, text_config
 from mlaserve.server.cli.summary import log_summary
 from mlaserve.server.config import EngineConfig, validated
 from mlaserve.server.engine.client import Engine
+from mlaserve.server.messages import LoadTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if config.first_rank > 0:
         return _run_headless(config, http)
 
+    check_tracing(http.otlp_traces_endpoint)
     sockets = claim_port(http)
     text = text_config(args)
     log_summary(config, text, http)
@@ -45,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         from mlaserve.server.text.translator import Translator
 
         translator = Translator(text, engine.folder, engine.model)
+        if text.tokenizer and translator.tokenizer.pieces:
+            engine.send(LoadTokenizer(str(translator.folder)))
         if translator.tokenizer.pieces and not translator.template:
             logger.warning("The model has no chat template: chat needs --chat-template")
         ready = engine.wait_ready()

@@ -12,7 +12,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.server.engine.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
 from mlaserve.server.engine.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.engine.sockets import front_address, open_socket, readable
-from mlaserve.server.messages import Abort, Command, Profile, Ready, Stop, Submit
+from mlaserve.server.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.scheduler.idle import IdleChecks
 from mlaserve.server.scheduler.ranks import Ranks
@@ -41,10 +41,10 @@ class Service:
         for socket in (self.commands, self.ranks.socket):
             self.poller.register(socket, zmq.POLLIN)
         self.decoder = msgspec.msgpack.Decoder(Command)
+        self.guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
         self._beaten = 0.0
 
     def run(self) -> Stop:
-        guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
         backlog: list[Command] = []
         while (limits := self.ranks.limits) is None:
             backlog += self._wait(_IDLE_MS)
@@ -56,7 +56,7 @@ class Service:
             self.ranks.watch_nodes()
             self.ranks.phases.check()
         _log_limits(limits)
-        scheduler = Scheduler(self.config, limits, guides.start)
+        scheduler = Scheduler(self.config, limits, self.guides.start)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
         self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()
@@ -103,7 +103,11 @@ class Service:
         commands = []
         if self.commands in dict(self.poller.poll(milliseconds)):
             while readable(self.commands):
-                commands.append(self.decoder.decode(self.commands.recv()))
+                command = self.decoder.decode(self.commands.recv())
+                if isinstance(command, LoadTokenizer):  # at once, since the others wait until the ranks are ready
+                    self.guides.load(Path(command.folder))
+                else:
+                    commands.append(command)
         return commands
 
     def _obey(self, scheduler: Scheduler, command: Command) -> None:

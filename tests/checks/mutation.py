@@ -72,6 +72,13 @@ class _Engine(ThreadEngine):
         self.scheduler = Scheduler(runners[0].config, runners[0].limits)
         self.flying, self.plans, self.overlap = deque(), [], True
 
+    def wait(self, ids):
+        """A fault may keep a reply from ever ending."""
+        for _ in range(40):
+            if not all(self.replies[i].finish for i in ids):
+                self.advance()
+        return [self.replies[i] for i in ids]
+
 
 def _workload(runners):
     """Replies whose tokens a bias forces, so that their logprobs stay comparable; then replies that are sampled."""
