@@ -37,6 +37,7 @@ SELECTION = [
     f"{KERNELS}/test_step.py::test_gather[4-2]",
     f"{KERNELS}/test_step.py::test_commit[4]",
     f"{KERNELS}/test_step.py::test_sampling_with_every_setting_mixed[40-331]",
+    f"{SUITE}/test_large_tensors.py::test_a_page_that_lies_past_32_bit_offsets",
     f"{SUITE}/test_small_kernels.py",
     f"{SUITE}/test_planted_faults.py",
     f"{SUITE}/test_engine.py::test_a_problem_is_solved_with_the_tokens_of_the_cpu_path[bf16]",

@@ -114,16 +114,21 @@ def _running_sums(x, out, rounds):
     tl.store(out + offsets, values)
 
 
-def test_each_single_barrier_of_a_loop_is_missed(driver, monkeypatch):
-    """The waves run in step here, so the result stays right, and only the race detector can tell."""
+def test_without_any_single_barrier_there_is_a_race_or_no_order_of_waves_matters(driver, monkeypatch):
+    """The compiler may emit a barrier that nothing needs."""
+    x = torch.randint(256, (256,), dtype=torch.int32)
+
+    def check_sums(wave_order):
+        monkeypatch.setattr(driver, "wave_order", wave_order)
+        out = torch.zeros_like(x)
+        _running_sums[(1,)](x, out, 3)
+        assert out.long().equal(x.cumsum(0).cumsum(0).cumsum(0) & 255)
+
     barriers = Barriers()
     monkeypatch.setattr(driver, "observers", [barriers])
-    x = torch.randint(256, (256,), dtype=torch.int32)
-    out = torch.zeros_like(x)
-    _running_sums[(1,)](x, out, 3)
-    assert out.long().equal(x.cumsum(0).cumsum(0).cumsum(0) & 255)
-    assert len(barriers.reached) == 2
+    check_sums("together")
     run = driver.run
+    races = 0
     for address in sorted(barriers.reached):
 
         def without_it(code, launch, address=address):
@@ -132,8 +137,14 @@ def test_each_single_barrier_of_a_loop_is_missed(driver, monkeypatch):
             run(copy, launch)
 
         monkeypatch.setattr(driver, "run", without_it)
-        with pytest.raises(Race):
-            _running_sums[(1,)](x, out, 3)
+        try:
+            check_sums("together")
+        except Race:
+            races += 1
+        else:
+            check_sums("ascending")
+            check_sums("descending")
+    assert races >= 2
 
 
 @triton.jit
