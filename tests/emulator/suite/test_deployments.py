@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.checks.kernels import check_kernels
+from mlaserve.server.checks.stored import StoredWeights
+from mlaserve.server.checks.weights import check_weights
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.worker import startup
@@ -56,6 +58,7 @@ def start_last_rank(name):
 def self_check(runner):
     """(the operations that were compared, with their arguments in words; the faults)."""
     findings = check_kernels(runner, every_variant=True)
+    findings += check_weights(runner.model, StoredWeights(runner.model), every_expert=True)
     compared = {(finding.operation, finding.shape) for finding in findings}
     return compared, [str(finding) for finding in findings if not finding.deviation.ok]
 
@@ -64,5 +67,5 @@ def self_check(runner):
 def test_the_self_check_passes(name):
     compared, faults = self_check(start_last_rank(name))
     assert not faults
-    assert {"matmul", "paged_attention", "route", "sample"} <= {operation for operation, _ in compared}
+    assert {"weights", "matmul", "paged_attention", "route", "sample"} <= {operation for operation, _ in compared}
     assert any(operation == "experts" and SHRUNK[name].expert_weights in shape for operation, shape in compared)
