@@ -38,11 +38,12 @@ from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.settings import engine_config
+from mlaserve.server.runner import warmup
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.testmodel import FOLDER
 from mlaserve.server.testmodel.problems import MAX_REPLY_TOKENS, Problem, make_problems
-from mlaserve.server.worker import startup, warmup
+from mlaserve.server.worker import startup
 from mlaserve.server.worker.devices import choose_ops
-from mlaserve.server.worker.runner import Runner
 
 CELLS = [
     *("bf16", "bf16-eager", "bf16-mtp3", "fp8", "fp8-kv8-mtp1", "int4-kv8", "mxfp4"),

@@ -16,9 +16,9 @@ import msgspec
 import numpy as np
 
 from mlaserve.server.config import make_config
-from mlaserve.server.messages import Sampling, Submit
+from mlaserve.server.ipc.messages import Sampling, Submit
+from mlaserve.server.ipc.wire import Limits, Plan, Result
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
-from mlaserve.server.wire import Limits, Plan, Result
 
 PROMPT, LONGEST_REPLY, PAGE = 1024, 1024, 64
 

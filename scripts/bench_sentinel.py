@@ -16,7 +16,7 @@ import torch
 from mlaserve.kernels.gpu import experts, sampling
 from mlaserve.kernels.types import TEMPERATURE
 from mlaserve.server.checks.stage import Stage
-from mlaserve.server.wire import Shape
+from mlaserve.server.ipc.wire import Shape
 
 ROWS, CONTEXT = (1, 32, 256), 1024
 CUTS = (

@@ -24,9 +24,9 @@ from mlaserve.models.architectures import read_config
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer
+from mlaserve.server.client.remote import Remote
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Command, GroupStats, Output, Start, Submit, Update
-from mlaserve.server.remote import Remote
+from mlaserve.server.ipc.messages import Command, GroupStats, Output, Start, Submit, Update
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.translator import Translator
 

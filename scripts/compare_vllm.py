@@ -31,7 +31,7 @@ from server_process import LaunchError, serving
 from mlaserve.server.bench.display import caveats, save_plot
 from mlaserve.server.bench.load import measure
 from mlaserve.server.bench.results import Level, Workload
-from mlaserve.server.remote import Remote, RemoteError
+from mlaserve.server.client.remote import Remote, RemoteError
 
 MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice")
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}

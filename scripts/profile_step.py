@@ -20,12 +20,12 @@ import torch
 
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.config import make_config
-from mlaserve.server.messages import Sampling, Submit
+from mlaserve.server.ipc.messages import Sampling, Submit
+from mlaserve.server.ipc.wire import Plan
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.scheduler.scheduler import Scheduler
-from mlaserve.server.wire import Plan
 from mlaserve.server.worker import startup
 from mlaserve.server.worker.devices import choose_ops
-from mlaserve.server.worker.runner import Runner
 
 CONTEXT = 1152  # halfway through a request of the serving benchmark
 

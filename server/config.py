@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import Layout
-from mlaserve.server.logs import LogFormat
+from mlaserve.server.process.logs import LogFormat
 
 T = TypeVar("T")
 

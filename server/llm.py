@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import msgspec
 
-from mlaserve.server import messages
 from mlaserve.server.cli.flags import add_engine_flags
 from mlaserve.server.cli.parser import Parser, spell
 from mlaserve.server.cli.settings import engine_config, text_config
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.logs import start_logging
+from mlaserve.server.ipc import messages
+from mlaserve.server.process.logs import start_logging
 from mlaserve.server.text.choice import Choice, ranked
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import Conversation, SamplingParams, Scheduling, convert

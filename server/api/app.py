@@ -17,7 +17,7 @@ from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.gate import Gate, error_response
 from mlaserve.server.api.handlers import Handlers, json_response
 from mlaserve.server.api.tracing import Tracer
-from mlaserve.server.messages import Command, Profile, ResetPrefixCache
+from mlaserve.server.ipc.messages import Command, Profile, ResetPrefixCache
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.translator import Translator
 

@@ -2,7 +2,7 @@
 
 from mlaserve.server.api.protocol import ChatRequest
 from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
-from mlaserve.server.messages import Logprob
+from mlaserve.server.ipc.messages import Logprob
 from mlaserve.server.text.choice import Choice
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlaserve.server.api.protocol import CompletionRequest
 from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
-from mlaserve.server.messages import Logprob
+from mlaserve.server.ipc.messages import Logprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 
 

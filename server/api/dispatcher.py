@@ -12,9 +12,9 @@ from mlaserve.server.api.job import Job
 from mlaserve.server.api.metrics import Metrics
 from mlaserve.server.api.record import printable
 from mlaserve.server.api.replies import Reply
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.messages import Abort, Output, Start, Update
+from mlaserve.server.ipc.messages import Abort, Output, Start, Update
+from mlaserve.server.process.child import EngineDied
 from mlaserve.server.text.errors import GRAMMAR_FAILURE, RequestError
 from mlaserve.server.text.submissions import submissions
 

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Fallback, GroupStats, Ready
+from mlaserve.server.ipc.messages import Fallback, GroupStats, Ready
 
 SENTINEL_HITS, SENTINEL_SECONDS = 3, 300
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from mlaserve.server.api.protocol import Generation
-from mlaserve.server.messages import MAX_LOGPROBS, Logprob
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, Logprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.submissions import check_reply_size, logprob_count, promised_logprobs

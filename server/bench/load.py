@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from mlaserve.server.bench.results import Level, Reply, Workload, summarize
-from mlaserve.server.remote import Remote, RemoteError, error_message
+from mlaserve.server.client.remote import Remote, RemoteError, error_message
 
 # The warm-up opens every connection and reaches the full batch, but only a few of its prompts have the full length.
 _WARM_LONG_PROMPTS, _WARM_INPUT, _WARM_OUTPUT = 8, 32, 16

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlaserve.models.mesh import Group
 from mlaserve.server.checks.deviation import Finding, exactly
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.runner.runner import Runner
 
 _CPU_ROWS = 256
 

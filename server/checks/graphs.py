@@ -11,10 +11,10 @@ from torch import Tensor
 from mlaserve.server.checks.deviation import Deviation, Finding, exactly, row_errors
 from mlaserve.server.checks.stage import SETTINGS, Stage
 from mlaserve.server.checks.standin import replaced
-from mlaserve.server.wire import Plan, Shape
-from mlaserve.server.worker.graphs import graph_shapes
-from mlaserve.server.worker.runner import Runner
-from mlaserve.server.worker.step import StepOutputs
+from mlaserve.server.ipc.wire import Plan, Shape
+from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.runner.runner import Runner
+from mlaserve.server.runner.step import StepOutputs
 
 _TOLERANCE = 0.02  # both ways run the same kernels, so they usually agree in every bit
 _ROWS = 3  # real ones; padding reaches no expert, which keeps the large graphs quick

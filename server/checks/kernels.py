@@ -15,9 +15,9 @@ from mlaserve.server.checks.deviation import Deviation, Finding
 from mlaserve.server.checks.operations import COMPARISONS, compare
 from mlaserve.server.checks.stage import SETTINGS, Settings, Stage
 from mlaserve.server.checks.standin import replaced, stand_in
-from mlaserve.server.wire import Shape
-from mlaserve.server.worker import rehearsal
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.runner import dummy
+from mlaserve.server.runner.runner import Runner
 
 _CPU_TOKENS = 140  # enough for a chunk to be expanded
 _CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operations are the reference
@@ -87,7 +87,7 @@ def _few_steps(runner: Runner) -> Iterator[_Step]:
 def _all_steps(runner: Runner) -> Iterator[_Step]:
     """Warm-up's steps, a little short of their round sizes."""
     limits, seen = runner.limits, set[_Step]()
-    for plan in rehearsal.every_variant(runner):
+    for plan in dummy.every_variant(runner):
         own = plan.groups[runner.group]
         chunks = tuple(
             (chunk.start, chunk.size - 3 * (chunk.size % 16 == 0)) for chunk in own.chunks[: limits.max_seqs]

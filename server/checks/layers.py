@@ -27,8 +27,8 @@ from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.standin import distinct_layers
 from mlaserve.server.checks.stored import StoredWeights
 from mlaserve.server.checks.trace import ENDS, Trace
-from mlaserve.server.worker.runner import Runner
-from mlaserve.server.worker.transfer import upload
+from mlaserve.server.runner.runner import Runner
+from mlaserve.server.runner.transfer import upload
 
 _HEADROOM = 3  # times the error of the reference's own rough copy
 _GAIN_TOLERANCE = 0.02

@@ -17,11 +17,11 @@ from mlaserve.server.checks.own_definition import own_definition
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.stored import StoredWeights
 from mlaserve.server.checks.weights import check_weights
-from mlaserve.server.engine.child import EngineDied
-from mlaserve.server.worker.fallback import fall_back
-from mlaserve.server.worker.graphs import graph_shapes
+from mlaserve.server.process.child import EngineDied
+from mlaserve.server.runner.fallback import fall_back
+from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.worker.rendezvous import Agree
-from mlaserve.server.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
 

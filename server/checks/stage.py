@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mlaserve.kernels.reference.cache import write_cache
 from mlaserve.kernels.types import KVCache
-from mlaserve.server.messages import Sampling
-from mlaserve.server.wire import Admit, GroupPlan, Plan, Shape
-from mlaserve.server.worker import rehearsal
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.messages import Sampling
+from mlaserve.server.ipc.wire import Admit, GroupPlan, Plan, Shape
+from mlaserve.server.runner import dummy
+from mlaserve.server.runner.runner import Runner
 
 _ELEMENTS_AT_ONCE = 2**24
 
@@ -70,7 +70,7 @@ class Stage:
         The first rows sample under `settings`.
         """
         runner = self.runner
-        plan = rehearsal.made_up_plan(runner, len(lengths), chunks, graph=graph)
+        plan = dummy.dummy_plan(runner, len(lengths), chunks, graph=graph)
         cached = np.array([*lengths, *(start for start, _ in chunks)], np.int64)
         ends = cached + [*(0 for _ in lengths), *(count for _, count in chunks)] + 2 * runner.width
         own = GroupPlan(chunks=plan.groups[0].chunks, admits=[], masks=[], pages=self._place(cached, ends))

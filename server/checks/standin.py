@@ -13,7 +13,7 @@ from mlaserve.models.layers.mla import Mla
 from mlaserve.models.layers.mlp import Mlp
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.model import Layer, Model
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.runner.runner import Runner
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from torch import Tensor
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.model import Layer
 from mlaserve.server.checks.standin import replaced
-from mlaserve.server.messages import Sampling
-from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.messages import Sampling
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan
+from mlaserve.server.runner.runner import Runner
 
 ENDS = -1  # as a layer: the embedding, the final norm and the head
 _CPU_TOKENS = 256  # of the largest step

@@ -17,7 +17,7 @@ from mlaserve.server.bench.display import caveats, latency_table, save_plot, thr
 from mlaserve.server.bench.load import measure
 from mlaserve.server.bench.results import Report, Workload
 from mlaserve.server.cli.connect import add_server_arguments, bounded, choose_model, open_remote
-from mlaserve.server.remote import RemoteError
+from mlaserve.server.client.remote import RemoteError
 
 _count = bounded(int, 1)
 

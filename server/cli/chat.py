@@ -12,7 +12,7 @@ from msgspec import Struct
 from rich.console import Console
 
 from mlaserve.server.cli.connect import add_server_arguments, bounded, choose_model, open_remote
-from mlaserve.server.remote import RemoteError, error_message
+from mlaserve.server.client.remote import RemoteError, error_message
 
 Message = dict[str, str]
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops a reply."

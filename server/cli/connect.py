@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from mlaserve.server.remote import Remote, RemoteError
+from mlaserve.server.client.remote import Remote, RemoteError
 
 Number = TypeVar("Number", int, float)
 

@@ -13,8 +13,8 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.server.cli.findings import BadFlags
 from mlaserve.server.cli.parser import Parser
 from mlaserve.server.cli.settings import log_format
-from mlaserve.server.engine.child import EngineDied
-from mlaserve.server.logs import start_json_logging, start_logging
+from mlaserve.server.process.child import EngineDied
+from mlaserve.server.process.logs import start_json_logging, start_logging
 
 logger = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """If the flags name a layout, that one has to fit too."""
-    from mlaserve.server.worker.capacity import layout_flags, planner_for
-    from mlaserve.server.worker.sizing import GIB
+    from mlaserve.server.memory.capacity import layout_flags, planner_for
+    from mlaserve.server.memory.sizing import GIB
 
     config = engine_config(args)
     planner = planner_for(config, read_model(config)[1], int(GPU_MEMORY[args.gpu] * GIB))

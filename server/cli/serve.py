@@ -19,7 +19,7 @@ from mlaserve.server.cli.settings import check_parsers, engine_config, engine_fi
 from mlaserve.server.cli.summary import log_summary
 from mlaserve.server.config import EngineConfig, validated
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.messages import LoadTokenizer
+from mlaserve.server.ipc.messages import LoadTokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from mlaserve.server.checks.report import RANKS_FILE, Check, RankReport, Report,
 from mlaserve.server.cli.flags import add_engine_flags
 from mlaserve.server.cli.settings import engine_config, model_argument
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.client import Engine
 from mlaserve.server.engine.headless import run_headless
-from mlaserve.server.messages import Stop
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.process.child import EngineDied
 from mlaserve.server.testmodel.problems import LONGEST_EXCHANGE, make_problems
 from mlaserve.server.testmodel.scoring import count_solved
 

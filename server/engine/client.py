@@ -11,13 +11,13 @@ import zmq
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.dtypes import check_kv_dtype
 from mlaserve.server.engine.preflight import fetch_weights, read_model
 from mlaserve.server.engine.processes import Processes
-from mlaserve.server.engine.sockets import front_address, open_socket
-from mlaserve.server.messages import Command, Event, Ready, Stop, Update
-from mlaserve.server.wire import Leave
+from mlaserve.server.ipc.messages import Command, Event, Ready, Stop, Update
+from mlaserve.server.ipc.sockets import front_address, open_socket
+from mlaserve.server.ipc.wire import Leave
+from mlaserve.server.process.child import EngineDied
 
 _POLL_SECONDS = 0.2  # how long a dead child can go unnoticed
 

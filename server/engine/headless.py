@@ -12,14 +12,14 @@ import zmq
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.dtypes import check_kv_dtype
-from mlaserve.server.engine.nodes import PULSE_SECONDS, SILENCE_SECONDS, shared_settings
 from mlaserve.server.engine.preflight import fetch_weights, read_model
 from mlaserve.server.engine.processes import Processes
-from mlaserve.server.engine.sockets import master_address, open_socket
-from mlaserve.server.messages import Stop
-from mlaserve.server.wire import FIRST_PHASE, Join, Leave, Phase, Pulse, ToNode
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.ipc.sockets import master_address, open_socket
+from mlaserve.server.ipc.wire import FIRST_PHASE, Join, Leave, Phase, Pulse, ToNode
+from mlaserve.server.process.child import EngineDied
+from mlaserve.server.process.nodes import PULSE_SECONDS, SILENCE_SECONDS, shared_settings
 
 logger = logging.getLogger(__name__)
 

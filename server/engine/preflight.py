@@ -41,7 +41,7 @@ def fetch_weights(config: EngineConfig, folder: Path, model: ModelConfig) -> Pat
     if config.load_format == "dummy" or Path(config.model).expanduser().is_dir():
         return folder
     if config.device != "cpu" and not any(folder.glob("*.safetensors")):
-        from mlaserve.server.worker.capacity import check_visible_gpus  # imports torch, which takes seconds
+        from mlaserve.server.memory.capacity import check_visible_gpus  # imports torch, which takes seconds
 
         check_visible_gpus(config, model)
     return locate(config.model, config.revision, config.download_dir, weights=True)

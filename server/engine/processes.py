@@ -14,10 +14,10 @@ from typing import IO
 import msgspec
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.child import Launch
 from mlaserve.server.engine.watchdog import Watchdog
-from mlaserve.server.logs import relay_as_json
-from mlaserve.server.messages import Stop
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.process.child import Launch
+from mlaserve.server.process.logs import relay_as_json
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
 

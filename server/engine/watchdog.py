@@ -9,9 +9,9 @@ import subprocess
 import msgspec
 import psutil
 
-from mlaserve.server.engine.child import Heartbeat, Launch
-from mlaserve.server.engine.nodes import SILENCE_SECONDS, start_timeout
-from mlaserve.server.messages import Stop
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.process.child import Heartbeat, Launch
+from mlaserve.server.process.nodes import SILENCE_SECONDS, start_timeout
 
 _TICK_SECONDS = 0.5
 _KILL_HINTS = {"SIGKILL": " (out of host memory?)", "SIGBUS": " (in a container, raise --shm-size)"}

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlaserve.server.messages import Reasoning, Sampling
+from mlaserve.server.ipc.messages import Reasoning, Sampling
 from mlaserve.server.text.compiler import Compiler, explain, new_matcher
 from mlaserve.server.text.errors import GRAMMAR_FAILURE
 from mlaserve.server.text.tokenizer import has_tokenizer, load_tokenizer

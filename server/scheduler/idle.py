@@ -1,6 +1,6 @@
 """When to have the workers check a graph again. A graph that was right at the start can go wrong later."""
 
-from mlaserve.server.wire import Recheck
+from mlaserve.server.ipc.wire import Recheck
 
 # A request that arrives during a check waits for two steps, so checks are rare, and only follow a pause.
 _PAUSE_SECONDS = 5

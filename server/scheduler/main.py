@@ -9,15 +9,15 @@ import zmq
 
 from mlaserve.models.architectures import read_config
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.engine.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
-from mlaserve.server.engine.nodes import PULSE_SECONDS, shared_settings
-from mlaserve.server.engine.sockets import front_address, open_socket, readable
-from mlaserve.server.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
+from mlaserve.server.ipc.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
+from mlaserve.server.ipc.sockets import front_address, open_socket, readable
+from mlaserve.server.ipc.wire import Leave, Limits
+from mlaserve.server.process.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
+from mlaserve.server.process.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.scheduler.idle import IdleChecks
 from mlaserve.server.scheduler.ranks import Ranks
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
-from mlaserve.server.wire import Leave, Limits
 
 logger = logging.getLogger("mlaserve.scheduler")
 

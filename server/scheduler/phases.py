@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.child import EngineDied
-from mlaserve.server.engine.nodes import start_timeout
-from mlaserve.server.wire import FIRST_PHASE
+from mlaserve.server.ipc.wire import FIRST_PHASE
+from mlaserve.server.process.child import EngineDied
+from mlaserve.server.process.nodes import start_timeout
 
 
 class Phases:

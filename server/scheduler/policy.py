@@ -15,8 +15,8 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from mlaserve.server.config import EngineConfig
+from mlaserve.server.ipc.wire import Limits
 from mlaserve.server.scheduler.request import Request
-from mlaserve.server.wire import Limits
 
 RANK = attrgetter("rank")
 

@@ -10,12 +10,12 @@ import msgspec
 import zmq
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.engine.child import EngineDied, Launch
-from mlaserve.server.engine.nodes import PULSE_SECONDS, SILENCE_SECONDS
-from mlaserve.server.engine.sockets import master_address, open_socket, ranks_address, readable
-from mlaserve.server.messages import Stop
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.ipc.sockets import master_address, open_socket, ranks_address, readable
+from mlaserve.server.ipc.wire import Join, Leave, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
+from mlaserve.server.process.child import EngineDied, Launch
+from mlaserve.server.process.nodes import PULSE_SECONDS, SILENCE_SECONDS
 from mlaserve.server.scheduler.phases import Phases
-from mlaserve.server.wire import Join, Leave, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
 
 logger = logging.getLogger(__name__)
 _REMINDER_SECONDS = 30

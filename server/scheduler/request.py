@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from mlaserve.server.messages import Logprob, Submit
+from mlaserve.server.ipc.messages import Logprob, Submit
 
 if TYPE_CHECKING:
     from mlaserve.server.scheduler.guides import Guide

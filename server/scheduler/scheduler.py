@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Constraint, Output, Sampling, Submit, Update
-from mlaserve.server.scheduler.group import Group
+from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Submit, Update
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GroupPlan, Limits, Plan, Result, Shape
+from mlaserve.server.scheduler.replica import Group
 from mlaserve.server.scheduler.request import Request
-from mlaserve.server.wire import GRAPH_CHUNKS, GroupPlan, Limits, Plan, Result, Shape
 
 if TYPE_CHECKING:
     from mlaserve.server.scheduler.guides import Guide

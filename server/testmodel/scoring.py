@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer
 
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.messages import Sampling, Submit
+from mlaserve.server.ipc.messages import Sampling, Submit
 from mlaserve.server.testmodel import FOLDER
 from mlaserve.server.testmodel.problems import MAX_REPLY_TOKENS, Problem
 

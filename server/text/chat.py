@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.messages import Reasoning
+from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Message, Part

@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 
 from msgspec import Struct
 
-from mlaserve.server.messages import Logprob, Output, Sampling, Start
+from mlaserve.server.ipc.messages import Logprob, Output, Sampling, Start
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import ReplyParser
 

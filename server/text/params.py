@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from mlaserve.server.messages import MAX_LOGIT_BIAS
+from mlaserve.server.ipc.messages import MAX_LOGIT_BIAS
 from mlaserve.server.text.errors import RequestError
 
 MAX_N = 128

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from mlaserve.server.messages import Reasoning
+from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Schema
 from mlaserve.server.text.tools import Call, ToolFormat

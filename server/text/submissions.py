@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from mlaserve.server.messages import Submit
+from mlaserve.server.ipc.messages import Submit
 from mlaserve.server.text.choice import Choice
 from mlaserve.server.text.errors import RequestError
 

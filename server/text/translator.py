@@ -12,7 +12,7 @@ from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import MAX_LOGPROBS, Constraint, Ready, Reasoning, Sampling
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, Constraint, Ready, Reasoning, Sampling
 from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.config import TextConfig

@@ -16,9 +16,9 @@ from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.config import EngineConfig
+from mlaserve.server.runner import dummy
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.tuning.search import Job
-from mlaserve.server.worker import rehearsal
-from mlaserve.server.worker.runner import Runner
 from mlaserve.server.worker.startup import load_model
 
 _CONTEXT, _MOST_KEYS = 2048, 2**21  # while paged attention is timed: the keys of a block, and of all blocks
@@ -100,7 +100,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
     if target.second_stream == "tuned":
         noted["beside"] = beside
     with stand_in(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
-        for plan in rehearsal.every_variant(runner):
+        for plan in dummy.every_variant(runner):
             runner.launch(plan)
     operations = sorted(_distinct(calls), key=lambda job: (job.method, repr(job.arguments[:3])))
     return operations + _distinct(layers), model.dtype  # a layer comes after its parts, whose tiles it uses

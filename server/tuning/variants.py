@@ -24,10 +24,10 @@ from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.wire import Plan
-from mlaserve.server.worker import rehearsal, warmup
-from mlaserve.server.worker.capacity import planner_for
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.wire import Plan
+from mlaserve.server.memory.capacity import planner_for
+from mlaserve.server.runner import dummy, warmup
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.worker.startup import load_model
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def warm_up(runner: Runner, recorder: Recorder) -> None:
 def _fingerprint(runner: Runner, recorder: Recorder) -> Hashable:
     """Ranks differ where sizes do not divide. That shows in their weights, or in what one step asks for."""
     with replaced(recorder, variants={}), replaced(recorder.tuning, picked={}), stand_in(runner), recorder.compiling():
-        runner.launch(rehearsal.made_up_plan(runner, 1))
+        runner.launch(dummy.dummy_plan(runner, 1))
         return runner.model.weight_bytes, frozenset(recorder.variants), frozenset(recorder.tuning.picked)
 
 

@@ -1,1 +1,1 @@
-"""One process per rank: weights, KV cache, graphs and sampling."""
+"""A rank's process: it picks a device, starts and checks a runner, and feeds it plans."""

@@ -13,7 +13,7 @@ from mlaserve.kernels.target import Target, detect_target
 from mlaserve.kernels.tuning import Tuning, read_tuning
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.versions import check_gpu_libraries
+from mlaserve.server.process.versions import check_gpu_libraries
 
 logger = logging.getLogger(__name__)
 

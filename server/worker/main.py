@@ -10,12 +10,12 @@ import torch
 import zmq
 
 from mlaserve.server.checks.selfcheck import recheck_graph
-from mlaserve.server.engine.child import Launch, run_child
-from mlaserve.server.engine.sockets import open_socket, ranks_address, readable
-from mlaserve.server.wire import Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
+from mlaserve.server.ipc.sockets import open_socket, ranks_address, readable
+from mlaserve.server.ipc.wire import Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
+from mlaserve.server.process.child import Launch, run_child
+from mlaserve.server.runner.runner import Launched, Runner
 from mlaserve.server.worker.devices import choose_device, choose_ops
 from mlaserve.server.worker.rendezvous import connect
-from mlaserve.server.worker.runner import Launched, Runner
 from mlaserve.server.worker.startup import start
 
 logger = logging.getLogger("mlaserve.worker")

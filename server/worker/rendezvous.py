@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.mesh import Mesh, connected_mesh, unconnected_mesh
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.engine.sockets import master_ip
+from mlaserve.server.ipc.sockets import master_ip
 
 Agree = Callable[[int], int]  # waits for all ranks, and returns the least of their values
 

@@ -24,14 +24,15 @@ from mlaserve.server.checks.selfcheck import SelfCheck
 from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.checks.verify import hand_in
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.wire import Limits
-from mlaserve.server.worker import sizing, warmup
-from mlaserve.server.worker.capacity import Planner
-from mlaserve.server.worker.fallback import fall_back
-from mlaserve.server.worker.graphs import Graphs
+from mlaserve.server.ipc.wire import Limits
+from mlaserve.server.memory import sizing
+from mlaserve.server.memory.capacity import Planner
+from mlaserve.server.memory.sizing import GIB
+from mlaserve.server.runner import warmup
+from mlaserve.server.runner.fallback import fall_back
+from mlaserve.server.runner.graphs import Graphs
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.worker.rendezvous import Agree
-from mlaserve.server.worker.runner import Runner
-from mlaserve.server.worker.sizing import GIB
 
 logger = logging.getLogger(__name__)
 

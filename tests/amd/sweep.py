@@ -11,8 +11,8 @@ from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.plan import GPU_MEMORY
 from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.engine.preflight import read_model
+from mlaserve.server.runner.dummy import dummy_plan
 from mlaserve.server.tuning.variants import Recorder, meta_runner, most_pages, record
-from mlaserve.server.worker.rehearsal import made_up_plan
 
 
 class Watcher(Recorder):
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     runner.allocate(most_pages(config, model, memory))
     with stand_in(runner), recorder.compiling():
         for step in steps(runner.limits, random.Random(0)):
-            runner.launch(made_up_plan(runner, *step))
+            runner.launch(dummy_plan(runner, *step))
             new = list(recorder.variants.values())[known + len(missed) :]
             missed += [f"{variant.kernel} {variant.choice} in {step}" for variant in new]
     print(json.dumps({"known": known, "missed": missed, "grid": recorder.largest_grid}))

@@ -7,7 +7,7 @@ import torch
 from mlaserve.kernels import packing
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
-from mlaserve.server.worker import warmup
+from mlaserve.server.runner import warmup
 from support.graphs import capture_eager_graphs
 
 

@@ -15,7 +15,7 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.server.checks import report
 from mlaserve.server.checks.operations import COMPARISONS
 from mlaserve.server.checks.selfcheck import SelfCheckFailed
-from mlaserve.server.worker.graphs import Graphs
+from mlaserve.server.runner.graphs import Graphs
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import GPU, kernel_ops
 from support.stock import assert_matches, stock

@@ -3,7 +3,7 @@ stale or unwritten slot changes a reply."""
 
 import numpy as np
 
-from mlaserve.server.wire import SAMPLE, Result
+from mlaserve.server.ipc.wire import SAMPLE, Result
 
 VOCABULARY, STOP = 50, 0
 

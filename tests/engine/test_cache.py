@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from mlaserve.server.messages import Sampling
-from mlaserve.server.scheduler import group
+from mlaserve.server.ipc.messages import Sampling
+from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.runner import dummy, logprobs
+from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.scheduler import replica
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
-from mlaserve.server.wire import Shape
-from mlaserve.server.worker import logprobs, rehearsal
-from mlaserve.server.worker.graphs import graph_shapes
 from support.checkpoints import oracle_logprobs
 from support.engines import LocalEngine, random_prompts
 from support.ranks import ThreadEngine
@@ -42,7 +42,7 @@ def test_padding_writes_no_kv_and_changes_no_real_row(name, kv, drafts, poisoned
 
     before = snapshot(runner)
     for shape in graph_shapes(runner.limits):  # what capturing a graph runs
-        runner.launch(rehearsal.made_up_plan(runner, 0, graph=shape))
+        runner.launch(dummy.dummy_plan(runner, 0, graph=shape))
     assert torch.equal(snapshot(runner), before)
 
 

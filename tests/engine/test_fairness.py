@@ -7,8 +7,8 @@ import pytest
 
 from engine.simulated import VOCABULARY, true_reply
 from engine.test_scheduler import PAGE, World
-from mlaserve.server.messages import Constraint, Sampling, Submit
-from mlaserve.server.scheduler import group
+from mlaserve.server.ipc.messages import Constraint, Sampling, Submit
+from mlaserve.server.scheduler import replica
 from mlaserve.server.text import submissions
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 

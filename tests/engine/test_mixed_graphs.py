@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from mlaserve.server.wire import GRAPH_CHUNKS, Shape
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, Shape
 from support.engines import LocalEngine, random_prompts
 from support.graphs import capture_eager_graphs
 from support.stock import assert_matches, stock

@@ -38,7 +38,7 @@ def test_yarn_scales_the_softmax_by_the_query_width_and_leaves_the_rotation_alon
 
 
 def test_a_long_context_is_expanded_in_several_passes(monkeypatch):
-    monkeypatch.setattr("mlaserve.server.worker.inputs.CONTEXT_KEYS", 128)
+    monkeypatch.setattr("mlaserve.server.runner.inputs.CONTEXT_KEYS", 128)
     folder, model = stock("deepseek_v2_lite")
     engine = LocalEngine(folder, max_model_len=1024, max_num_batched_tokens=700)
     long, other, fresh = random_prompts([600, 400, 150])

@@ -9,10 +9,10 @@ import pytest
 
 from engine.simulated import STOP, VOCABULARY, Blind, Device, true_reply
 from mlaserve.server.config import make_config
-from mlaserve.server.messages import Constraint, Sampling, Submit
-from mlaserve.server.scheduler import group as group_module
+from mlaserve.server.ipc.messages import Constraint, Sampling, Submit
+from mlaserve.server.ipc.wire import Limits
+from mlaserve.server.scheduler import replica as group_module
 from mlaserve.server.scheduler.scheduler import Scheduler
-from mlaserve.server.wire import Limits
 
 PAGE = 16
 

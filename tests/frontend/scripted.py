@@ -17,7 +17,7 @@ from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Abort, GroupStats, Logprob, Output, Start, Submit, Update
+from mlaserve.server.ipc.messages import Abort, GroupStats, Logprob, Output, Start, Submit, Update
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.translator import Translator
 from support.server import Server

@@ -16,7 +16,7 @@ from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port, url_of
 from mlaserve.server.api.server import HttpServer
 from mlaserve.server.api.signals import on_stop_signals
-from mlaserve.server.messages import Output
+from mlaserve.server.ipc.messages import Output
 
 STREAM = {"prompt": [5], "max_tokens": 2, "stream": True}
 

@@ -8,7 +8,7 @@ import pytest
 
 from frontend.families import FAMILIES, TOOLS, WEATHER
 from frontend.scripted import translator
-from mlaserve.server.messages import Constraint, Output, Sampling
+from mlaserve.server.ipc.messages import Constraint, Output, Sampling
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import Conversation, Options, convert

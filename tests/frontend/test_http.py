@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from frontend.families import TOOLS
 from frontend.scripted import connect, events, scripted, until
 from mlaserve.server.api import dispatcher, metrics, protocol
-from mlaserve.server.engine.child import EngineDied
-from mlaserve.server.messages import GroupStats, Logprob, Output
+from mlaserve.server.ipc.messages import GroupStats, Logprob, Output
+from mlaserve.server.process.child import EngineDied
 from mlaserve.server.text import grammars
 from mlaserve.server.text.tokenizer import JsonTokenizer
 from support.tokenizers import END_OF_TURN, write_tokenizer

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.engine.versions import check_gpu_libraries
+from mlaserve.server.process.versions import check_gpu_libraries
 from support.server import serve
 
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,7 @@ from frontend.scripted import events, scripted, until
 from frontend.test_guides import Rig
 from frontend.test_http import CHAT, COMPLETIONS, HELLO, refusal
 from mlaserve.server.api import completion_reply, replies
-from mlaserve.server.messages import Constraint, Logprob, Output, Sampling, Start
+from mlaserve.server.ipc.messages import Constraint, Logprob, Output, Sampling, Start
 from mlaserve.server.scheduler import guides
 from mlaserve.server.text import compiler, grammars, submissions
 from mlaserve.server.text.errors import RequestError

@@ -14,7 +14,7 @@ from support.server import COMMAND, serve
 
 NOISE = """
 import logging, sys, threading, warnings
-from mlaserve.server.logs import start_json_logging
+from mlaserve.server.process.logs import start_json_logging
 
 start_json_logging("main")
 logging.getLogger("mlaserve.x").info("two\\nlines", extra={"fields": {"tokens": 3, "level": "mine"}})

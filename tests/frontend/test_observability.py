@@ -16,7 +16,7 @@ from frontend.test_http import CHAT, COMPLETIONS, HELLO, refusal
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.api import record
 from mlaserve.server.api.tracing import check_tracing
-from mlaserve.server.messages import Output, Ready, Start
+from mlaserve.server.ipc.messages import Output, Ready, Start
 from support.tokenizers import TEMPLATE, write_tokenizer
 
 # The names and labels in the queries of vLLM's Grafana dashboards (examples/observability), but for those of features

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from frontend.families import FAMILIES, WEATHER
-from mlaserve.server.messages import Output, Reasoning, Sampling
+from mlaserve.server.ipc.messages import Output, Reasoning, Sampling
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import ReplyParser

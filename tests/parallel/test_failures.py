@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from mlaserve.server.cli.parser import spell
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.watchdog import Watchdog
+from mlaserve.server.process.child import EngineDied
 from support.engines import SMALL, ProcessEngine
 from support.nodes import assert_all_end, family
 from support.server import serve

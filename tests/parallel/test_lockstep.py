@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.wire import Shape
+from mlaserve.server.ipc.wire import Shape
 from mlaserve.server.worker import devices
 from parallel.workloads import assert_agrees
 from support.checkpoints import write_checkpoint

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from frontend.scripted import events, until
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.cli.parser import spell
-from mlaserve.server.engine.child import EngineDied
 from mlaserve.server.engine.headless import run_headless
+from mlaserve.server.process.child import EngineDied
 from parallel.workloads import assert_agrees
 from support.engines import SMALL
 from support.nodes import assert_all_end, cluster, equal_nodes, family, free_port
@@ -105,7 +105,7 @@ def test_a_node_of_another_version_is_refused():
     with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, equal_nodes(2)[:1]) as (engine, _):
         config = replace(engine.engine.config, first_rank=1)
         with (
-            mock.patch("mlaserve.server.engine.nodes.version", lambda name: "0.0.1"),
+            mock.patch("mlaserve.server.process.nodes.version", lambda name: "0.0.1"),
             pytest.raises(ConfigError) as refusal,
         ):
             run_headless(config)

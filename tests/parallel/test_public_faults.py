@@ -12,7 +12,7 @@ from mlaserve.kernels.types import Activations, ExpertWeights, Weight
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layout import share
 from mlaserve.models.mesh import Group
-from mlaserve.server.messages import ResetPrefixCache
+from mlaserve.server.ipc.messages import ResetPrefixCache
 from parallel.workloads import KIMI_FLAGS, KIMI_SHAPE, assert_agrees, hits_among_fresh_prompts
 from support.checkpoints import errors_against
 from support.engines import ProcessEngine, random_prompts

@@ -7,11 +7,11 @@ import pytest
 import zmq
 
 from mlaserve.server.config import make_config
-from mlaserve.server.engine.child import EngineDied, Launch
-from mlaserve.server.engine.sockets import open_socket, ranks_address
+from mlaserve.server.ipc.sockets import open_socket, ranks_address
+from mlaserve.server.ipc.wire import FIRST_PHASE, Join, Limits, Phase, Vote
+from mlaserve.server.process.child import EngineDied, Launch
 from mlaserve.server.scheduler import phases
 from mlaserve.server.scheduler.ranks import Ranks
-from mlaserve.server.wire import FIRST_PHASE, Join, Limits, Phase, Vote
 from support.nodes import free_port
 
 

@@ -8,7 +8,7 @@ import pytest
 from frontend.scripted import until
 from mlaserve.server.cli.parser import spell
 from mlaserve.server.engine import watchdog
-from mlaserve.server.engine.child import EngineDied
+from mlaserve.server.process.child import EngineDied
 from support.engines import SMALL, ProcessEngine
 from support.nodes import assert_all_end, family, free_port
 from support.server import serve

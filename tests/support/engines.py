@@ -10,7 +10,7 @@ import torch
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.config import make_config
 from mlaserve.server.engine.client import Engine
-from mlaserve.server.messages import Sampling, Submit
+from mlaserve.server.ipc.messages import Sampling, Submit
 from mlaserve.server.scheduler.scheduler import Scheduler
 from mlaserve.server.worker import startup
 from mlaserve.server.worker.devices import choose_ops

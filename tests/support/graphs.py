@@ -1,7 +1,7 @@
 """What a graph is, on a CPU: a step bound to the tensors that it was given at capture."""
 
-from mlaserve.server.worker.graphs import input_buffer
-from mlaserve.server.worker.warmup import capture_graphs
+from mlaserve.server.runner.graphs import input_buffer
+from mlaserve.server.runner.warmup import capture_graphs
 
 
 class EagerGraphs:

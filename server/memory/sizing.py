@@ -7,7 +7,7 @@ import torch
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import FIT_MEMORY, EngineConfig
-from mlaserve.server.wire import Limits
+from mlaserve.server.ipc.wire import Limits
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.server.messages import MAX_LOGPROBS, Logprob
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, Logprob
 
 LOGITS_AT_ONCE = 2**24
 _FLOATS_PER_ALTERNATIVE = 16  # values, 64-bit ids, the sort's scratch and the joined copies

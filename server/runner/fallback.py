@@ -4,8 +4,8 @@ import logging
 
 from msgspec.structs import replace
 
-from mlaserve.server.messages import Fallback
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.messages import Fallback
+from mlaserve.server.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.models.batch import Expanded
 from mlaserve.models.model import Model
-from mlaserve.server.wire import GRAPH_CHUNKS, SAMPLE, Chunk, Plan
-from mlaserve.server.worker.table import Table
-from mlaserve.server.worker.transfer import upload
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, SAMPLE, Chunk, Plan
+from mlaserve.server.runner.table import Table
+from mlaserve.server.runner.transfer import upload
 
 Segment = tuple[int, int, int, int]  # first query, queries, first key, keys
 CONTEXT_KEYS = 16384  # cached tokens that MLA expands at a time

@@ -14,12 +14,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import GroupStats, Logprob, Output, Start
+from mlaserve.server.ipc.messages import GroupStats, Logprob, Output, Start
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Limits, Result
 from mlaserve.server.scheduler.pages import PagePool
 from mlaserve.server.scheduler.policy import RANK, Policy
 from mlaserve.server.scheduler.request import Request
 from mlaserve.server.scheduler.waiting import WaitingQueue
-from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Limits, Result
 
 FAULT_MESSAGE = (
     "the model's result was not finite, or an expert answered with nothing but zeros; "

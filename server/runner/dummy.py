@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mlaserve.server.messages import MAX_LOGPROBS, Sampling
-from mlaserve.server.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan, Shape
-from mlaserve.server.worker.graphs import graph_shapes
-from mlaserve.server.worker.inputs import CONTEXT_KEYS
-from mlaserve.server.worker.runner import Runner
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, Sampling
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan, Shape
+from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.runner.inputs import CONTEXT_KEYS
+from mlaserve.server.runner.runner import Runner
 
 
-def made_up_plan(
+def dummy_plan(
     runner: Runner,
     decoding: int,
     chunks: Sequence[tuple[int, int]] = (),
@@ -46,26 +46,26 @@ def every_variant(runner: Runner) -> Iterator[Plan]:
     longest = limits.max_model_len - 1
     for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.width, 1) for e in range(14))}:
         if rows <= limits.max_seqs:
-            yield made_up_plan(runner, rows)
+            yield dummy_plan(runner, rows)
     for tokens in _powers_of_two(limits.max_tokens):
-        yield made_up_plan(runner, 0, _filling(tokens, 0, longest), scored=tokens <= 1024)
+        yield dummy_plan(runner, 0, _filling(tokens, 0, longest), scored=tokens <= 1024)
         if longest > 1:  # with context: chunks that are absorbed, then ones that are expanded
             start = min(page, longest // 2)
-            yield made_up_plan(runner, 0, _filling(tokens, start, min(128, longest - start))[: limits.max_seqs])
-            yield made_up_plan(runner, 0, _filling(tokens, start, longest - start))
+            yield dummy_plan(runner, 0, _filling(tokens, start, min(128, longest - start))[: limits.max_seqs])
+            yield dummy_plan(runner, 0, _filling(tokens, start, longest - start))
     for tokens in _powers_of_two(min(CONTEXT_KEYS, limits.max_model_len)):
         if tokens + 129 <= longest and limits.max_tokens > 128:
-            yield made_up_plan(runner, 0, [(tokens, 129)])
+            yield dummy_plan(runner, 0, [(tokens, 129)])
     if not runner.config.enforce_eager:
-        yield from (made_up_plan(runner, 0, graph=shape) for shape in graph_shapes(limits) if shape.mixed)
+        yield from (dummy_plan(runner, 0, graph=shape) for shape in graph_shapes(limits) if shape.mixed)
 
 
 def largest_prefill(runner: Runner) -> Plan:
     limits = runner.limits
     size = max(min(limits.max_tokens, limits.max_model_len // 2), 1)
     start = min(CONTEXT_KEYS, limits.max_model_len - 1 - size)
-    return made_up_plan(runner, 0, _filling(limits.max_tokens, max(start, 0), size), scored=True)
+    return dummy_plan(runner, 0, _filling(limits.max_tokens, max(start, 0), size), scored=True)
 
 
 def largest_decode(runner: Runner) -> Plan:
-    return made_up_plan(runner, runner.limits.max_seqs, scored=True)
+    return dummy_plan(runner, runner.limits.max_seqs, scored=True)

@@ -13,8 +13,8 @@ import msgspec
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.logs import start_json_logging, start_logging
-from mlaserve.server.messages import Stop
+from mlaserve.server.ipc.messages import Stop
+from mlaserve.server.process.logs import start_json_logging, start_logging
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.messages import Logprob
-from mlaserve.server.wire import SAMPLE, GroupPlan, Limits, Plan, Result
-from mlaserve.server.worker.graphs import Graphs
-from mlaserve.server.worker.inputs import StepInputs, step_inputs
-from mlaserve.server.worker.logprobs import batch_width, score, to_messages
-from mlaserve.server.worker.step import StepOutputs, run_step
-from mlaserve.server.worker.table import Table
-from mlaserve.server.worker.transfer import download, upload
+from mlaserve.server.ipc.messages import Logprob
+from mlaserve.server.ipc.wire import SAMPLE, GroupPlan, Limits, Plan, Result
+from mlaserve.server.runner.graphs import Graphs
+from mlaserve.server.runner.inputs import StepInputs, step_inputs
+from mlaserve.server.runner.logprobs import batch_width, score, to_messages
+from mlaserve.server.runner.step import StepOutputs, run_step
+from mlaserve.server.runner.table import Table
+from mlaserve.server.runner.transfer import download, upload
 
 
 class Launched(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mlaserve.models.model import Model
-from mlaserve.server.wire import GRAPH_CHUNKS, Limits, Shape
-from mlaserve.server.worker.inputs import StepInputs
-from mlaserve.server.worker.step import StepOutputs
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, Limits, Shape
+from mlaserve.server.runner.inputs import StepInputs
+from mlaserve.server.runner.step import StepOutputs
 
 # Past the last, the device takes longer over a step than the host takes to launch it.
 _TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)

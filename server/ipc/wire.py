@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from mlaserve.server.messages import Fallback, Logprob, Profile, Sampling, Stop
+from mlaserve.server.ipc.messages import Fallback, Logprob, Profile, Sampling, Stop
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
 GRAPH_CHUNKS = 32  # the most chunks of a group in a step that replays a graph

@@ -7,13 +7,13 @@ import torch
 from msgspec.structs import replace
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.worker import rehearsal
-from mlaserve.server.worker.fallback import give_up_graphs
-from mlaserve.server.worker.graphs import graph_shapes
-from mlaserve.server.worker.inputs import expands_prompts
+from mlaserve.server.memory.sizing import GIB
+from mlaserve.server.runner import dummy
+from mlaserve.server.runner.fallback import give_up_graphs
+from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.runner.inputs import expands_prompts
+from mlaserve.server.runner.runner import Runner
 from mlaserve.server.worker.rendezvous import Agree
-from mlaserve.server.worker.runner import Runner
-from mlaserve.server.worker.sizing import GIB
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _ABSORBED_PAIRS = 2**26  # (query, key, head): about the attention that costs a 
 def compile_kernels(runner: Runner) -> None:
     started = time.monotonic()
     with runner.model.ops.compiling():
-        for plan in rehearsal.every_variant(runner):
+        for plan in dummy.every_variant(runner):
             runner.launch(plan)
     logger.info("kernels ready in %.1f s", time.monotonic() - started)
 
@@ -34,8 +34,8 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
 
     As in vLLM, the share of the GPU counts a step's tensors. The gaps between them only have to fit the card.
     """
-    tensors, with_gaps, mixed = [], [], rehearsal.made_up_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
-    for plan in (rehearsal.largest_prefill(runner), rehearsal.largest_decode(runner), *[mixed] * bool(runner.graphs)):
+    tensors, with_gaps, mixed = [], [], dummy.dummy_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
+    for plan in (dummy.largest_prefill(runner), dummy.largest_decode(runner), *[mixed] * bool(runner.graphs)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
@@ -70,7 +70,7 @@ def capture_graphs(runner: Runner, agree: Agree) -> None:
         return
     started, shapes, model = time.monotonic(), graph_shapes(runner.limits), runner.model
     for shape in reversed(shapes):
-        inputs, captured = runner.inputs(rehearsal.made_up_plan(runner, 0, graph=shape), runner.graphs.inputs), True
+        inputs, captured = runner.inputs(dummy.dummy_plan(runner, 0, graph=shape), runner.graphs.inputs), True
         try:
             runner.graphs.capture(shape, inputs, runner.step)
         except RuntimeError as error:

@@ -14,10 +14,10 @@ from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.wire import Limits
+from mlaserve.server.ipc.wire import Limits
+from mlaserve.server.memory.sizing import GIB, batch_limits, choose_dtype
+from mlaserve.server.runner.inputs import CONTEXT_KEYS
 from mlaserve.server.worker.devices import check_node
-from mlaserve.server.worker.inputs import CONTEXT_KEYS
-from mlaserve.server.worker.sizing import GIB, batch_limits, choose_dtype
 
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_CONTEXT = 4096  # a layout "fits" with this many KV tokens, unless --max-model-len asks for a number

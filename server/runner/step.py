@@ -13,7 +13,7 @@ from torch import Tensor
 from mlaserve.kernels.types import KVCache, Requests, TokenInputs
 from mlaserve.models.batch import Batch
 from mlaserve.models.model import Model
-from mlaserve.server.worker.inputs import StepInputs
+from mlaserve.server.runner.inputs import StepInputs
 
 
 class StepOutputs(NamedTuple):

@@ -5,9 +5,9 @@ import torch
 
 from mlaserve.kernels import types as t
 from mlaserve.kernels.types import Requests
-from mlaserve.server.messages import MAX_LOGIT_BIAS
-from mlaserve.server.wire import SAMPLE, Admit, GroupPlan
-from mlaserve.server.worker.transfer import upload
+from mlaserve.server.ipc.messages import MAX_LOGIT_BIAS
+from mlaserve.server.ipc.wire import SAMPLE, Admit, GroupPlan
+from mlaserve.server.runner.transfer import upload
 
 GREEDY_BELOW = 1e-5
 

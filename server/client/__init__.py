@@ -1,0 +1,1 @@
+"""The client side of the HTTP API, for `bench` and `chat`."""

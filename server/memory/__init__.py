@@ -1,0 +1,1 @@
+"""How a GPU's memory is divided: estimated for `plan`, and settled at a start."""

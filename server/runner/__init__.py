@@ -1,0 +1,1 @@
+"""The model runner: one rank's steps, graphs and table of requests."""
