@@ -48,7 +48,7 @@ class Ops:
         """How many prompt tokens to put in a paged-attention block, given the query heads per KV head."""
         return 256
 
-    def beside(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+    def on_side_stream(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
         """`work` on `rows` may run beside the operations that follow, until the returned function is called for it."""
         return work
 

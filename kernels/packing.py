@@ -91,7 +91,7 @@ def to_fnuz(weight: Weight) -> Weight:
     return replace(weight, data=data.view(torch.float8_e4m3fnuz), scale=weight.scale.mul_(2))
 
 
-def round_activations(x: Tensor, weight: Weight) -> Tensor:
+def fake_quantize(x: Tensor, weight: Weight) -> Tensor:
     """`x` in float32, after the quantization that a product with `weight` applies."""
     x = x.float()
     if weight.activations == "none":

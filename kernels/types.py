@@ -50,11 +50,11 @@ class Activations(NamedTuple):
     """A matrix product's input, which its producer may have quantized on the way."""
 
     values: Tensor  # [tokens, columns]
-    rounded: tuple[Tensor, Tensor] | None = None  # (data, scales [tokens, groups])
+    quantized: tuple[Tensor, Tensor] | None = None  # (data, scales [tokens, groups])
     form: tuple[Rounding, int] | None = None  # how, and in groups of how many channels
 
-    def rounded_for(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
-        return self.rounded if self.form == (weight.activations, weight.activation_group) else None
+    def quantized_for(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
+        return self.quantized if self.form == (weight.activations, weight.activation_group) else None
 
 
 class ExpertWeights(NamedTuple):
@@ -129,13 +129,13 @@ class Requests(NamedTuple):
     pending: Tensor  # int32 [rows, 1 + drafts]: the last sampled token, then the drafts that follow it
     integers: Tensor  # int32 [rows, INTEGERS]
     floats: Tensor  # float32 [rows, FLOATS]
-    marks: Tensor  # int32 [rows, vocabulary], meaningful only where MARKED
-    biases: Tensor  # float32 [rows, slots], indexed by the marks
+    token_stats: Tensor  # int32 [rows, vocabulary], meaningful only where HAS_STATS
+    biases: Tensor  # float32 [rows, slots], indexed by the token_stats
     allowed: Tensor  # int32 [rows, ceil(vocabulary / 32)]: one bit a token, meaningful only where MASKED
 
 
 # LIMIT: no position from here on is ever computed. MIN_LENGTH: no stop token may land below this position.
-LIMIT, MIN_LENGTH, TOP_K, SEED_LOW, SEED_HIGH, MARKED, MASKED = range(7)
+LIMIT, MIN_LENGTH, TOP_K, SEED_LOW, SEED_HIGH, HAS_STATS, MASKED = range(7)
 INTEGERS = 8
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)  # a temperature of 0 is greedy
 FLOATS = 8

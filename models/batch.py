@@ -18,13 +18,13 @@ class Expanded(NamedTuple):
 class Batch(NamedTuple):
     """Tokens come in this order: decode rows, chunks that attend through the pages, expanded chunks, padding.
 
-    All data-parallel groups run the same number of tokens.
+    All data-parallel replicas run the same number of tokens.
     """
 
     ids: Tensor  # int32 [tokens], like the next two
     positions: Tensor
     slots: Tensor  # -1: writes no KV
-    valid: Tensor  # int32 [data-parallel groups]: how many of each group's tokens are real
+    valid: Tensor  # int32 [data-parallel replicas]: how many of each group's tokens are real
     paged: tuple[PagedPlan, ...]
     paged_tokens: int
     expanded: Expanded | None = None

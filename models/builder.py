@@ -14,7 +14,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats import FORMATS, MARKS
 from mlaserve.models.formats.base import FLOATS, Matrix, Piece, Stored
 from mlaserve.models.layout import SMALLEST_GROUP, share
-from mlaserve.models.mesh import Group, Mesh
+from mlaserve.models.mesh import Mesh, RankGroup
 from mlaserve.models.quantization import FormatName
 
 OUTPUT_GAIN = 0.15  # of random output projections: small enough that routing goes on following the token
@@ -65,7 +65,7 @@ class Builder:
     def stored_dtype(self, name: str) -> str | None:
         return header.dtype if self.headers and (header := self.headers.get(name)) else None
 
-    def width_share(self, width: int, group: Group, down_module: str) -> range:
+    def width_share(self, width: int, group: RankGroup, down_module: str) -> range:
         """This rank's units of an MLP: whole scale blocks, unless that would leave ranks with nothing."""
         step = FORMATS[self.format_of(down_module)].column_step
         while step > SMALLEST_GROUP and -(-width // step) < group.size:

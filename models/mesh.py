@@ -24,7 +24,7 @@ def ordered_sum(parts: Iterable[Tensor]) -> Tensor:
     return total.to(first.dtype)
 
 
-class Group:
+class RankGroup:
     """Every member must make the same calls with the same shapes. Without a `handle`, results only have shapes.
 
     A library's reductions sum in an order that depends on an element's place in the message; an
@@ -77,12 +77,12 @@ class Group:
 
 
 class Mesh(NamedTuple):
-    """Rank r is member r % tp of data-parallel group r // tp. Attention spans `tp`; experts span `world`."""
+    """Rank r is member r % tp of data-parallel replica r // tp. Attention spans `tp`; experts span `world`."""
 
     layout: Layout
-    tp: Group
-    dp: Group  # the ranks that hold the same heads, one in each data-parallel group
-    world: Group
+    tp: RankGroup
+    dp: RankGroup  # the ranks that hold the same heads, one in each data-parallel replica
+    world: RankGroup
 
     def open_communicators(self, device: torch.device) -> None:
         """Call on every rank. A library connects a group at its first use, and RCCL has hung there amid other work."""
@@ -106,20 +106,20 @@ def unconnected_mesh(layout: Layout | None = None, rank: int = 0) -> Mesh:
     """All that one rank needs, and enough to size or compile any rank of a larger layout."""
     layout = layout or Layout()
     dp_index, tp_index = divmod(rank, layout.tp)
-    return Mesh(layout, Group(layout.tp, tp_index), Group(layout.dp, dp_index), Group(layout.world, rank))
+    return Mesh(layout, RankGroup(layout.tp, tp_index), RankGroup(layout.dp, dp_index), RankGroup(layout.world, rank))
 
 
 def connected_mesh(layout: Layout, ordered: bool, **options: Any) -> Mesh:
     """Call on every rank, after `init_process_group`. `options` go to each new group."""
     rank, ranks = dist.get_rank(), list(range(layout.world))
 
-    def group(partition: list[list[int]]) -> Group:
+    def group(partition: list[list[int]]) -> RankGroup:
         size, handle = len(partition[0]), None
         if size == layout.world:
             handle = dist.group.WORLD
         elif size > 1:
             handle = dist.new_subgroups_by_enumeration(partition, **options)[0]
-        return Group(size, next(members.index(rank) for members in partition if rank in members), handle, ordered)
+        return RankGroup(size, next(members.index(rank) for members in partition if rank in members), handle, ordered)
 
     tp = group([ranks[start : start + layout.tp] for start in ranks[:: layout.tp]])
     return Mesh(layout, tp, group([ranks[start :: layout.tp] for start in range(layout.tp)]), group([ranks]))

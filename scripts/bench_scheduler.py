@@ -27,15 +27,15 @@ def results_of(plan: Plan) -> list[Result]:
     """Every sequence keeps one token, and it is always the same one."""
     sample = np.array([1, 0, 7], np.int32).tobytes()
     return [
-        Result(index, sample * plan.sequences[index], [], [[] for _ in group.chunks], [False] * len(group.chunks))
-        for index, group in enumerate(plan.groups)
+        Result(index, sample * plan.sequences[index], [], [[] for _ in replica.chunks], [False] * len(replica.chunks))
+        for index, replica in enumerate(plan.replicas)
     ]
 
 
-def measure(requests: int, groups: int, steps: int) -> dict[str, np.ndarray]:
+def measure(requests: int, replicas: int, steps: int) -> dict[str, np.ndarray]:
     """Per step: milliseconds of each part, and the sequences in it. A request that ends is replaced."""
-    context, rows = PROMPT + LONGEST_REPLY, -(-requests // groups)
-    config = make_config(model="none", data_parallel_size=groups, block_size=PAGE)
+    context, rows = PROMPT + LONGEST_REPLY, -(-requests // replicas)
+    config = make_config(model="none", data_parallel_size=replicas, block_size=PAGE)
     scheduler = Scheduler(config, Limits(context, rows, max(16384, 2 * rows), rows * context // PAGE, buckets=(rows,)))
     ids, lengths, generator = itertools.count(), random.Random(0), np.random.default_rng(0)
 
@@ -72,12 +72,12 @@ def measure(requests: int, groups: int, steps: int) -> dict[str, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--requests", type=int, nargs="+", default=[2048, 20480])
-    parser.add_argument("--groups", type=int, default=8)
+    parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     print("requests  running  plan ms: median     p99  update ms: median     p99")
     for requests in args.requests:
-        times = measure(requests, args.groups, args.steps)
+        times = measure(requests, args.replicas, args.steps)
         plan, update = (np.percentile(times[part], [50, 99]) for part in ("plan", "update"))
         print(
             f"{requests:8}  {times['running'].mean():7.0f}  "

@@ -16,7 +16,7 @@ import torch
 from mlaserve.kernels.gpu import experts, sampling
 from mlaserve.kernels.types import TEMPERATURE
 from mlaserve.server.checks.stage import Stage
-from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.ipc.wire import GraphShape
 
 ROWS, CONTEXT = (1, 32, 256), 1024
 CUTS = (
@@ -40,7 +40,7 @@ def microseconds(graph: torch.cuda.CUDAGraph) -> float:
 def measure(preset: str) -> None:
     runner = profile_step.start(preset, self_check=False)
     stage, table = Stage(runner), runner.table.requests
-    inputs = [runner.inputs(stage.set([CONTEXT] * rows, graph=Shape(rows))) for rows in ROWS]
+    inputs = [runner.inputs(stage.set([CONTEXT] * rows, graph=GraphShape(rows))) for rows in ROWS]
     pending = table.pending.clone()
     table.floats[:, TEMPERATURE] = 0  # greedy, the shortest step
 

@@ -26,7 +26,7 @@ from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer
 from mlaserve.server.client.remote import Remote
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Command, GroupStats, Output, Start, Submit, Update
+from mlaserve.server.ipc.messages import Command, Output, ReplicaStats, Start, Submit, Update
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.translator import Translator
 
@@ -56,7 +56,7 @@ class PacedEngine:
         self._step += 1
         finish: Any = "length" if self._step == self._tokens else None
         outputs = [Output(id, [(id + 31 * self._step) % self._vocab_size], finish, None, start) for id in self._ids]
-        return Update(outputs, [GroupStats()])
+        return Update(outputs, [ReplicaStats()])
 
     def note_clocks(self) -> None:
         usage = resource.getrusage(resource.RUSAGE_SELF)

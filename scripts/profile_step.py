@@ -50,7 +50,7 @@ def _submitted(runner: Runner, rows: int, tokens: int, **sampling: Any) -> Sched
 def decode_step(runner: Runner, rows: int, context: int = CONTEXT, **sampling: Any) -> Callable[[], object]:
     """Prefills the rows. Each call then runs the same step on them, from the same lengths."""
     scheduler = _submitted(runner, rows, context, **sampling)
-    while (plan := scheduler.plan()) and plan.groups[0].chunks:
+    while (plan := scheduler.plan()) and plan.replicas[0].chunks:
         scheduler.update(runner.result(runner.launch(plan)))
     assert isinstance(plan, Plan) and plan.sequences == [rows]
     lengths = runner.table.requests.length.clone()
@@ -60,7 +60,7 @@ def decode_step(runner: Runner, rows: int, context: int = CONTEXT, **sampling: A
         runner.launch(plan)
 
     step()
-    plan.groups[0].pages = b""
+    plan.replicas[0].pages = b""
     return step
 
 

@@ -31,7 +31,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     seed: int = 0  # starts the sequence of seeds for requests that bring none
 
     max_model_len: Annotated[int, Meta(ge=FIT_MEMORY)] | None = None
-    max_num_seqs: Positive | None = None  # per data-parallel group, like the next one
+    max_num_seqs: Positive | None = None  # per data-parallel replica, like the next one
     max_num_batched_tokens: Positive | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
     kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = None  # per GPU, in place of what the share leaves

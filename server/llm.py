@@ -180,7 +180,7 @@ class LLM:
         )
 
     def _logprobs(
-        self, tokens: list[int], logprobs: list[messages.Logprob], count: int | None
+        self, tokens: list[int], logprobs: list[messages.TokenLogprob], count: int | None
     ) -> list[dict[int, Logprob]] | None:
         if count is None:
             return None

@@ -118,7 +118,7 @@ def experts(
         return out
     for start in range(0, len(ids), step):
         part = slice(start, start + step)
-        piece = Activations(values[part], x.rounded and (x.rounded[0][part], x.rounded[1][part]), x.form)
+        piece = Activations(values[part], x.quantized and (x.quantized[0][part], x.quantized[1][part]), x.form)
         _round(runtime, piece, ids[part], weights[part], held, None if valid is None else valid - start, out[part])
     return out
 

@@ -68,7 +68,7 @@ class GpuOps(Ops):
     def prompt_block_tokens(self, group: int) -> int:
         return 1 if self.deterministic else max(_PROMPT_BLOCK_ROWS // group, 1)
 
-    def beside(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+    def on_side_stream(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
         """The second stream's memory is reused only by that stream, and each use of it first waits for the main one."""
         if not (self.wants_second_stream(rows) and rows.is_cuda):
             return work

@@ -174,7 +174,7 @@ def launch_product(
         return launch_vector(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated)
     if not (weight.kind == "fp8" and tiles.variant == "round"):
         x = rounded(runtime, x, weight, valid_inputs)
-    values, x_scales = x.rounded_for(weight) or (x.values, None)
+    values, x_scales = x.quantized_for(weight) or (x.values, None)
     (splits, count, rows), k = out.shape, column_tile(weight, tiles)
     scale_stack, scale_row, scale_step = (0, 0, 0) if weight.scale is None else weight.scale.stride()
     jobs = most_token_tiles(pairs, count, tiles.m) * splits * row_runs(rows, tiles, gated)

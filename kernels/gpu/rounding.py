@@ -82,7 +82,7 @@ def rounded_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
 
 def rounded(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:
     """With the first valid[0] rows quantized as `weight` asks."""
-    if weight.activations == "none" or inputs.rounded_for(weight):
+    if weight.activations == "none" or inputs.quantized_for(weight):
         return inputs
     x = inputs.values
     data, scales = rounded_buffers(x, weight)

@@ -54,7 +54,7 @@ def _is_filtered(integers, floats):
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
 def _adjust(
-    logits, rows, positions, length, pending, integers, floats, marks, biases, allowed, adjusted, tops, winners,
+    logits, rows, positions, length, pending, integers, floats, token_stats, biases, allowed, adjusted, tops, winners,
     vocabulary, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
@@ -67,8 +67,8 @@ def _adjust(
     inside = tokens < vocabulary
     x = tl.load(logits + index * stride + tokens, inside, 0.0).to(tl.float32)
     broken = tl.min((tl.abs(x) < float("inf")).to(tl.int32)) == 0
-    if tl.load(integers + t.MARKED) != 0:
-        mark = tl.load(marks + row * vocabulary + tokens, inside, 0)
+    if tl.load(integers + t.HAS_STATS) != 0:
+        mark = tl.load(token_stats + row * vocabulary + tokens, inside, 0)
         slot, count = mark >> t.BIAS_SHIFT & t.BIAS_MASK, mark >> t.COUNT_SHIFT
         for draft in tl.static_range(1, WIDTH):
             earlier = tl.load(pending + row * WIDTH + draft, draft <= position - tl.load(length + row), -1)
@@ -183,7 +183,7 @@ def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, posi
     winners, out = rows.new_empty(count, spans), runtime.new_indices(rows, count)
     runtime.launch(
         _adjust, (count, spans), Tiles(), logits, rows, positions, table.length, table.pending, table.integers,
-        table.floats, table.marks, table.biases, table.allowed, adjusted, tops, winners,
+        table.floats, table.token_stats, table.biases, table.allowed, adjusted, tops, winners,
         vocabulary, logits.stride(0), table.biases.shape[1], WIDTH=table.pending.shape[1], SPAN=_SPAN,
     )  # fmt: skip
     runtime.launch(

@@ -47,7 +47,7 @@ def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draf
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "decoding"])
 def _commit(
-    length, pending, integers, marks, rows, sampled, out, decoding, vocabulary,
+    length, pending, integers, token_stats, rows, sampled, out, decoding, vocabulary,
     WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
@@ -55,7 +55,7 @@ def _commit(
     row, decoding = tl.load(rows + index).to(tl.int64), tl.load(decoding)
     real, first = row >= 0, index + tl.minimum(index, decoding) * (WIDTH - 1)
     integers, out = integers + row * t.INTEGERS, out + index * (2 + WIDTH)
-    marked = tl.load(integers + t.MARKED, real, 0) != 0
+    marked = tl.load(integers + t.HAS_STATS, real, 0) != 0
     verifies = (index < decoding) & (tl.load(integers + t.MASKED, real, 0) == 0)
     going, kept, last = real, 0, 0
     for offset in tl.static_range(WIDTH):
@@ -64,9 +64,9 @@ def _commit(
         token = tl.load(sampled + first + offset, going, 0)
         tl.store(out + 2 + offset, token)
         counted = going & marked & (token != t.FAULT)
-        mark = tl.load(marks + row * vocabulary + token, counted, 0)
+        mark = tl.load(token_stats + row * vocabulary + token, counted, 0)
         tl.store(
-            marks + row * vocabulary + token,
+            token_stats + row * vocabulary + token,
             mark + (1 << t.COUNT_SHIFT),
             counted & (mark >> t.COUNT_SHIFT < t.COUNT_MOST),
         )
@@ -84,7 +84,7 @@ def commit(runtime: Runtime, table: Requests, rows: Tensor, decoding: Tensor, sa
     width = table.pending.shape[1]
     out = runtime.new_indices(rows, len(rows), 2 + width)
     runtime.launch(
-        _commit, (len(rows),), Tiles(warps=1), table.length, table.pending, table.integers, table.marks, rows, sampled,
-        out, decoding, table.marks.shape[1], WIDTH=width,
+        _commit, (len(rows),), Tiles(warps=1), table.length, table.pending, table.integers, table.token_stats, rows,
+        sampled, out, decoding, table.token_stats.shape[1], WIDTH=width,
     )  # fmt: skip
     return out

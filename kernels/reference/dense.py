@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlaserve.kernels.packing import decode, round_activations
+from mlaserve.kernels.packing import decode, fake_quantize
 from mlaserve.kernels.types import Activations, Weight
 
 _FEW_TOKENS = 64  # up to here, MKL is faster with the weights on the left: about twice at 4 to 8 tokens
@@ -44,7 +44,7 @@ def add_rmsnorm(
 def product(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
     """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
     if weight.data.dtype != x.dtype:
-        out = F.linear(round_activations(x, weight), decode(weight, index))
+        out = F.linear(fake_quantize(x, weight), decode(weight, index))
     elif x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_TOKENS:
         out = (weight.data[index] @ x.T).T.contiguous()
     else:

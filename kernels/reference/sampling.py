@@ -41,17 +41,17 @@ def _sample_one(x: Tensor, table: Requests, row: int, position: int) -> int:
         return t.FAULT
     integers, floats = table.integers[row].tolist(), table.floats[row].tolist()
     tokens = torch.arange(len(x), device=x.device)
-    if integers[t.MARKED]:
-        marks = table.marks[row]
-        slot, count = marks >> t.BIAS_SHIFT & t.BIAS_MASK, marks >> t.COUNT_SHIFT
+    if integers[t.HAS_STATS]:
+        token_stats = table.token_stats[row]
+        slot, count = token_stats >> t.BIAS_SHIFT & t.BIAS_MASK, token_stats >> t.COUNT_SHIFT
         for draft in table.pending[row, 1 : 1 + max(position - int(table.length[row]), 0)]:
             count = count + (tokens == draft)
         x = x + torch.where(slot > 0, table.biases[row, (slot - 1).clamp(min=0)], 0.0)
         repeated = torch.where(x > 0, x / floats[t.REPETITION], x * floats[t.REPETITION])
-        x = torch.where((count > 0) | (marks & t.IN_PROMPT > 0), repeated, x)
+        x = torch.where((count > 0) | (token_stats & t.IN_PROMPT > 0), repeated, x)
         x = (x - floats[t.FREQUENCY] * count - floats[t.PRESENCE] * (count > 0)).clamp(-1e30, 1e30)
         if position + 1 < integers[t.MIN_LENGTH]:  # finite, so that a mask which allows nothing else still wins
-            x = torch.where(marks & t.IS_STOP > 0, -2e30, x)
+            x = torch.where(token_stats & t.IS_STOP > 0, -2e30, x)
     if integers[t.MASKED]:
         x = torch.where(table.allowed[row, tokens // 32] >> tokens % 32 & 1 > 0, x, -torch.inf)
     if floats[t.TEMPERATURE] == 0:

@@ -53,7 +53,7 @@ def commit(table: Requests, rows: Tensor, decoding: Tensor, sampled: Tensor) -> 
         out[index, : 2 + len(kept)] = torch.tensor([len(kept), first + len(kept) - 1, *kept])
         table.length[row] = min(int(table.length[row]) + len(kept), int(table.integers[row, t.LIMIT]))
         table.pending[row, 0] = kept[-1]
-        for token in kept if table.integers[row, t.MARKED] else ():
-            if token != t.FAULT and table.marks[row, token] >> t.COUNT_SHIFT < t.COUNT_MOST:
-                table.marks[row, token] += 1 << t.COUNT_SHIFT
+        for token in kept if table.integers[row, t.HAS_STATS] else ():
+            if token != t.FAULT and table.token_stats[row, token] >> t.COUNT_SHIFT < t.COUNT_MOST:
+                table.token_stats[row, token] += 1 << t.COUNT_SHIFT
     return out

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.models.layout import share
-from mlaserve.models.mesh import Group, ordered_sum
+from mlaserve.models.mesh import RankGroup, ordered_sum
 
 _SAME_SIZE = {2: torch.int16, 4: torch.int32}
 
@@ -30,7 +30,7 @@ class Exchange:
 
     def __init__(
         self,
-        world: Group,
+        world: RankGroup,
         experts: int,
         choices: int,
         hidden: int,

@@ -7,7 +7,7 @@ from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.formats.base import Matrix
-from mlaserve.models.mesh import Group
+from mlaserve.models.mesh import RankGroup
 
 
 def gate_up_parts(module: str, hidden: int, width: int, units: range) -> list[Matrix]:
@@ -19,7 +19,7 @@ def down_part(module: str, hidden: int, width: int, units: range) -> Matrix:
 
 
 class Mlp:
-    def __init__(self, build: Builder, module: str, width: int, group: Group) -> None:
+    def __init__(self, build: Builder, module: str, width: int, group: RankGroup) -> None:
         hidden, units = build.config.hidden_size, build.width_share(width, group, f"{module}.down_proj")
         self.gate_up = build.linear(*gate_up_parts(module, hidden, width, units))
         self.down = build.linear(down_part(module, hidden, width, units))

@@ -1,4 +1,4 @@
-"""The mixture of experts, spread over all ranks of all data-parallel groups.
+"""The mixture of experts, spread over all ranks of all data-parallel replicas.
 
 Without expert parallelism every rank holds a slice of each expert's width; with it, some whole experts.
 """
@@ -18,7 +18,7 @@ from mlaserve.models.formats.base import Matrix
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layers.mlp import Mlp, down_part, gate_up_parts
 from mlaserve.models.layout import share
-from mlaserve.models.mesh import Group
+from mlaserve.models.mesh import RankGroup
 
 
 class Moe:
@@ -46,7 +46,7 @@ class Moe:
         )
         self.shared = None
         if spec.shared and not joined:  # all-to-all gives each rank tokens of its own, so there it is not cut
-            self.shared = Mlp(build, shared, spec.shared * spec.width, Group() if exchange else build.mesh.tp)
+            self.shared = Mlp(build, shared, spec.shared * spec.width, RankGroup() if exchange else build.mesh.tp)
 
         world, total = build.mesh.world, spec.count + always
         own = share(total, world.size, world.index) if whole_experts else range(total)
@@ -87,7 +87,7 @@ class Moe:
         dp = self.mesh.dp
         if self.exchange:
             return self._exchanged(x.values, batch, self.exchange)
-        shared = self.shared and self.ops.beside(partial(self.shared, x, batch), x.values)
+        shared = self.shared and self.ops.on_side_stream(partial(self.shared, x, batch), x.values)
         if dp.size == 1:
             out = self.ops.experts(x, *self.route(x.values, batch.valid), self.held, batch.valid)
         else:

@@ -2,7 +2,7 @@
 
 from mlaserve.server.api.protocol import ChatRequest
 from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
-from mlaserve.server.ipc.messages import Logprob
+from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.text.choice import Choice
 
 
@@ -48,7 +48,7 @@ class ChatReply(Reply):
             entry["finish_reason"] = "tool_calls"
         return message
 
-    def _with_alternatives(self, token: int, logprob: Logprob) -> Json:
+    def _with_alternatives(self, token: int, logprob: TokenLogprob) -> Json:
         top = list(map(self._scored, logprob.top_ids[: self._alternatives], logprob.top_values))
         return self._scored(token, logprob.value) | {"top_logprobs": top}
 

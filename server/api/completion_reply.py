@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlaserve.server.api.protocol import CompletionRequest
 from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
-from mlaserve.server.ipc.messages import Logprob
+from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 
 
@@ -44,7 +44,7 @@ class CompletionReply(Reply):
         prompt = self._shared(choice.prompt, self._prompt_columns) if request.echo and start == 0 else _Columns()
         entry["logprobs"] = dict(zip(_Columns._fields, map(json_array, prompt, own), strict=True))
 
-    def _columns(self, tokens: list[int], logprobs: Sequence[Logprob | None], offsets: list[int]) -> _Columns:
+    def _columns(self, tokens: list[int], logprobs: Sequence[TokenLogprob | None], offsets: list[int]) -> _Columns:
         pairs = zip(tokens, logprobs, strict=True)
         return _Columns(
             json_items(map(self._label, tokens)),
@@ -56,7 +56,7 @@ class CompletionReply(Reply):
     def _prompt_columns(self, prompt: Prompt) -> _Columns:
         return self._columns(prompt.ids, [None, *(prompt.logprobs or [])], self._prompt_offsets(prompt))
 
-    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+    def _top(self, token: int, logprob: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for id, value, _ in ranked(token, logprob, self._alternatives or 0):
             top.setdefault(self._label(id), max(value, FLOOR))  # of two tokens with one text, the better stays

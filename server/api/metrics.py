@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Fallback, GroupStats, Ready
+from mlaserve.server.ipc.messages import Fallback, Ready, ReplicaStats
 
 SENTINEL_HITS, SENTINEL_SECONDS = 3, 300
 
@@ -21,7 +21,7 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _STEP_TOKENS = [2**power for power in range(18)]
 _KEYS = ["model_name", "engine"]
 
-# For each field of `GroupStats`: its meaning, then its names, of which all but the first are older ones.
+# For each field of `ReplicaStats`: its meaning, then its names, of which all but the first are older ones.
 _GAUGES = {
     "running": ("Sequences in the running batch", "vllm:num_requests_running"),
     "waiting": ("Sequences that wait to run", "vllm:num_requests_waiting"),
@@ -60,9 +60,9 @@ class Histogram:
 class Metrics(Collector):
     """Belongs to the event loop's thread. A "request" here is one choice, as in vLLM."""
 
-    def __init__(self, model_name: str, groups: int) -> None:
+    def __init__(self, model_name: str, replicas: int) -> None:
         self._model_name = model_name
-        self.groups = [GroupStats() for _ in range(groups)]
+        self.replicas = [ReplicaStats() for _ in range(replicas)]
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
         self.finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.responses: Counter[int] = Counter()
@@ -114,8 +114,8 @@ class Metrics(Collector):
         }
         self._cache_config = {name: str(value) for name, value in settings.items()}
         self._fallbacks = ready.fallbacks if ready else ()
-        for group in self.groups:
-            group.accepted_by_position = [0] * config.num_speculative_tokens
+        for replica in self.replicas:
+            replica.accepted_by_position = [0] * config.num_speculative_tokens
 
     def count_route(self, route: str, method: str, status: int, seconds: float) -> None:
         self._routes[route, method, f"{status // 100}xx"] += 1
@@ -123,8 +123,8 @@ class Metrics(Collector):
             self._route_seconds[route, method] = Histogram("", _SECONDS[::4])
         self._route_seconds[route, method].observe(seconds)
 
-    def update(self, groups: list[GroupStats], now: float) -> None:
-        self.groups = groups
+    def update(self, replicas: list[ReplicaStats], now: float) -> None:
+        self.replicas = replicas
         hits = self._total("sentinel_hits")
         self._hit_times.extend([now] * min(hits - self._hits, SENTINEL_HITS))
         self._hits = hits
@@ -143,7 +143,7 @@ class Metrics(Collector):
         line = (
             f"{(self.prompt_tokens - prompt) / (now - then):.0f} prompt and "
             f"{(self.generation_tokens - generated) / (now - then):.1f} generated tokens/s; "
-            f"{running} running, {waiting} waiting; KV cache {max(group.kv_usage for group in self.groups):.1%}; "
+            f"{running} running, {waiting} waiting; KV cache {max(replica.kv_usage for replica in self.replicas):.1%}; "
             f"prefix hits {self._total('prefix_hits') / max(self._total('prefix_queries'), 1):.1%}; "
             f"{self._total('preemptions')} preemptions"
         )
@@ -154,19 +154,19 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._group_metrics()
+        yield from self._replica_metrics()
         yield from self._server_metrics()
         yield from self._route_metrics()
 
-    def _group_metrics(self) -> Iterator[Metric]:
-        """The scheduler's figures, which come per data-parallel group."""
-        groups = [([self._model_name, str(index)], group) for index, group in enumerate(self.groups)]
+    def _replica_metrics(self) -> Iterator[Metric]:
+        """The scheduler's figures, which come per data-parallel replica."""
+        replicas = [([self._model_name, str(index)], replica) for index, replica in enumerate(self.replicas)]
         for table, kind in ((_GAUGES, GaugeMetricFamily), (_COUNTERS, CounterMetricFamily)):
             for field, (meaning, *names) in table.items():
                 for name in names:
                     family = kind(name, meaning, labels=_KEYS)
-                    for labels, group in groups:
-                        family.add_metric(labels, getattr(group, field))
+                    for labels, replica in replicas:
+                        family.add_metric(labels, getattr(replica, field))
                     yield family
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
@@ -179,10 +179,10 @@ class Metrics(Collector):
         cache = GaugeMetricFamily(
             "vllm:cache_config_info", "The KV cache's settings", labels=[*_KEYS, *self._cache_config]
         )
-        for labels, group in groups:
-            waiting.add_metric([*labels, "capacity"], group.waiting - group.deferred)
-            waiting.add_metric([*labels, "deferred"], group.deferred)
-            for position, count in enumerate(group.accepted_by_position):
+        for labels, replica in replicas:
+            waiting.add_metric([*labels, "capacity"], replica.waiting - replica.deferred)
+            waiting.add_metric([*labels, "deferred"], replica.deferred)
+            for position, count in enumerate(replica.accepted_by_position):
                 accepted.add_metric([*labels, str(position)], count)
             cache.add_metric([*labels, *self._cache_config.values()], 1)
         yield from (waiting, accepted, cache)
@@ -231,4 +231,4 @@ class Metrics(Collector):
         yield from (requests, seconds)
 
     def _total(self, field: str) -> int:
-        return sum(getattr(group, field) for group in self.groups)
+        return sum(getattr(replica, field) for replica in self.replicas)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from mlaserve.server.api.protocol import Generation
-from mlaserve.server.ipc.messages import MAX_LOGPROBS, Logprob
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, TokenLogprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.submissions import check_reply_size, logprob_count, promised_logprobs
@@ -17,7 +17,7 @@ from mlaserve.server.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _LIGHT_MICROSECONDS = 2000  # of work that the event loop may do by itself
-_SENT = Logprob(0.0, 0, [], [])  # in place of those that a stream no longer needs
+_SENT = TokenLogprob(0.0, 0, [], [])  # in place of those that a stream no longer needs
 FLOOR = -9999.0  # JSON has no -inf
 _ERROR_TYPES = {
     401: "AuthenticationError",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from mlaserve.models.mesh import Group
+from mlaserve.models.mesh import RankGroup
 from mlaserve.server.checks.deviation import Finding, exactly
 from mlaserve.server.runner.runner import Runner
 
@@ -34,7 +34,7 @@ def check_collectives(runner: Runner) -> list[Finding]:
     return findings
 
 
-def _run(group: Group, name: str, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _run(group: RankGroup, name: str, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of a section of the result and what it should be."""
     me, ranks = group.index, range(group.size)
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from mlaserve.server.checks.deviation import Deviation, Finding, exactly, row_errors
 from mlaserve.server.checks.stage import SETTINGS, Stage
 from mlaserve.server.checks.standin import replaced
-from mlaserve.server.ipc.wire import Plan, Shape
+from mlaserve.server.ipc.wire import GraphShape, Plan
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.runner import Runner
 from mlaserve.server.runner.step import StepOutputs
 
 _TOLERANCE = 0.02  # both ways run the same kernels, so they usually agree in every bit
 _ROWS = 3  # real ones; padding reaches no expert, which keeps the large graphs quick
-_SETTINGS = SETTINGS[7], SETTINGS[2]  # with marks, and with a filter
+_SETTINGS = SETTINGS[7], SETTINGS[2]  # with token_stats, and with a filter
 
 # Among more than two ranks, a library may sum in another order inside a graph. The last bits then differ, and may tip
 # a near-tie in a router. A shallow model does that now and then, so a mismatch is tried again on other tokens. A deep
@@ -40,7 +40,7 @@ def check_graphs(runner: Runner, seconds: float) -> list[Finding]:
     deadline, stage, findings = time.monotonic() + seconds, Stage(runner), []
     _disturb_allocator(runner.model.device)
     shapes = graph_shapes(runner.limits)
-    firsts = [Shape(runner.limits.max_seqs), shapes[0], shapes[-1]]
+    firsts = [GraphShape(runner.limits.max_seqs), shapes[0], shapes[-1]]
     for shape in dict.fromkeys([*firsts, *shapes]):
         if shape not in firsts and not _on_all_ranks(runner, time.monotonic() < deadline):
             break
@@ -50,7 +50,7 @@ def check_graphs(runner: Runner, seconds: float) -> list[Finding]:
 
 
 @torch.inference_mode()
-def check_graph(stage: Stage, shape: Shape) -> Finding:
+def check_graph(stage: Stage, shape: GraphShape) -> Finding:
     """Call on every rank."""
     runner = stage.runner
     order_matters = runner.model.mesh.world.size > 2 and not runner.config.deterministic
@@ -72,7 +72,7 @@ def check_graph(stage: Stage, shape: Shape) -> Finding:
 class _Step:
     """A made-up step that can be run several times from the same state."""
 
-    def __init__(self, stage: Stage, shape: Shape) -> None:
+    def __init__(self, stage: Stage, shape: GraphShape) -> None:
         self.runner = runner = stage.runner
         self.shape = shape
         room = runner.limits.pages // 3  # rows must not share a page here
@@ -82,9 +82,9 @@ class _Step:
         short_chunks = [(start, min(size, 9)) for start, size in chunks]
         self.plan: Plan = stage.set(lengths[:decoding], short_chunks, shape, _SETTINGS)
         self._rows = self.plan.sequences[0]
-        self._samples = (self._rows - len(chunks)) * runner.width + len(chunks)
+        self._samples = (self._rows - len(chunks)) * runner.decode_len + len(chunks)
         table = runner.table.requests
-        self._state = table.length[: self._rows], table.pending[: self._rows], table.marks[: self._rows]
+        self._state = table.length[: self._rows], table.pending[: self._rows], table.token_stats[: self._rows]
         self._before = [tensor.clone() for tensor in self._state]
 
     def replay(self) -> _Outcome:

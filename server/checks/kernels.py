@@ -15,7 +15,7 @@ from mlaserve.server.checks.deviation import Deviation, Finding
 from mlaserve.server.checks.operations import COMPARISONS, compare
 from mlaserve.server.checks.stage import SETTINGS, Settings, Stage
 from mlaserve.server.checks.standin import replaced, stand_in
-from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.runner import Runner
 
@@ -24,7 +24,7 @@ _CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operation
 
 
 class _Step(NamedTuple):
-    graph: Shape | None = None
+    graph: GraphShape | None = None
     chunks: tuple[tuple[int, int], ...] = ()  # (start, size), without a graph
     settings: tuple[Settings, ...] = ()  # of its first rows
     again: tuple[str, ...] = ()  # operations to compare even if an earlier step made calls of the same shapes
@@ -56,16 +56,16 @@ def _run(step: _Step, stage: Stage, probe: "_Probe") -> None:
     lengths = [0] * rows if step.again else _ragged(runner, rows)
     plan = stage.set(lengths, chunks, graph, step.settings)
     probe.forget(step.again)
-    probe.real_tokens = plan.tokens[runner.group]
-    probe.real_sequences = plan.sequences[runner.group]
-    probe.size = graph.size * (1 if graph.mixed else runner.width) if graph else None
-    # Of the other data-parallel groups, the next is idle.
-    idle = (runner.group + 1) % len(plan.groups) if len(plan.groups) > 1 else None
+    probe.real_tokens = plan.tokens[runner.replica]
+    probe.real_sequences = plan.sequences[runner.replica]
+    probe.size = graph.size * (1 if graph.mixed else runner.decode_len) if graph else None
+    # Of the other data-parallel replicas, the next is idle.
+    idle = (runner.replica + 1) % len(plan.replicas) if len(plan.replicas) > 1 else None
     plan = replace(plan, tokens=[0 if group == idle else count for group, count in enumerate(plan.tokens)])
     runner.step(runner.inputs(plan))
 
 
-def _real_rows(graph: Shape) -> int:
+def _real_rows(graph: GraphShape) -> int:
     """The rest is padding."""
     return graph.size - graph.size // 4
 
@@ -79,7 +79,7 @@ def _few_steps(runner: Runner) -> Iterator[_Step]:
     """Enough to reach every operation, for the CPU's, which have no variants."""
     limits = runner.limits
     start = min(runner.config.block_size + 3, limits.max_model_len // 2)
-    yield _Step(Shape(min(limits.max_seqs, 4)))
+    yield _Step(GraphShape(min(limits.max_seqs, 4)))
     if size := min(limits.max_tokens, limits.max_model_len - 1 - start, _CPU_TOKENS):
         yield _Step(chunks=((start, size),))
 
@@ -88,11 +88,11 @@ def _all_steps(runner: Runner) -> Iterator[_Step]:
     """Warm-up's steps, a little short of their round sizes."""
     limits, seen = runner.limits, set[_Step]()
     for plan in dummy.every_variant(runner):
-        own = plan.groups[runner.group]
+        own = plan.replicas[runner.replica]
         chunks = tuple(
             (chunk.start, chunk.size - 3 * (chunk.size % 16 == 0)) for chunk in own.chunks[: limits.max_seqs]
         )
-        step = _Step(chunks=chunks) if chunks else _Step(plan.graph or Shape(len(own.decode) // 4))
+        step = _Step(chunks=chunks) if chunks else _Step(plan.graph or GraphShape(len(own.decode) // 4))
         if step not in seen:
             seen.add(step)
             yield step
@@ -109,7 +109,7 @@ def _far_steps(runner: Runner) -> Iterator[_Step]:
 
 def _sampling_steps(runner: Runner) -> Iterator[_Step]:
     """As few as give each kind of sampling settings a row."""
-    graph = Shape(min(runner.limits.max_seqs, 16))
+    graph = GraphShape(min(runner.limits.max_seqs, 16))
     rows = _real_rows(graph)
     for first in range(0, len(SETTINGS), rows):
         yield _Step(graph, settings=SETTINGS[first : first + rows], again=("sample", "commit"))
@@ -161,7 +161,7 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
     if isinstance(argument, Tensor):
         return f"{str(argument.dtype).removeprefix('torch.')}{[count(len(argument)), *argument.shape[1:]]}"
     if isinstance(argument, Activations):
-        return _describe(argument.values, count) + " quantized" * bool(argument.rounded)
+        return _describe(argument.values, count) + " quantized" * bool(argument.quantized)
     if isinstance(argument, Weight):
         groups = f" in groups of {argument.row_group}x{argument.column_group}" * (argument.scale is not None)
         return f"{argument.kind} weights {[argument.stack, argument.rows, argument.columns]}{groups}"

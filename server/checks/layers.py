@@ -54,12 +54,12 @@ START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02
 
 @torch.inference_mode()
 def trace_layers(runner: Runner, scope: Scope) -> Trace:
-    """Call on every rank. Each data-parallel group has tokens of its own."""
+    """Call on every rank. Each data-parallel replica has tokens of its own."""
     model = runner.model
     layers = list(range(len(model.layers))) if scope.every_layer else distinct_layers(model)
     if model.draft:
         layers.append(len(model.layers))
-    ids = np.random.default_rng(runner.group).integers(model.config.vocab_size, size=scope.prompt_tokens)
+    ids = np.random.default_rng(runner.replica).integers(model.config.vocab_size, size=scope.prompt_tokens)
     embedded = model.mesh.tp.all_reduce(model.vocabulary.embed(upload([ids], model.device)[0]))
     sound = finite_rows(embedded).cpu().numpy()
     ids[~sound] = ids[sound.argmax()]  # a token whose embedding is stored as NaN is the sentinel's business

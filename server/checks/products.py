@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlaserve.kernels.packing import decode, round_activations
+from mlaserve.kernels.packing import decode, fake_quantize
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import (
@@ -40,7 +40,7 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 
 def _product(x: Tensor, weight: Weight) -> Tensor:
     """In float32, with a single matrix, of which only some rows are decoded at a time."""
-    x = round_activations(x, weight)
+    x = fake_quantize(x, weight)
     step = max(_WEIGHTS_AT_ONCE // (128 * weight.columns), 1) * 128  # whole blocks of scales
     parts = []
     for start in range(0, weight.rows, step):
@@ -154,14 +154,14 @@ class _Pairs:
 
     def reference(self, x: Tensor, held: ExpertWeights, kernel_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """Float32 hidden values [pairs, width] and results [tokens, hidden]."""
-        inputs = round_activations(x, held.gate_up)
+        inputs = fake_quantize(x, held.gate_up)
         hidden = inputs.new_empty(len(self.tokens), held.down.columns)
         results = torch.zeros_like(inputs)
         for experts, pairs, present in self._batches(held.gate_up):
             own = _swiglu(inputs[self.tokens[pairs]] @ decode(held.gate_up, experts).mT)
             hidden[pairs] = own  # padding repeats an expert's last pair
             given = own.to(x.dtype) if kernel_hidden is None else kernel_hidden[pairs]
-            result = round_activations(given, held.down) @ decode(held.down, experts).mT
+            result = fake_quantize(given, held.down) @ decode(held.down, experts).mT
             result *= torch.where(present, self.shares[pairs], 0.0)[..., None]
             results.index_add_(0, self.tokens[pairs].flatten(), result.flatten(0, 1))
         return hidden, results

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlaserve.kernels.packing import round_activations
+from mlaserve.kernels.packing import fake_quantize
 from mlaserve.kernels.types import Routing
 from mlaserve.models.model import Model
 from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE
@@ -61,7 +61,7 @@ class Reference:
         rough = x[1].to(self.dtype).float()
         quantizing = self._quantizing.get(self.weights.kind(module))  # type: ignore[call-overload]
         if quantizing and not module.endswith("kv_b_proj"):  # which is served decoded
-            rough = round_activations(rough, quantizing)
+            rough = fake_quantize(rough, quantizing)
         x = torch.stack([x[0], rough])
         height, width = self.weights.shape(module)
         step = max(ELEMENTS_AT_ONCE // width, 1)

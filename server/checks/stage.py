@@ -10,7 +10,7 @@ from torch import Tensor
 from mlaserve.kernels.reference.cache import write_cache
 from mlaserve.kernels.types import KVCache
 from mlaserve.server.ipc.messages import Sampling
-from mlaserve.server.ipc.wire import Admit, GroupPlan, Plan, Shape
+from mlaserve.server.ipc.wire import Admit, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.runner import Runner
 
@@ -62,7 +62,7 @@ class Stage:
         self,
         lengths: Sequence[int],
         chunks: Sequence[tuple[int, int]] = (),
-        graph: Shape | None = None,
+        graph: GraphShape | None = None,
         settings: Sequence[Settings] = (),
     ) -> Plan:
         """Prepare a step of decode rows that have `lengths` cached tokens, and of (start, size) chunks.
@@ -72,8 +72,8 @@ class Stage:
         runner = self.runner
         plan = dummy.dummy_plan(runner, len(lengths), chunks, graph=graph)
         cached = np.array([*lengths, *(start for start, _ in chunks)], np.int64)
-        ends = cached + [*(0 for _ in lengths), *(count for _, count in chunks)] + 2 * runner.width
-        own = GroupPlan(chunks=plan.groups[0].chunks, admits=[], masks=[], pages=self._place(cached, ends))
+        ends = cached + [*(0 for _ in lengths), *(count for _, count in chunks)] + 2 * runner.decode_len
+        own = ReplicaPlan(chunks=plan.replicas[0].chunks, admits=[], masks=[], pages=self._place(cached, ends))
         table = runner.table.requests
         for row in range(len(cached)):
             chosen = settings[row] if row < len(settings) else _PLAIN
@@ -83,12 +83,12 @@ class Stage:
                 own.masks.append((row, _MASK_WORD * table.allowed.shape[1]))
         runner.table.apply(own)
         table.length[: len(lengths)] = torch.from_numpy(cached[: len(lengths)])
-        table.pending[: len(lengths)] = torch.from_numpy(self._tokens(len(lengths), runner.width))
+        table.pending[: len(lengths)] = torch.from_numpy(self._tokens(len(lengths), runner.decode_len))
         return plan
 
-    def filling(self, shape: Shape, rows: int) -> tuple[int, list[tuple[int, int]]]:
+    def filling(self, shape: GraphShape, rows: int) -> tuple[int, list[tuple[int, int]]]:
         """For a mixed graph, up to `rows` decode rows and a chunk with a little context: most of the shape's tokens."""
-        limits, width = self.runner.limits, self.runner.width
+        limits, width = self.runner.limits, self.runner.decode_len
         rows, start = min(rows, limits.max_seqs - 1, (shape.size - 1) // width), min(3, limits.max_model_len - 2)
         return rows, [(start, min(max(shape.size - rows * width - 5, 1), limits.max_model_len - 1 - start))]
 
@@ -106,7 +106,7 @@ class Stage:
         return self._numbers.integers(self.runner.model.config.vocab_size, size=shape)
 
     def _place(self, cached: np.ndarray, ends: np.ndarray) -> bytes:
-        """Give each row pages for `ends` tokens, the first `cached` of them with keys. Returns `GroupPlan.pages`.
+        """Give each row pages for `ends` tokens, the first `cached` of them with keys. Returns `ReplicaPlan.pages`.
 
         Pages come from both ends of the pool inwards, and a row takes them from its end backwards. So the first
         row writes to the highest address. A small pool's pages serve several rows.

@@ -29,7 +29,9 @@ def sample(run: Run, logits: Tensor, table: Requests, rows: Tensor, positions: T
     if (real & ((tokens < 0) | (tokens >= logits.shape[1]))).any():
         return tokens, exactly(False)
     integers, floats = table.integers[rows], table.floats[rows]
-    adjusted = integers[:, [t.TOP_K, t.MARKED, t.MASKED]].any(1) | (floats[:, t.TOP_P] < 1) | (floats[:, t.MIN_P] > 0)
+    adjusted = (
+        integers[:, [t.TOP_K, t.HAS_STATS, t.MASKED]].any(1) | (floats[:, t.TOP_P] < 1) | (floats[:, t.MIN_P] > 0)
+    )
     agreed = [
         _all_win(tokens[batch], logits[batch], integers[batch], floats[batch], positions[batch])
         for batch in row_batches(real & ~adjusted, 4 * logits.shape[1])  # the noise is made in 64 bits
@@ -69,12 +71,12 @@ def commit(run: Run, table: Requests, rows: Tensor, decoding: Tensor, sampled: T
     samples = sampled[: verifying * width].view(-1, width)[:, :-1]
     table.pending[own[:verifying], 1:] = torch.where(right, samples, table.pending[own[:verifying], 1:])
 
-    # The reference goes row by row, so it gets a table of these rows on the host. Only marked rows have marks.
-    marked = table.integers[own, t.MARKED] > 0
-    marks = torch.empty(len(own), table.marks.shape[1], dtype=torch.int32)
-    marks[marked.cpu()] = table.marks[own[marked]].cpu()
+    # The reference goes row by row, so it gets a table of these rows on the host. Only marked rows have token_stats.
+    marked = table.integers[own, t.HAS_STATS] > 0
+    token_stats = torch.empty(len(own), table.token_stats.shape[1], dtype=torch.int32)
+    token_stats[marked.cpu()] = table.token_stats[own[marked]].cpu()
     fields = {name: getattr(table, name)[own].cpu() for name in ("length", "pending", "integers")}
-    host = table._replace(marks=marks, **fields)
+    host = table._replace(token_stats=token_stats, **fields)
     places = torch.where(real, real.cumsum(0) - 1, -1).to("cpu", torch.int32)
     wanted = Ops.commit(host, places, decoding.cpu(), sampled.cpu())
 
@@ -84,6 +86,6 @@ def commit(run: Run, table: Requests, rows: Tensor, decoding: Tensor, sampled: T
         (out.cpu()[defined], wanted[defined]),
         (table.length[own].cpu(), host.length),
         (table.pending[own, 0].cpu(), host.pending[:, 0]),
-        (table.marks[own[marked]].cpu(), marks[marked.cpu()]),
+        (table.token_stats[own[marked]].cpu(), token_stats[marked.cpu()]),
     ]
     return out, exactly(all(torch.equal(*pair) for pair in pairs))

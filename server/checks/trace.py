@@ -14,7 +14,7 @@ from mlaserve.models.layers.moe import Moe
 from mlaserve.models.model import Layer
 from mlaserve.server.checks.standin import replaced
 from mlaserve.server.ipc.messages import Sampling
-from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, Plan, ReplicaPlan
 from mlaserve.server.runner.runner import Runner
 
 ENDS = -1  # as a layer: the embedding, the final norm and the head
@@ -120,9 +120,9 @@ class Trace:
         for name in ("attention_norm", "mlp_norm"):
             self._tap_norm(layer, name, index, name)
 
-    def _run(self, kind: str, own: GroupPlan) -> None:
+    def _run(self, kind: str, own: ReplicaPlan) -> None:
         runner, groups = self.runner, self.model.mesh.dp.size
-        tokens = sum(chunk.size for chunk in own.chunks) or runner.width
+        tokens = sum(chunk.size for chunk in own.chunks) or runner.decode_len
         sequences = int(not own.chunks or own.chunks[-1].following == SAMPLE)
         plan = Plan([own] * groups, [tokens] * groups, [sequences] * groups, None)
         runner.table.apply(own)
@@ -132,18 +132,18 @@ class Trace:
         self.kinds += [f"{kind} in a step of {tokens} tokens"] * count
         runner.step(inputs)
 
-    def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, GroupPlan]]:
+    def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, ReplicaPlan]]:
         """A first chunk, a long and a short one with context, then decoding. The sequence has the pool's last pages."""
         runner, limits, page = self.runner, self.runner.limits, self.runner.config.block_size
-        decodes = min(max(3 // runner.width, 1) if crowded else 1, (limits.max_model_len - 2) // runner.width)
-        length = max(min(len(prompt), limits.max_model_len - 1 - decodes * runner.width), 1)
-        count = -(-min(length + (decodes + 1) * runner.width, limits.max_model_len) // page)
+        decodes = min(max(3 // runner.decode_len, 1) if crowded else 1, (limits.max_model_len - 2) // runner.decode_len)
+        length = max(min(len(prompt), limits.max_model_len - 1 - decodes * runner.decode_len), 1)
+        count = -(-min(length + (decodes + 1) * runner.decode_len, limits.max_model_len) // page)
         pages = [(0, index, limits.pages - 1 - index) for index in range(count)]
         cuts = {0, min(page + 6, length // 3 + 6, length), max(length - 15, 0), length}
         cuts |= set(range(0, length, limits.max_tokens))
         sampling = Sampling(max_tokens=limits.max_model_len - length, temperature=0.0)
         for start, stop in pairwise(sorted(cuts)):
-            plan = GroupPlan(chunks=[])
+            plan = ReplicaPlan(chunks=[])
             if start == 0:
                 plan.admits = [Admit(0, length, sampling, 0, b"")]
                 plan.pages = np.array(pages, np.int32).tobytes()
@@ -153,7 +153,7 @@ class Trace:
             plan.chunks.append(Chunk(0, start, prompt[start:stop].tobytes(), following))
             yield "prefill", plan
         for _ in range(decodes):
-            yield "decode", GroupPlan(np.zeros(1, np.int32).tobytes())
+            yield "decode", ReplicaPlan(np.zeros(1, np.int32).tobytes())
 
     def _filler(self, prompt: np.ndarray, spare: int) -> list[Chunk]:
         """Chunks that fill a step but for `spare` tokens. All of them share one row and page 0."""

@@ -40,7 +40,7 @@ ENGINE_FLAGS: Flags = {
     ],
     "memory and batching": [
         ("--max-model-len", {"type": _length, "metavar": "N"}, "prompt plus reply; 100K, or auto to fit memory"),
-        ("--max-num-seqs", _SIZE, "running sequences per data-parallel group"),
+        ("--max-num-seqs", _SIZE, "running sequences per data-parallel replica"),
         ("--max-num-batched-tokens", _SIZE, "tokens per step and group"),
         ("--gpu-memory-utilization", {"type": float, "metavar": "X"}, "share of each GPU, weights included (0.92)"),
         ("--kv-cache-memory-bytes", _SIZE, "the KV cache's size on each GPU, in place of what that share leaves"),

@@ -93,7 +93,7 @@ class Stop(Struct, tag=True):
 Command = Submit | Abort | ResetPrefixCache | LoadTokenizer | Profile | Stop
 
 
-class Logprob(Struct, array_like=True):
+class TokenLogprob(Struct, array_like=True):
     """Of the model's own distribution, before penalties and temperature. May be -inf, never NaN."""
 
     value: float  # of the actual token; where that is among `top_ids`, the very same float
@@ -105,7 +105,7 @@ class Logprob(Struct, array_like=True):
 class Start(Struct, array_like=True):
     cached_tokens: int
     queued_seconds: float
-    prompt_logprobs: list[Logprob] | None  # for prompt[1:], but for those that came ahead
+    prompt_logprobs: list[TokenLogprob] | None  # for prompt[1:], but for those that came ahead
 
 
 class Output(Struct, array_like=True):
@@ -114,15 +114,15 @@ class Output(Struct, array_like=True):
     id: int
     tokens: list[int]  # with finish "stop", the last one is the stop token
     finish: Literal["stop", "length", "error"] | None = None
-    logprobs: list[Logprob] | None = None  # one per token
+    logprobs: list[TokenLogprob] | None = None  # one per token
     start: Start | None = None  # with the request's first token
     error: str | None = None
     # Very many prompt logprobs come ahead of `start`, in outputs without tokens: one message would stall its readers.
-    prompt_logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
 
-class GroupStats(Struct, array_like=True):
-    """Of one data-parallel group: three gauges, then totals since the start."""
+class ReplicaStats(Struct, array_like=True):
+    """Of one data-parallel replica: three gauges, then totals since the start."""
 
     running: int = 0
     waiting: int = 0
@@ -137,19 +137,19 @@ class GroupStats(Struct, array_like=True):
     steps: int = 0
     graph_steps: int = 0  # those that replayed a graph
     accepted_by_position: list[int] = []  # `accepted_tokens`, for the first draft of a row, the second, and so on
-    deferred: int = 0  # a gauge: those of `waiting` whose grammar is being compiled. They count with the first group
+    deferred: int = 0  # a gauge: those of `waiting` whose grammar is being compiled. They count with the first replica
 
 
 class Update(Struct, tag=True):
     """Sent after every step, and whenever the statistics change without one."""
 
     outputs: list[Output]
-    stats: list[GroupStats]
+    stats: list[ReplicaStats]
 
 
 class Ready(Struct, tag=True):
     max_model_len: int
-    kv_tokens: int  # per data-parallel group
+    kv_tokens: int  # per data-parallel replica
     fallbacks: tuple[Fallback, ...] = ()
 
 

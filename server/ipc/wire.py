@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from mlaserve.server.ipc.messages import Fallback, Logprob, Profile, Sampling, Stop
+from mlaserve.server.ipc.messages import Fallback, Profile, Sampling, Stop, TokenLogprob
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
-GRAPH_CHUNKS = 32  # the most chunks of a group in a step that replays a graph
+GRAPH_CHUNKS = 32  # the most chunks of a replica in a step that replays a graph
 FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
 
-class Shape(NamedTuple):
+class GraphShape(NamedTuple):
     """What a graph's step is padded to."""
 
     size: int  # decode rows, or tokens if it is mixed
@@ -25,12 +25,12 @@ class Limits(Struct, frozen=True, tag=True):
     """Settled by the workers once they know the device. Sending it means "ready"."""
 
     max_model_len: int
-    max_seqs: int  # per group, like the next two
+    max_seqs: int  # per replica, like the next two
     max_tokens: int
     pages: int
     buckets: tuple[int, ...]  # the numbers of decode rows that have a graph, ascending
     token_buckets: tuple[int, ...] = ()  # the same for the tokens of steps with chunks
-    graph_pairs: int = 0  # (query, key) pairs in a group's chunks; past this many, an eager step is faster
+    graph_pairs: int = 0  # (query, key) pairs in a replica's chunks; past this many, an eager step is faster
     fallbacks: tuple[Fallback, ...] = ()
 
 
@@ -58,7 +58,7 @@ class Chunk(Struct, array_like=True):
         return len(self.tokens) // 4
 
 
-class GroupPlan(Struct, array_like=True):
+class ReplicaPlan(Struct, array_like=True):
     """The step's sequences are the decode rows, then the chunks that sample."""
 
     decode: bytes = b""  # rows, each with its 1 + drafts pending tokens
@@ -72,19 +72,19 @@ class GroupPlan(Struct, array_like=True):
 class Plan(Struct, tag=True):
     """One step, the same to every worker, so that ranks never have to agree on anything."""
 
-    groups: list[GroupPlan]
-    tokens: list[int]  # per group
+    replicas: list[ReplicaPlan]
+    tokens: list[int]  # per replica
     sequences: list[int]
-    graph: Shape | None  # the one to replay; None: run eagerly
+    graph: GraphShape | None  # the one to replay; None: run eagerly
 
 
 class Result(Struct, tag=True):
-    """From the first rank of each group, for each plan."""
+    """From the first rank of each replica, for each plan."""
 
-    group: int
+    replica: int
     samples: bytes  # per sequence: tokens kept, a spare, then 1 + drafts tokens
-    logprobs: list[list[Logprob]]  # as `GroupPlan.logprobs`, one for each token kept
-    prompt_logprobs: list[list[Logprob]]  # per chunk
+    logprobs: list[list[TokenLogprob]]  # as `ReplicaPlan.logprobs`, one for each token kept
+    prompt_logprobs: list[list[TokenLogprob]]  # per chunk
     faulty: list[bool]  # per chunk: some state was not finite
 
 

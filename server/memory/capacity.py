@@ -30,7 +30,7 @@ class Fit(NamedTuple):
     weights: int
     working: int  # an estimate; a real start measures it
     per_token: int
-    kv_tokens: int  # per data-parallel group
+    kv_tokens: int  # per data-parallel replica
 
     def describe(self) -> str:
         return f"{self.weights / GIB:.1f} GiB of weights and about {self.kv_tokens:,} KV tokens per GPU"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mlaserve.server.ipc.messages import MAX_LOGPROBS, Sampling
-from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Plan, Shape
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.inputs import CONTEXT_KEYS
 from mlaserve.server.runner.runner import Runner
@@ -16,20 +16,20 @@ def dummy_plan(
     decoding: int,
     chunks: Sequence[tuple[int, int]] = (),
     scored: bool = False,
-    graph: Shape | None = None,
+    graph: GraphShape | None = None,
 ) -> Plan:
-    """The same step in every group: `decoding` rows, then (start, size) chunks. Rows repeat if there are too few."""
-    limits, groups = runner.limits, runner.config.data_parallel_size
+    """The same step in every replica: `decoding` rows, then (start, size) chunks. Rows repeat if there are too few."""
+    limits, replicas = runner.limits, runner.config.data_parallel_size
     rows = [index % limits.max_seqs for index in range(decoding + len(chunks))]
     generator = np.random.default_rng(0)
-    plan = GroupPlan(np.array(rows[:decoding], np.int32).tobytes())
+    plan = ReplicaPlan(np.array(rows[:decoding], np.int32).tobytes())
     for row, (start, size) in zip(rows[decoding:], chunks, strict=True):
         tokens = generator.integers(runner.model.config.vocab_size, size=size, dtype=np.int32).tobytes()
         plan.chunks.append(Chunk(row, start, tokens, SAMPLE, MAX_LOGPROBS if scored else None))
     plan.admits = [Admit(row, 1, Sampling(max_tokens=limits.max_model_len - 1), row, b"") for row in set(rows)]
     plan.logprobs = [(index, MAX_LOGPROBS) for index in range(len(rows) if scored else 0)]
-    total = decoding * runner.width + sum(size for _, size in chunks)
-    return Plan([plan] * groups, [total] * groups, [len(rows)] * groups, graph)
+    total = decoding * runner.decode_len + sum(size for _, size in chunks)
+    return Plan([plan] * replicas, [total] * replicas, [len(rows)] * replicas, graph)
 
 
 def _powers_of_two(most: int) -> list[int]:
@@ -44,7 +44,7 @@ def every_variant(runner: Runner) -> Iterator[Plan]:
     """Kernels are chosen by counts rounded up to powers of two, so each kind of count takes each such value."""
     limits, page = runner.limits, runner.config.block_size
     longest = limits.max_model_len - 1
-    for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.width, 1) for e in range(14))}:
+    for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.decode_len, 1) for e in range(14))}:
         if rows <= limits.max_seqs:
             yield dummy_plan(runner, rows)
     for tokens in _powers_of_two(limits.max_tokens):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.models.model import Model
-from mlaserve.server.ipc.wire import GRAPH_CHUNKS, Limits, Shape
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits
 from mlaserve.server.runner.inputs import StepInputs
 from mlaserve.server.runner.step import StepOutputs
 
@@ -14,12 +14,12 @@ from mlaserve.server.runner.step import StepOutputs
 _TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
 
 
-def graph_shapes(limits: Limits) -> list[Shape]:
+def graph_shapes(limits: Limits) -> list[GraphShape]:
     """In each kind, ascending."""
     seqs, tokens = limits.max_seqs, min(limits.max_tokens, _TOKEN_BUCKETS[-1])
     rows = [1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 512, 32), *range(512, seqs, 64)]
-    shapes = [*(Shape(size) for size in rows if size < seqs), Shape(seqs)]
-    return [*shapes, *(Shape(size, True) for size in _TOKEN_BUCKETS if size < tokens), Shape(tokens, True)]
+    shapes = [*(GraphShape(size) for size in rows if size < seqs), GraphShape(seqs)]
+    return [*shapes, *(GraphShape(size, True) for size in _TOKEN_BUCKETS if size < tokens), GraphShape(tokens, True)]
 
 
 def input_buffer(model: Model, limits: Limits) -> Tensor:
@@ -40,10 +40,10 @@ class Graphs:
         self._kept = self.inputs.new_empty(limits.max_seqs, 2 + width)
         self._logits = self.inputs.new_empty((samples, config.vocab_size), dtype=logit)
         self._states = self.inputs.new_empty((graph_shapes(limits)[-1].size, config.hidden_size), dtype=model.dtype)
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
+        self._graphs: dict[GraphShape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def capture(self, shape: Shape, inputs: StepInputs, step: Callable[[StepInputs], StepOutputs]) -> None:
+    def capture(self, shape: GraphShape, inputs: StepInputs, step: Callable[[StepInputs], StepOutputs]) -> None:
         """`inputs` must be all padding, since the step also runs once for real. Capture the largest shapes first."""
 
         def step_and_keep() -> StepOutputs:
@@ -66,7 +66,7 @@ class Graphs:
         torch.cuda.current_stream().wait_stream(self._stream)
         self._graphs[shape] = graph, outputs
 
-    def replay(self, shape: Shape) -> StepOutputs:
+    def replay(self, shape: GraphShape) -> StepOutputs:
         graph, outputs = self._graphs[shape]
         graph.replay()
         return outputs

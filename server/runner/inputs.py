@@ -19,11 +19,11 @@ _LONGEST_ABSORBED = 128  # up to here, absorbing a chunk costs less than expandi
 
 
 class StepInputs(NamedTuple):
-    valid: Tensor  # [groups]: real tokens
-    valid_sequences: Tensor  # [groups]
+    valid: Tensor  # [replicas]: real tokens
+    valid_sequences: Tensor  # [replicas]
     decode_rows: Tensor  # then -1, in a graph's step
     decoding: Tensor  # [1]: how many of them are real
-    rows: Tensor  # the real decode rows, then the rows of chunks that sample, then -1; as many in every group
+    rows: Tensor  # the real decode rows, then the rows of chunks that sample, then -1; as many in every replica
     sampling: int  # of those rows, a graph's padding included
     # The rest is absent from a graph of decode rows alone.
     tokens: Tensor | None = None  # the fields of `TokenInputs`, [4, tokens + 1], with padding for the decode rows
@@ -43,7 +43,7 @@ def step_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: 
     """For one shape of graph, they have the same sizes and the same addresses in `buffer` whatever the plan."""
     if plan.graph is None or plan.graph.mixed:
         return _mixed_inputs(plan, model, table, page_size, buffer)
-    decode = np.frombuffer(plan.groups[model.mesh.dp.index].decode, np.int32)
+    decode = np.frombuffer(plan.replicas[model.mesh.dp.index].decode, np.int32)
     arrays: list[ArrayLike] = [plan.tokens, plan.sequences, _padded(decode, plan.graph.size, -1), [len(decode)]]
     valid, sequences, rows, decoding = upload(arrays, model.device, buffer)
     return StepInputs(valid, sequences, rows, decoding, rows, len(rows))
@@ -56,7 +56,7 @@ def _padded(values: ArrayLike, size: int, fill: int) -> np.ndarray:
 
 def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: Tensor | None) -> StepInputs:
     """In a graph all chunks attend through the pages, the one way whose launches do not depend on the lengths."""
-    own, graph, pages = plan.groups[model.mesh.dp.index], plan.graph, table.host_pages
+    own, graph, pages = plan.replicas[model.mesh.dp.index], plan.graph, table.host_pages
     chunks, decode, width = own.chunks, np.frombuffer(own.decode, np.int32), table.requests.pending.shape[1]
     size = graph.size if graph else max(plan.tokens)
 

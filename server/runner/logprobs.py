@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.server.ipc.messages import MAX_LOGPROBS, Logprob
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, TokenLogprob
 
 LOGITS_AT_ONCE = 2**24
 _FLOATS_PER_ALTERNATIVE = 16  # values, 64-bit ids, the sort's scratch and the joined copies
@@ -43,9 +43,9 @@ def _score_rows(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     return torch.cat([value, rank, best.values, best.indices], 1)
 
 
-def to_messages(scores: np.ndarray, top: int) -> list[Logprob]:
+def to_messages(scores: np.ndarray, top: int) -> list[TokenLogprob]:
     values, ids = np.split(scores[:, 2:], 2, axis=1)
     order = np.lexsort((ids, -values))[:, :top]  # a tie goes to the lower id, as it does in greedy sampling
     values, ids = np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1).astype(int)
     columns = scores[:, 0].tolist(), scores[:, 1].astype(int).tolist(), ids.tolist(), values.tolist()
-    return [Logprob(*entry) for entry in zip(*columns, strict=True)]
+    return [TokenLogprob(*entry) for entry in zip(*columns, strict=True)]

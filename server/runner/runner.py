@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Logprob
-from mlaserve.server.ipc.wire import SAMPLE, GroupPlan, Limits, Plan, Result
+from mlaserve.server.ipc.messages import TokenLogprob
+from mlaserve.server.ipc.wire import SAMPLE, Limits, Plan, ReplicaPlan, Result
 from mlaserve.server.runner.graphs import Graphs
 from mlaserve.server.runner.inputs import StepInputs, step_inputs
 from mlaserve.server.runner.logprobs import batch_width, score, to_messages
@@ -21,7 +21,7 @@ from mlaserve.server.runner.transfer import download, upload
 class Launched(NamedTuple):
     """A step on its way. The tensors are on the host, and hold their values once `done` has completed."""
 
-    plan: GroupPlan
+    plan: ReplicaPlan
     kept: Tensor
     scores: list[tuple[list[int], Tensor]]  # some indexes into `plan.logprobs`, and 1 + drafts rows for each
     prompt_scores: list[Tensor | None]  # per chunk
@@ -33,9 +33,9 @@ class Launched(NamedTuple):
 class Runner:
     def __init__(self, model: Model, config: EngineConfig, limits: Limits) -> None:
         self.model, self.config, self.limits = model, config, limits
-        self.group, self.width = model.mesh.dp.index, 1 + config.num_speculative_tokens
+        self.replica, self.decode_len = model.mesh.dp.index, 1 + config.num_speculative_tokens
         pages_per_row = -(-limits.max_model_len // config.block_size)
-        self.table = Table(limits.max_seqs, pages_per_row, self.width, model.config.vocab_size, model.device)
+        self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
         self.allocate(limits.pages)
 
@@ -51,7 +51,7 @@ class Runner:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
-        own, graphs = plan.groups[self.group], self.graphs if plan.graph and self.limits.buckets else None
+        own, graphs = plan.replicas[self.replica], self.graphs if plan.graph and self.limits.buckets else None
         self.table.apply(own)
         inputs = self.inputs(plan, graphs.inputs if graphs else None)
         outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
@@ -64,7 +64,7 @@ class Runner:
         for index, (_, top) in enumerate(own.logprobs):
             by_width.setdefault(batch_width(top), []).append(index)
         scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
-        kept, done = download(outputs.kept[: plan.sequences[self.group]]), None
+        kept, done = download(outputs.kept[: plan.sequences[self.replica]]), None
         if self.model.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
@@ -74,9 +74,9 @@ class Runner:
         if step.done:
             step.done.synchronize()
         kept = step.kept.numpy()
-        logprobs: list[list[Logprob]] = [[] for _ in step.plan.logprobs]
+        logprobs: list[list[TokenLogprob]] = [[] for _ in step.plan.logprobs]
         for indexes, batch in step.scores:
-            scores = np.nan_to_num(batch.numpy(), neginf=-np.inf).reshape(len(indexes), self.width, -1)
+            scores = np.nan_to_num(batch.numpy(), neginf=-np.inf).reshape(len(indexes), self.decode_len, -1)
             for index, rows in zip(indexes, scores, strict=True):
                 sequence, top = step.plan.logprobs[index]
                 logprobs[index] = to_messages(rows[: kept[sequence, 0]], top)
@@ -89,11 +89,11 @@ class Runner:
             prompt_logprobs.append(
                 to_messages(scored.numpy(), chunk.prompt_logprobs or 0) if sound and scored is not None else []
             )
-        return Result(self.group, kept.tobytes(), logprobs, prompt_logprobs, faulty)
+        return Result(self.replica, kept.tobytes(), logprobs, prompt_logprobs, faulty)
 
-    def _score_samples(self, plan: GroupPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
+    def _score_samples(self, plan: ReplicaPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
         """A chunk has only one sample; it fills its other rows with repeats."""
-        logits, width, decoding = outputs.logits, self.width, len(plan.decode) // 4
+        logits, width, decoding = outputs.logits, self.decode_len, len(plan.decode) // 4
         assert logits is not None
         wanted = [plan.logprobs[index] for index in indexes]
         sequences = np.array([at for at, _ in wanted])[:, None]
@@ -106,7 +106,7 @@ class Runner:
             lambda part: logits.index_select(0, rows[part]), tokens, top, logits.shape[1], self.config.deterministic
         )
 
-    def _score_prompts(self, plan: GroupPlan, inputs: StepInputs, states: Tensor) -> list[Tensor | None]:
+    def _score_prompts(self, plan: ReplicaPlan, inputs: StepInputs, states: Tensor) -> list[Tensor | None]:
         def of(rows: slice, top: int) -> Tensor:
             assert inputs.following is not None
             logits, vocabulary = self.model.vocabulary.logits, self.model.config.vocab_size

@@ -77,5 +77,5 @@ def _propose(model: Model, caches: list[KVCache], table: Requests, inputs: StepI
 
 
 def _sample(model: Model, logits: Tensor, table: Requests, rows: Tensor, positions: Tensor) -> Tensor:
-    """The group's first rank binds the others, whatever they drew."""
+    """The replica's first rank binds the others, whatever they drew."""
     return model.mesh.tp.broadcast(model.ops.sample(logits, table, rows, positions))

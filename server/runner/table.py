@@ -6,7 +6,7 @@ import torch
 from mlaserve.kernels import types as t
 from mlaserve.kernels.types import Requests
 from mlaserve.server.ipc.messages import MAX_LOGIT_BIAS
-from mlaserve.server.ipc.wire import SAMPLE, Admit, GroupPlan
+from mlaserve.server.ipc.wire import SAMPLE, Admit, ReplicaPlan
 from mlaserve.server.runner.transfer import upload
 
 GREEDY_BELOW = 1e-5
@@ -25,12 +25,12 @@ class Table:
             pending=zeros(width),
             integers=zeros(t.INTEGERS),
             floats=zeros(t.FLOATS, dtype=torch.float32),
-            marks=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
+            token_stats=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
             biases=zeros(MAX_LOGIT_BIAS, dtype=torch.float32),
             allowed=zeros(-(-vocabulary // 32)),
         )
 
-    def apply(self, plan: GroupPlan) -> None:
+    def apply(self, plan: ReplicaPlan) -> None:
         table = self.requests
         if plan.pages:
             row, index, page = np.frombuffer(plan.pages, np.int32).reshape(-1, 3).T
@@ -60,7 +60,7 @@ class Table:
         integers[t.TOP_K] = sampling.top_k if sampling.top_k < self.vocabulary else 0
         integers[[t.SEED_LOW, t.SEED_HIGH]] = np.array([admit.seed % 2**64], "<u8").view("<i4")
         if admit.history or sampling.logit_bias or (sampling.min_tokens and sampling.stop_token_ids):
-            integers[t.MARKED] = 1
+            integers[t.HAS_STATS] = 1
             self._mark(admit)
         floats[t.TEMPERATURE] = min(sampling.temperature, 1e30) if sampling.temperature >= GREEDY_BELOW else 0
         floats[t.TOP_P], floats[t.MIN_P] = sampling.top_p, sampling.min_p
@@ -71,11 +71,13 @@ class Table:
     def _mark(self, admit: Admit) -> None:
         history, bias = np.frombuffer(admit.history, np.int32), admit.sampling.logit_bias
         generated, counts = np.unique(history[admit.prompt_length :], return_counts=True)
-        marks = np.zeros(self.vocabulary, np.int32)
-        marks[history[: admit.prompt_length]] = t.IN_PROMPT
-        marks[list(admit.sampling.stop_token_ids)] |= t.IS_STOP
-        marks[list(bias)] |= np.arange(1, len(bias) + 1, dtype=np.int32) << t.BIAS_SHIFT
-        marks[generated] |= np.minimum(counts, t.COUNT_MOST).astype(np.int32) << t.COUNT_SHIFT
-        device_marks, biases = upload([marks, np.array(list(bias.values()), np.float32).view(np.int32)], self.device)
-        self.requests.marks[admit.row] = device_marks
+        token_stats = np.zeros(self.vocabulary, np.int32)
+        token_stats[history[: admit.prompt_length]] = t.IN_PROMPT
+        token_stats[list(admit.sampling.stop_token_ids)] |= t.IS_STOP
+        token_stats[list(bias)] |= np.arange(1, len(bias) + 1, dtype=np.int32) << t.BIAS_SHIFT
+        token_stats[generated] |= np.minimum(counts, t.COUNT_MOST).astype(np.int32) << t.COUNT_SHIFT
+        device_marks, biases = upload(
+            [token_stats, np.array(list(bias.values()), np.float32).view(np.int32)], self.device
+        )
+        self.requests.token_stats[admit.row] = device_marks
         self.requests.biases[admit.row, : len(bias)] = biases.view(torch.float32)

@@ -1,4 +1,4 @@
-"""One group's KV pages, and the prefix cache over them."""
+"""One replica's KV pages, and the prefix cache over them."""
 
 from collections import OrderedDict
 from collections.abc import Iterable

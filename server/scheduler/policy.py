@@ -22,7 +22,7 @@ RANK = attrgetter("rank")
 
 
 class Policy:
-    """For one group, whose `running` requests it reads."""
+    """For one replica, whose `running` requests it reads."""
 
     def __init__(self, config: EngineConfig, limits: Limits, running: dict[int, Request]) -> None:
         self._running = running

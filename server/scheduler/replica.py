@@ -1,4 +1,4 @@
-"""Plans the steps of one data-parallel group, and takes in their results.
+"""Plans the steps of one data-parallel replica, and takes in their results.
 
 A step is planned while earlier ones still run. That is safe because the device runs them in order:
 a page or a row that is freed now can be handed out at once, and the results of its former owner
@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import GroupStats, Logprob, Output, Start
-from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GroupPlan, Limits, Result
+from mlaserve.server.ipc.messages import Output, ReplicaStats, Start, TokenLogprob
+from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, Limits, ReplicaPlan, Result
 from mlaserve.server.scheduler.pages import PagePool
 from mlaserve.server.scheduler.policy import RANK, Policy
 from mlaserve.server.scheduler.request import Request
@@ -37,8 +37,8 @@ class _Step:
     """A step while it is being planned."""
 
     def __init__(self) -> None:
-        self.plan = GroupPlan()
-        self.pages: list[tuple[int, int, int]] = []  # as `GroupPlan.pages`
+        self.plan = ReplicaPlan()
+        self.pages: list[tuple[int, int, int]] = []  # as `ReplicaPlan.pages`
         self.tokens = 0
         self.slow_masks: dict[str | None, float] = {}  # seconds, by grammar
 
@@ -46,18 +46,18 @@ class _Step:
 class _Flight(NamedTuple):
     """A planned step whose result has not come."""
 
-    plan: GroupPlan
+    plan: ReplicaPlan
     rows: np.ndarray  # of its sequences
     tickets: np.ndarray
     chunk_tickets: list[int]
 
 
-class Group:
+class Replica:
     def __init__(self, config: EngineConfig, limits: Limits, outputs: list[Output]) -> None:
         self.limits, self.page_size, self.caching = limits, config.block_size, config.enable_prefix_caching
-        self.width = 1 + config.num_speculative_tokens
+        self.decode_len = 1 + config.num_speculative_tokens
         self._draft_room = max(config.num_speculative_tokens - 1, 0)  # the draft layer runs this far ahead
-        self.pool, self.stats, self.outputs = PagePool(limits.pages), GroupStats(), outputs
+        self.pool, self.stats, self.outputs = PagePool(limits.pages), ReplicaStats(), outputs
         self.stats.accepted_by_position = [0] * config.num_speculative_tokens
         self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}  # by row, in order of admission
@@ -84,7 +84,7 @@ class Group:
         return len(self.running) + len(self.waiting)
 
     def prefix_pages(self, request: Request) -> int:
-        """How many leading pages this group has, or is about to."""
+        """How many leading pages this replica has, or is about to."""
         keys = request.page_keys() if self.caching else []
         cached = len(self.pool.find(keys))
         return cached + sum(1 for _ in itertools.takewhile(self._unwritten.__contains__, keys[cached:]))
@@ -99,20 +99,20 @@ class Group:
         else:
             self.waiting.remove(request)
 
-    def current_stats(self) -> GroupStats:
+    def current_stats(self) -> ReplicaStats:
         self.stats.running = len(self.running)
         self.stats.waiting = len(self.waiting)
         self.stats.kv_usage = 1 - self.pool.available / self.pool.count
         return self.stats
 
-    def plan(self) -> tuple[GroupPlan, int, int]:
+    def plan(self) -> tuple[ReplicaPlan, int, int]:
         """The next step, with its numbers of tokens and of sequences. If it is sent, call `launched`."""
         step = _Step()
         if self.waiting.first:
             self._admit_overtakers(step)  # first, because it may take a row from a request that decodes
         preemptions = self.stats.preemptions
         rows = self._decode_rows(step, resting=self._mask_decoding(step) if self.guided else [])
-        step.tokens = len(rows) * self.width
+        step.tokens = len(rows) * self.decode_len
         if self._prefilling or self.waiting.first:
             for request, size in self._divide_budget(step, admits=preemptions == self.stats.preemptions).items():
                 self._chunk(request, size, step)
@@ -139,7 +139,7 @@ class Group:
         if resting:
             ready[resting] = False
         rows = np.flatnonzero(ready)
-        needed = np.minimum(self._most[rows] + self.width + self._draft_room, self._limit[rows])
+        needed = np.minimum(self._most[rows] + self.decode_len + self._draft_room, self._limit[rows])
         short = np.flatnonzero(needed > self._room[rows])
         preemptions = self.stats.preemptions
         for row, positions in zip(rows[short].tolist(), needed[short].tolist(), strict=True):
@@ -153,7 +153,7 @@ class Group:
         if self.stats.preemptions > preemptions:
             rows = rows[self._decoding[rows]]
         self._least[rows] += 1
-        self._most[rows] += self.width
+        self._most[rows] += self.decode_len
         return rows
 
     def _divide_budget(self, step: _Step, admits: bool) -> dict[Request, int]:
@@ -323,7 +323,7 @@ class Group:
         if not request.guide.active and mask is None:
             request.guide = None
             del self.guided[request.row]
-        elif mask is None and self.width > 1:
+        elif mask is None and self.decode_len > 1:
             mask = b""  # allows every token but no drafts, which could run past the point where masking starts
         step.plan.masks.append((request.row, mask))
         return True
@@ -342,16 +342,16 @@ class Group:
             elif chunk.following != SAMPLE:
                 self._publish(request, chunk.start + chunk.size)
 
-        samples = np.frombuffer(result.samples, np.int32).reshape(len(flight.rows), 2 + self.width)
+        samples = np.frombuffer(result.samples, np.int32).reshape(len(flight.rows), 2 + self.decode_len)
         alive = self._ticket[flight.rows] == flight.tickets
-        if self.width > 1:
+        if self.decode_len > 1:
             self._settle_drafts(flight, samples[:, 0], alive)
         logprobs = {index: scores for (index, _), scores in zip(flight.plan.logprobs, result.logprobs, strict=True)}
         rows, kept, tokens = flight.rows.tolist(), samples[:, 0].tolist(), samples[:, 2:].tolist()
         for index in np.flatnonzero(alive).tolist():
             self._extend(self.running[rows[index]], tokens[index][: kept[index]], logprobs.get(index))
 
-    def _take_scores(self, request: Request, scores: list[Logprob]) -> None:
+    def _take_scores(self, request: Request, scores: list[TokenLogprob]) -> None:
         request.scored += len(scores)
         request.prompt_logprobs += scores
         if len(request.prompt_logprobs) * (1 + (request.sampling.prompt_logprobs or 0)) > LOGPROBS_AT_ONCE:
@@ -362,14 +362,14 @@ class Group:
         decoded = np.flatnonzero(alive[: len(flight.plan.decode) // 4])
         rows, accepted = flight.rows[decoded], kept[decoded] - 1
         self._least[rows] += accepted
-        self._most[rows] -= self.width - 1 - accepted
+        self._most[rows] -= self.decode_len - 1 - accepted
         self.stats.drafts += len(rows)
-        self.stats.draft_tokens += len(rows) * (self.width - 1)
+        self.stats.draft_tokens += len(rows) * (self.decode_len - 1)
         self.stats.accepted_tokens += int(accepted.sum())
-        for position in range(self.width - 1):
+        for position in range(self.decode_len - 1):
             self.stats.accepted_by_position[position] += int(np.count_nonzero(accepted > position))
 
-    def _extend(self, request: Request, tokens: list[int], logprobs: list[Logprob] | None) -> None:
+    def _extend(self, request: Request, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
         known, start = request.tokens, None
         if len(known) == request.prompt_length:
             scores = request.prompt_logprobs if request.scores_prompt else None

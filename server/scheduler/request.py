@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from mlaserve.server.ipc.messages import Logprob, Submit
+from mlaserve.server.ipc.messages import Submit, TokenLogprob
 
 if TYPE_CHECKING:
     from mlaserve.server.scheduler.guides import Guide
@@ -43,7 +43,7 @@ class Request:
         self.arrived = time.monotonic()
         self.queued_seconds: float | None = None  # None: it has never run
         self.cached_tokens = 0
-        self.prompt_logprobs: list[Logprob] = []  # not yet sent
+        self.prompt_logprobs: list[TokenLogprob] = []  # not yet sent
         self.scored = 0  # prompt logprobs so far, sent or not
 
         self._page_size = page_size

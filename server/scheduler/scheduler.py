@@ -1,4 +1,4 @@
-"""One plan a step for all data-parallel groups."""
+"""One plan a step for all data-parallel replicas."""
 
 import bisect
 import gc
@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Submit, Update
-from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GroupPlan, Limits, Plan, Result, Shape
-from mlaserve.server.scheduler.replica import Group
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits, Plan, ReplicaPlan, Result
+from mlaserve.server.scheduler.replica import Replica
 from mlaserve.server.scheduler.request import Request
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEPTH = 2  # steps in flight: one runs while the next is planned and sent
-# A group with a request's prefix gets it, unless it is ahead of the least loaded by this many requests,
-# plus one for each so many tokens of prefix. Otherwise one system prompt would send everything to one group.
+# A replica with a request's prefix gets it, unless it is ahead of the least loaded by this many requests,
+# plus one for each so many tokens of prefix. Otherwise one system prompt would send everything to one replica.
 _SLACK_REQUESTS, _TOKENS_PER_SLACK = 8, 256
 
 
@@ -40,10 +40,10 @@ class Scheduler:
     ) -> None:
         self.config, self.limits, self._start_guide = config, limits, start_guide
         self._outputs: list[Output] = []
-        self.groups = [Group(config, limits, self._outputs) for _ in range(config.data_parallel_size)]
+        self.replicas = [Replica(config, limits, self._outputs) for _ in range(config.data_parallel_size)]
         self.compiling: dict[int, tuple[Request, Future[Guide]]] = {}
-        self._placed: dict[int, tuple[Request, Group]] = {}
-        self._results: list[deque[Result]] = [deque() for _ in self.groups]
+        self._placed: dict[int, tuple[Request, Replica]] = {}
+        self._results: list[deque[Result]] = [deque() for _ in self.replicas]
         self._seeds = random.Random(config.seed)
         self._constraint: Constraint | None = None  # of the latest `Submit`
         self._latest: Request | None = None
@@ -74,37 +74,39 @@ class Scheduler:
                 placed[1].abort(placed[0])
 
     def reset_prefix_cache(self) -> None:
-        for group in self.groups:
-            group.pool.forget()
+        for replica in self.replicas:
+            replica.pool.forget()
 
     def plan(self) -> Plan | None:
         """None if there is nothing to do until a result or a request comes."""
         self._collect_guides()
         # A mask depends on the last token, so a guided request leaves no room for overlap.
-        if self.in_flight >= (1 if any(group.guided for group in self.groups) else DEPTH):
+        if self.in_flight >= (1 if any(replica.guided for replica in self.replicas) else DEPTH):
             return None
-        plans, tokens, sequences = (list(part) for part in zip(*(group.plan() for group in self.groups), strict=True))
+        plans, tokens, sequences = (
+            list(part) for part in zip(*(replica.plan() for replica in self.replicas), strict=True)
+        )
         if not any(tokens):
             return None
         graph = self._graph_for(plans, max(tokens), max(sequences))
-        for group in self.groups:
-            group.launched(graph=graph is not None)
+        for replica in self.replicas:
+            replica.launched(graph=graph is not None)
         self.in_flight += 1
         return Plan(plans, tokens, sequences, graph)
 
     def update(self, result: Result) -> bool:
         """Whether this result completed a step."""
-        self._results[result.group].append(result)
+        self._results[result.replica].append(result)
         if not all(self._results):
             return False
-        for index, (group, results) in enumerate(zip(self.groups, self._results, strict=True)):
-            hits = group.stats.sentinel_hits
-            group.update(results.popleft())
-            if group.stats.sentinel_hits > hits:
+        for index, (replica, results) in enumerate(zip(self.replicas, self._results, strict=True)):
+            hits = replica.stats.sentinel_hits
+            replica.update(results.popleft())
+            if replica.stats.sentinel_hits > hits:
                 logger.error(
-                    "sentinel: %d request(s) in group %d met non-finite values or a zeroed expert row, and were "
+                    "sentinel: %d request(s) in replica %d met non-finite values or a zeroed expert row, and were "
                     "failed. Run `mlaserve verify` with the same flags",
-                    group.stats.sentinel_hits - hits,
+                    replica.stats.sentinel_hits - hits,
                     index,
                 )
         self.in_flight -= 1
@@ -112,13 +114,13 @@ class Scheduler:
 
     def take_update(self) -> Update:
         self._forget_finished()
-        update = Update(self._outputs.copy(), [group.current_stats() for group in self.groups])
+        update = Update(self._outputs.copy(), [replica.current_stats() for replica in self.replicas])
         update.stats[0].deferred = len(self.compiling)
         update.stats[0].waiting += len(self.compiling)
         self._outputs.clear()
         return update
 
-    def _graph_for(self, plans: list[GroupPlan], tokens: int, sequences: int) -> Shape | None:
+    def _graph_for(self, plans: list[ReplicaPlan], tokens: int, sequences: int) -> GraphShape | None:
         limits, mixed = self.limits, any(plan.chunks for plan in plans)
         sizes, size = (limits.token_buckets, tokens) if mixed else (limits.buckets, sequences)
         if not sizes or size > sizes[-1]:
@@ -127,7 +129,7 @@ class Scheduler:
             pairs = sum(chunk.size * (chunk.start + chunk.size // 2) for chunk in chunks)
             if len(chunks) > GRAPH_CHUNKS or pairs > limits.graph_pairs:
                 return None
-        return Shape(sizes[bisect.bisect_left(sizes, size)], mixed)
+        return GraphShape(sizes[bisect.bisect_left(sizes, size)], mixed)
 
     def _forget_finished(self) -> None:
         for output in self._outputs:
@@ -144,11 +146,13 @@ class Scheduler:
                 self._place(request)
 
     def _place(self, request: Request) -> None:
-        group = lightest = min(self.groups, key=lambda group: group.load)
-        if len(self.groups) > 1:
-            pages, _, index = max((group.prefix_pages(request), -group.load, -i) for i, group in enumerate(self.groups))
+        replica = lightest = min(self.replicas, key=lambda replica: replica.load)
+        if len(self.replicas) > 1:
+            pages, _, index = max(
+                (replica.prefix_pages(request), -replica.load, -i) for i, replica in enumerate(self.replicas)
+            )
             slack = _SLACK_REQUESTS + pages * self.config.block_size // _TOKENS_PER_SLACK
-            if self.groups[-index].load <= lightest.load + slack:
-                group = self.groups[-index]
-        group.add(request)
-        self._placed[request.id] = request, group
+            if self.replicas[-index].load <= lightest.load + slack:
+                replica = self.replicas[-index]
+        replica.add(request)
+        self._placed[request.id] = request, replica

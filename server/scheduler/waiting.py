@@ -1,4 +1,4 @@
-"""The requests of one group that wait for a row, preempted ones included."""
+"""The requests of one replica that wait for a row, preempted ones included."""
 
 from bisect import bisect_left, insort
 

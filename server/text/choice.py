@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 
 from msgspec import Struct
 
-from mlaserve.server.ipc.messages import Logprob, Output, Sampling, Start
+from mlaserve.server.ipc.messages import Output, Sampling, Start, TokenLogprob
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import ReplyParser
 
@@ -13,7 +13,9 @@ class Prompt(Struct):
     ids: list[int]
     text: str | None = None  # as the caller wrote it, if it did and all of it is used
     added: int = 0  # this many ids at the start stand for nothing in that text
-    logprobs: list[Logprob] | None = None  # for all ids but the first. Its first choice brings them, for all choices
+    logprobs: list[TokenLogprob] | None = (
+        None  # for all ids but the first. Its first choice brings them, for all choices
+    )
 
 
 class Decoding(Struct, frozen=True):
@@ -36,11 +38,11 @@ class Choice:
         self.tokens: list[int] = []
         self.texts: list[str] = []  # per token: the text that it made certain
         self.offsets = [0]  # per token: where its own text starts; then the end of the last
-        self.logprobs: list[Logprob] = []
+        self.logprobs: list[TokenLogprob] = []
         self.finish: str | None = None
         self.stop_reason: str | int | None = None
         self._decoding = decoding
-        self._early_scores: list[Logprob] = []  # of the prompt
+        self._early_scores: list[TokenLogprob] = []  # of the prompt
         self._partial = b""  # the start of a character
         self._held = ""  # the start of what may become a stop string
 
@@ -87,7 +89,7 @@ class Choice:
         return text[:at]
 
 
-def ranked(token: int, logprob: Logprob, count: int) -> list[tuple[int, float, int]]:
+def ranked(token: int, logprob: TokenLogprob, count: int) -> list[tuple[int, float, int]]:
     """Id, logprob and rank of the `count` best tokens, and then of `token` if it is not among them."""
     top = list(zip(logprob.top_ids[:count], logprob.top_values, range(1, count + 1), strict=False))
     return top if token in logprob.top_ids[:count] else [*top, (token, logprob.value, logprob.rank)]

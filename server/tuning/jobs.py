@@ -37,7 +37,7 @@ class _Describer:
         self._always = 0
 
     def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Job:
-        normed = x.rounded_for(weight) is not None
+        normed = x.quantized_for(weight) is not None
         return Job("matmul", (_form(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32))
 
     def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> Job:
@@ -85,7 +85,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
 
         return call
 
-    def beside(work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+    def on_side_stream(work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
         """Notes the shared expert's two products, and the router and the experts that follow them."""
         first = len(calls)
         result = work()
@@ -98,7 +98,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
 
     noted = {name: noting(name) for name in vars(_Describer) if not name.startswith("_")}
     if target.second_stream == "tuned":
-        noted["beside"] = beside
+        noted["on_side_stream"] = on_side_stream
     with stand_in(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
         for plan in dummy.every_variant(runner):
             runner.launch(plan)

@@ -21,7 +21,7 @@ class LayerCases(Cases):
             return second.run()
 
         def run() -> Tensor:
-            join = self.ops.beside(shared, first.operands["x"])
+            join = self.ops.on_side_stream(shared, first.operands["x"])
             router.run()
             out = routed.run()
             join()

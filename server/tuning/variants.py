@@ -109,7 +109,7 @@ def warm_up(runner: Runner, recorder: Recorder) -> None:
     launch = runner.launch
 
     def noting(plan: Plan) -> object:
-        recorder.decoding = not (plan.graph or any(group.chunks for group in plan.groups))
+        recorder.decoding = not (plan.graph or any(group.chunks for group in plan.replicas))
         return launch(plan)
 
     with stand_in(runner), replaced(runner, launch=noting):

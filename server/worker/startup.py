@@ -85,7 +85,7 @@ def start(
         agree(0)  # loading may take one rank far longer than a collective would wait
         runner = Runner(model, config, limits)
         if gpu and not config.enforce_eager:
-            runner.graphs = Graphs(model, limits, runner.width)  # before the KV cache takes what is left
+            runner.graphs = Graphs(model, limits, runner.decode_len)  # before the KV cache takes what is left
         _compile(runner, agree, announce)
         announce("sizing the KV cache")
         _allocate_cache(runner, agree, free_at_start)

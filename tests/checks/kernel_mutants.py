@@ -331,4 +331,4 @@ def no_draft_is_accepted(run, table, *rest):
 
 @mutant("commit")
 def generated_tokens_are_not_counted(run, table, *rest):
-    return run(table._replace(marks=table.marks.clone()), *rest)
+    return run(table._replace(token_stats=table.token_stats.clone()), *rest)

@@ -12,7 +12,7 @@ from mlaserve.models import architectures
 from mlaserve.models.builder import Builder
 from mlaserve.models.formats import fp8, nibbles
 from mlaserve.models.layers import gqa, mla, moe, norm, vocabulary
-from mlaserve.models.mesh import Group
+from mlaserve.models.mesh import RankGroup
 from mlaserve.server.worker import startup
 from support.graphs import EagerGraphs
 
@@ -161,7 +161,7 @@ def the_ranks_leave_a_gap_in_every_mlp(patch):
 
 @mutant("sharding", "tp2-ep")
 def every_rank_adds_the_shared_expert(patch):
-    around(patch, moe, "Mlp", lambda mlp, build, module, width, group: mlp(build, module, width, Group()))
+    around(patch, moe, "Mlp", lambda mlp, build, module, width, group: mlp(build, module, width, RankGroup()))
 
 
 @mutant("sharding", "tp2-ep")
@@ -184,7 +184,7 @@ def a_norm_forgets_its_all_reduce(patch):
 
 @mutant("collectives", "tp2")
 def all_reduce_loses_the_last_rank(patch):
-    around(patch, Group, "all_reduce", lambda run, self, x: run(self, x * 0 if self.handle and self.index else x))
+    around(patch, RankGroup, "all_reduce", lambda run, self, x: run(self, x * 0 if self.handle and self.index else x))
 
 
 @mutant("collectives", "tp2")
@@ -195,27 +195,27 @@ def all_reduce_loses_the_end_of_long_messages(patch):
             out[100:] = 0
         return out
 
-    around(patch, Group, "all_reduce", lossy)
+    around(patch, RankGroup, "all_reduce", lossy)
 
 
 @mutant("collectives", "dp2")
 def all_gather_joins_in_reverse(patch):
-    around(patch, Group, "all_gather", lambda run, self, x: torch.cat(run(self, x).chunk(self.size)[::-1]))
+    around(patch, RankGroup, "all_gather", lambda run, self, x: torch.cat(run(self, x).chunk(self.size)[::-1]))
 
 
 @mutant("collectives", "dp2")
 def reduce_scatter_averages(patch):
-    around(patch, Group, "reduce_scatter", lambda run, self, x: run(self, x) / self.size)
+    around(patch, RankGroup, "reduce_scatter", lambda run, self, x: run(self, x) / self.size)
 
 
 @mutant("collectives", "dp2-a2a")
 def all_to_all_keeps_a_ranks_own_data(patch):
-    patch.setattr(Group, "all_to_all", lambda self, x, out: out.copy_(x))
+    patch.setattr(RankGroup, "all_to_all", lambda self, x, out: out.copy_(x))
 
 
 @mutant("collectives", "tp2")
 def broadcast_does_nothing(patch):
-    patch.setattr(Group, "broadcast", lambda self, x: x)
+    patch.setattr(RankGroup, "broadcast", lambda self, x: x)
 
 
 # Graphs

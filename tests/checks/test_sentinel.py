@@ -50,7 +50,7 @@ def test_a_nan_in_the_cache_ends_a_reply_that_is_under_way():
     ids = [engine.submit(prompt, max_tokens=30) for prompt in prompts([5, 5])]
     while len(engine.replies[ids[0]].tokens) < 3:
         engine.advance()
-    victim = next(request for request in engine.scheduler.groups[0].running.values() if request.id == ids[0])
+    victim = next(request for request in engine.scheduler.replicas[0].running.values() if request.id == ids[0])
     engine.runner.caches[1].data[victim.pages[0], 2, 0, 9] = torch.nan
     hit, other = engine.wait(ids)
     assert_failed(engine, [hit])

@@ -30,22 +30,22 @@ class Row:
 class Blind:
     """Reads nothing and always samples 1, for tests that count the steps of very long prompts."""
 
-    def __init__(self, group):
-        self.group = group
+    def __init__(self, replica):
+        self.replica = replica
 
     def run(self, plan):
         sequences = len(plan.decode) // 4 + sum(chunk.following == SAMPLE for chunk in plan.chunks)
         chunks = len(plan.chunks)
         return Result(
-            self.group, np.array([1, 0, 1] * sequences, np.int32).tobytes(), [], [[]] * chunks, [False] * chunks
+            self.replica, np.array([1, 0, 1] * sequences, np.int32).tobytes(), [], [[]] * chunks, [False] * chunks
         )
 
 
 class Device:
-    """One group. A slot holds (token, hash of the tokens up to it); the draft layer's holds the following token."""
+    """One replica. A slot holds (token, hash of the tokens up to it); the draft layer's holds the following token."""
 
-    def __init__(self, group, page_size, drafts, chance):
-        self.group, self.page_size, self.drafts, self.chance = group, page_size, drafts, chance
+    def __init__(self, replica, page_size, drafts, chance):
+        self.replica, self.page_size, self.drafts, self.chance = replica, page_size, drafts, chance
         self.rows, self.cache, self.draft_cache = {}, {}, {}
 
     def run(self, plan):
@@ -66,7 +66,7 @@ class Device:
             if chunk.following == SAMPLE:
                 samples.append(self._commit(row, len(context) - 1, tokens[-1:], context))
         chunks = len(plan.chunks)
-        return Result(self.group, np.array(samples, np.int32).tobytes(), [], [[]] * chunks, [False] * chunks)
+        return Result(self.replica, np.array(samples, np.int32).tobytes(), [], [[]] * chunks, [False] * chunks)
 
     def _slot(self, row, position):
         return row.pages[position // self.page_size], position % self.page_size

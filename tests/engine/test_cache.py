@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlaserve.server.ipc.messages import Sampling
-from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.runner import dummy, logprobs
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.scheduler import replica
@@ -34,7 +34,7 @@ def test_padding_writes_no_kv_and_changes_no_real_row(name, kv, drafts, poisoned
     engine, prompts = ThreadEngine(folder, **flags), random_prompts([3, 16, 9, 30, 1])
     (runner,), before = engine.runners, snapshot(engine.runners[0])
     replies = engine.generate(prompts, max_tokens=6)
-    assert {Shape(8), Shape(64, mixed=True)} <= {plan.graph for plan in engine.plans}
+    assert {GraphShape(8), GraphShape(64, mixed=True)} <= {plan.graph for plan in engine.plans}
     assert (snapshot(runner) != before).any(1).sum() == sum(len(prompt) + 5 for prompt in prompts)
     unpadded = LocalEngine(folder, self_check=False, deterministic=True, **flags)  # its prompts read the cache too
     for padded, plain in zip(replies, unpadded.generate(prompts, max_tokens=6), strict=True):
@@ -110,7 +110,7 @@ def test_many_prompt_logprobs_come_in_parts_and_none_twice_after_a_preemption(mo
     (prompt,) = random_prompts([100])
     choice, parts = Choice(Prompt(prompt), Sampling(max_tokens=1), Decoding([b""] * 331), None), []
     engine.submit(prompt, max_tokens=1, prompt_logprobs=1)
-    replica = engine.scheduler.groups[0]
+    replica = engine.scheduler.replicas[0]
     while not choice.finish:
         for output in engine.receive().outputs:
             choice.take(output)

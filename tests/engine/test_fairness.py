@@ -92,9 +92,9 @@ def test_long_prompts_by_themselves_fill_every_step_and_end_in_turn(count):
 def test_a_threshold_caps_chunks_unless_the_prompt_is_alone_and_zero_keeps_the_order():
     run = Run(long_prefill_token_threshold=1000)
     run.submit(prompt(50_000))
-    assert [chunk.size for chunk in run.plan().groups[0].chunks] == [STEP]
+    assert [chunk.size for chunk in run.plan().replicas[0].chunks] == [STEP]
     run.submit(prompt(50_000, 1))
-    assert [chunk.size for chunk in run.plan().groups[0].chunks] == [1000, 1000]
+    assert [chunk.size for chunk in run.plan().replicas[0].chunks] == [1000, 1000]
     run = Run(long_prefill_token_threshold=0)
     run.submit(prompt(50_000))
     assert run.steps_until_first_token(run.submit([1, 2, 3])) == 7
@@ -142,8 +142,8 @@ def test_a_large_fanout_keeps_half_of_the_rows_in_a_flood():
         run.submit([3, 4], max_tokens=5)
     for _ in range(30):
         run.step()
-        assert sum(request.id in many for request in run.scheduler.groups[0].running.values()) >= 4
-    assert run.scheduler.groups[0].stats.preemptions == 4
+        assert sum(request.id in many for request in run.scheduler.replicas[0].running.values()) >= 4
+    assert run.scheduler.replicas[0].stats.preemptions == 4
 
 
 def test_equal_fanouts_run_in_order_without_preemption():
@@ -151,7 +151,7 @@ def test_equal_fanouts_run_in_order_without_preemption():
     for seed in range(10):
         run.fan_out([prompt(5, seed)] * 4, max_tokens=6)
     run.steps_until_first_token(39)
-    assert list(run.first_token) == list(range(40)) and not run.scheduler.groups[0].stats.preemptions
+    assert list(run.first_token) == list(range(40)) and not run.scheduler.replicas[0].stats.preemptions
 
 
 def test_lower_priority_values_go_first_and_arrival_breaks_ties():
@@ -178,7 +178,7 @@ def test_the_least_urgent_request_yields_its_pages():
     run.step(2)
     urgent = run.submit(prompt(PAGE, 1), max_tokens=60)
     run.assert_true_replies()
-    assert list(run.ends) == [urgent, idle] and run.scheduler.groups[0].stats.preemptions
+    assert list(run.ends) == [urgent, idle] and run.scheduler.replicas[0].stats.preemptions
 
 
 def test_only_requests_with_the_same_salt_share_pages():
@@ -191,7 +191,7 @@ def test_only_requests_with_the_same_salt_share_pages():
 
 def test_slow_masks_take_turns_and_hold_up_no_other_request(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(group.time, "thread_time", lambda: clock.now)
+    monkeypatch.setattr(replica.time, "thread_time", lambda: clock.now)
 
     class Guide:
         active = True
@@ -235,5 +235,5 @@ def test_choices_whose_prompt_and_grammar_are_sent_once_get_them(monkeypatch, dr
     run.assert_true_replies()
     cached = (length - 1) // PAGE * PAGE
     assert grammars == list("aaabbb") and [run.cached[id] for id in choices] == [0, cached, cached, cached, 0, cached]
-    stats = run.scheduler.groups[0].stats
+    stats = run.scheduler.replicas[0].stats
     assert sum(stats.accepted_by_position) == stats.accepted_tokens and len(stats.accepted_by_position) == drafts

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from mlaserve.server.ipc.wire import GRAPH_CHUNKS, Shape
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape
 from support.engines import LocalEngine, random_prompts
 from support.graphs import capture_eager_graphs
 from support.stock import assert_matches, stock
@@ -26,16 +26,16 @@ def test_prompts_that_join_decoding_rows_match_transformers(name, drafts, poison
         engine.advance()
     assert_matches(model, replies := engine.wait(ids))
     assert replies[4].cached_tokens and all(plan.graph for plan in engine.plans)
-    assert {plan.graph.size for plan in engine.plans if plan.graph.mixed and plan.groups[0].decode} == {64, 128, 150}
+    assert {plan.graph.size for plan in engine.plans if plan.graph.mixed and plan.replicas[0].decode} == {64, 128, 150}
 
 
 def test_too_many_chunks_or_too_much_attention_run_eagerly():
     engine, model = engine_with_graphs("deepseek_v3", max_num_seqs=40)
     engine.scheduler.limits = replace(engine.scheduler.limits, graph_pairs=100 * 50)
     for lengths, graph in (
-        ([2] * GRAPH_CHUNKS, Shape(64, mixed=True)),
+        ([2] * GRAPH_CHUNKS, GraphShape(64, mixed=True)),
         ([2] * (GRAPH_CHUNKS + 1), None),
-        ([100], Shape(128, mixed=True)),
+        ([100], GraphShape(128, mixed=True)),
         ([102], None),
     ):
         engine.plans.clear()

@@ -13,7 +13,7 @@ def test_through_chunks_prefix_hits_and_preemption(name, poisoned):
     engine = LocalEngine(folder, max_num_batched_tokens=150, num_gpu_blocks_override=32)
     prompts = random_prompts([1, 2, 15, 16, 17, 100, 330])
     assert_matches(model, engine.generate(prompts, prompt_logprobs=2))
-    assert any(chunk.start for plan in engine.plans for chunk in plan.groups[0].chunks)
+    assert any(chunk.start for plan in engine.plans for chunk in plan.replicas[0].chunks)
 
     tails = random_prompts([1, 20, 140], seed=1)  # short ones are absorbed, the long one is expanded
     replies = engine.generate([prompts[-1][:300] + tail for tail in tails])

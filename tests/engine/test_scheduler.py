@@ -11,7 +11,7 @@ from engine.simulated import STOP, VOCABULARY, Blind, Device, true_reply
 from mlaserve.server.config import make_config
 from mlaserve.server.ipc.messages import Constraint, Sampling, Submit
 from mlaserve.server.ipc.wire import Limits
-from mlaserve.server.scheduler import replica as group_module
+from mlaserve.server.scheduler import replica as replica_module
 from mlaserve.server.scheduler.scheduler import Scheduler
 
 PAGE = 16
@@ -37,7 +37,7 @@ class World:
     def __init__(
         self,
         chance=None,
-        groups=1,
+        replicas=1,
         drafts=0,
         pages=64,
         rows=8,
@@ -48,13 +48,15 @@ class World:
         **more,
     ):
         self.chance = chance or random.Random(0)
-        flags = {"data_parallel_size": groups, "num_speculative_tokens": drafts, "enable_prefix_caching": caching}
+        flags = {"data_parallel_size": replicas, "num_speculative_tokens": drafts, "enable_prefix_caching": caching}
         self.limits = Limits(
             min(pages * PAGE, context), rows, max(tokens, rows * (1 + drafts)), pages, (1, 2, rows + 2)
         )
         config = make_config(model="none", block_size=PAGE, **flags, **more)
         self.scheduler = Scheduler(config, self.limits, self.start_guide)
-        self.devices = [Device(group, PAGE, drafts, self.chance) if exact else Blind(group) for group in range(groups)]
+        self.devices = [
+            Device(replica, PAGE, drafts, self.chance) if exact else Blind(replica) for replica in range(replicas)
+        ]
         self.flying, self.submits, self.tokens, self.ends, self.cached = deque(), [], {}, {}, {}
 
     def make_guide(self, sampling):
@@ -86,7 +88,7 @@ class World:
 
     def finish_step(self):
         if self.flying:
-            for device, part in zip(self.devices, self.flying.popleft().groups, strict=True):
+            for device, part in zip(self.devices, self.flying.popleft().replicas, strict=True):
                 self.scheduler.update(device.run(part))
         self.collect()
 
@@ -97,9 +99,9 @@ class World:
             self.tokens[output.id] += output.tokens
             self.cached |= {output.id: output.start.cached_tokens} if output.start else {}
             self.ends |= {output.id: output.finish} if output.finish else {}
-        for group in self.scheduler.groups:
-            held = Counter(page for request in group.running.values() for page in request.pages)
-            assert group.pool.available == self.limits.pages - len(held), "a page is lost, or both held and free"
+        for replica in self.scheduler.replicas:
+            held = Counter(page for request in replica.running.values() for page in request.pages)
+            assert replica.pool.available == self.limits.pages - len(held), "a page is lost, or both held and free"
 
     def drain(self):
         for _ in range(20_000):
@@ -110,8 +112,8 @@ class World:
             self.finish_step()
         raise AssertionError("some request never ends")
 
-    def group_of(self, request):
-        return next(index for index, group in enumerate(self.scheduler.groups) if request in group.waiting)
+    def replica_of(self, request):
+        return next(index for index, replica in enumerate(self.scheduler.replicas) if request in replica.waiting)
 
 
 def storm(seed):
@@ -151,8 +153,10 @@ def storm(seed):
 
 @pytest.mark.parametrize("seeds", [range(start, start + 25) for start in (0, 25, 50, 75)], ids=str)
 def test_every_request_ends_with_its_true_reply_and_no_page_is_lost(seeds, monkeypatch):
-    monkeypatch.setattr(group_module, "SLOW_MASK_SECONDS", -1 if seeds[0] % 50 else 1e9)  # all masks are slow, or none
-    monkeypatch.setattr(group_module, "SLOW_MASKS_SECONDS", 0)
+    monkeypatch.setattr(
+        replica_module, "SLOW_MASK_SECONDS", -1 if seeds[0] % 50 else 1e9
+    )  # all masks are slow, or none
+    monkeypatch.setattr(replica_module, "SLOW_MASKS_SECONDS", 0)
     seen = Counter()
     for seed in seeds:
         world = storm(seed)
@@ -165,17 +169,19 @@ def test_every_request_ends_with_its_true_reply_and_no_page_is_lost(seeds, monke
             assert tokens == (expected[: len(tokens)] if end in ("abort", "error") else expected), f"seed {seed}"
             assert end != "error" or submit.sampling.constraint
             seen[end] += 1
-        for group in world.scheduler.groups:
-            assert (group.load, group.pool.available, group._unwritten) == (0, world.limits.pages, {}), f"seed {seed}"
+        for replica in world.scheduler.replicas:
+            assert (replica.load, replica.pool.available, replica._unwritten) == (0, world.limits.pages, {}), (
+                f"seed {seed}"
+            )
             seen.update(
-                preempted=group.stats.preemptions, hit=group.stats.prefix_hits, kept=group.stats.accepted_tokens
+                preempted=replica.stats.preemptions, hit=replica.stats.prefix_hits, kept=replica.stats.accepted_tokens
             )
         assert not world.scheduler._placed
     assert all(seen[key] for key in ("stop", "length", "abort", "error", "preempted", "hit", "kept"))
 
 
 def test_requests_go_to_their_prefix_and_else_to_the_least_loaded():
-    world, prefixes = World(groups=3), [[token] * 40 for token in (1, 2, 3)]
+    world, prefixes = World(replicas=3), [[token] * 40 for token in (1, 2, 3)]
     assert [world.group_of(world.submit(prefix)) for prefix in prefixes] == [0, 1, 2]
     world.drain()
     again = [world.submit([*prefixes[index], 7]) for index in (2, 2, 0, 2)]
@@ -185,8 +191,8 @@ def test_requests_go_to_their_prefix_and_else_to_the_least_loaded():
     assert [world.cached[request] for request in again] == [32] * 4
 
 
-def test_one_popular_prefix_does_not_send_everything_to_one_group():
-    world = World(groups=2)
+def test_one_popular_prefix_does_not_send_everything_to_one_replica():
+    world = World(replicas=2)
     world.submit([1] * 40)
     world.drain()
     loads = Counter(world.group_of(world.submit([1] * 40)) for _ in range(60))
@@ -207,5 +213,5 @@ def test_a_second_step_is_planned_while_the_first_runs_but_no_third():
 
 
 def test_the_benchmark_keeps_its_requests_running():
-    times = bench_scheduler.measure(requests=64, groups=8, steps=20)
+    times = bench_scheduler.measure(requests=64, replicas=8, steps=20)
     assert len(times["plan"]) == 20 and times["running"].min() >= 60

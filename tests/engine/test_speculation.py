@@ -36,7 +36,7 @@ def test_drafts_are_those_of_the_reference_draft_layer(name, layout, poisoned):
         while len(engine.replies[request].tokens) < 5:
             engine.advance()
             if tokens := engine.replies[request].tokens:
-                (row,) = engine.scheduler.groups[0].running
+                (row,) = engine.scheduler.replicas[0].running
                 assert table.pending[row].tolist() == [tokens[-1], *reference.drafts(prompt + tokens, 3)]
         engine.wait([request])
     # The draft layer's last entry in a page depends on the token after that page.

@@ -17,7 +17,7 @@ from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Abort, GroupStats, Logprob, Output, Start, Submit, Update
+from mlaserve.server.ipc.messages import Abort, Output, ReplicaStats, Start, Submit, TokenLogprob, Update
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.translator import Translator
 from support.server import Server
@@ -36,7 +36,7 @@ class ScriptedEngine:
         self.config = EngineConfig(model="scripted", **flags)
         self.script = []  # the tokens of every reply, which then waits for more unless it has ended
         self.step = 1  # tokens per output
-        self.logprob = lambda token: Logprob(-1.0, 1, [token], [-1.0])
+        self.logprob = lambda token: TokenLogprob(-1.0, 1, [token], [-1.0])
         self.commands = []
         self.events = queue.Queue()
 
@@ -64,7 +64,7 @@ class ScriptedEngine:
             self.emit(Output(command.id, part, finish, logprobs, None if at else Start(0, 0.0, scores)))
 
     def emit(self, *outputs, **stats):
-        self.events.put(Update(list(outputs), [GroupStats(**stats)]))
+        self.events.put(Update(list(outputs), [ReplicaStats(**stats)]))
 
     def receive(self, timeout):
         try:

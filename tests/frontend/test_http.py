@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from frontend.families import TOOLS
 from frontend.scripted import connect, events, scripted, until
 from mlaserve.server.api import dispatcher, metrics, protocol
-from mlaserve.server.ipc.messages import GroupStats, Logprob, Output
+from mlaserve.server.ipc.messages import Output, ReplicaStats, TokenLogprob
 from mlaserve.server.process.child import EngineDied
 from mlaserve.server.text import grammars
 from mlaserve.server.text.tokenizer import JsonTokenizer
@@ -101,7 +101,7 @@ def test_choices_follow_prompt_order_and_have_seeds_of_their_own(server):
 
 def test_logprobs_are_floored_and_ids_beyond_the_tokenizer_have_names(server):
     server.engine.script = [330, END_OF_TURN]
-    server.engine.logprob = lambda token: Logprob(-math.inf, 9, [329, 0], [-0.5, -math.inf])
+    server.engine.logprob = lambda token: TokenLogprob(-math.inf, 9, [329, 0], [-0.5, -math.inf])
     choice = server.complete("é", echo=True, logprobs=1)["choices"][0]
     assert choice["text"] == "é"
     assert choice["logprobs"]["tokens"] == ["<|bos|>", r"\xc3", r"\xa9", "token_id:330", "<|end|>"]
@@ -259,7 +259,7 @@ def test_repeated_sentinel_hits_fail_health_but_not_requests(server):
 def test_old_sentinel_hits_are_forgiven_and_an_idle_server_is_quiet():
     tally = metrics.Metrics("tiny", 1)
     for hits, now, suspect in ((2, 0, False), (3, 301, False), (5, 302, True), (5, 602, False)):
-        tally.update([GroupStats(sentinel_hits=hits)], now)
+        tally.update([ReplicaStats(sentinel_hits=hits)], now)
         assert tally.suspect(now) == suspect
     tally.generation_tokens = 5
     lines = [tally.status(time.monotonic() + 10 * step) for step in (1, 2, 3)]

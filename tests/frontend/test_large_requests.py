@@ -14,7 +14,7 @@ from frontend.scripted import events, scripted, until
 from frontend.test_guides import Rig
 from frontend.test_http import CHAT, COMPLETIONS, HELLO, refusal
 from mlaserve.server.api import completion_reply, replies
-from mlaserve.server.ipc.messages import Constraint, Logprob, Output, Sampling, Start
+from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Start, TokenLogprob
 from mlaserve.server.scheduler import guides
 from mlaserve.server.text import compiler, grammars, submissions
 from mlaserve.server.text.errors import RequestError
@@ -46,7 +46,7 @@ def counted(monkeypatch, owner, name):
 
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": 20}, {"echo": True, "logprobs": 20}], ids=str)
 def test_each_prompt_is_scored_and_rendered_once_for_all_its_choices(server, monkeypatch, fields):
-    server.engine.logprob = lambda token: Logprob(-token, 1, [token], [-token])
+    server.engine.logprob = lambda token: TokenLogprob(-token, 1, [token], [-token])
     rendered = counted(monkeypatch, completion_reply if "echo" in fields else replies, "ranked")
     prompts = [[7] * 300, [8] * 200]
     choices = server.complete(prompts, n=128, max_tokens=1, **fields)["choices"]
@@ -64,7 +64,7 @@ def test_each_prompt_is_scored_and_rendered_once_for_all_its_choices(server, mon
 
 def test_a_streamed_choice_waits_for_the_scores_of_its_prompt(server):
     server.say("", end=())
-    score = Logprob(-2.0, 1, [7], [-2.0])
+    score = TokenLogprob(-2.0, 1, [7], [-2.0])
     with ThreadPoolExecutor() as pool:
         body = {"prompt": [7, 7], "n": 2, "echo": True, "logprobs": 0, "stream": True}
         asked = pool.submit(server.post, COMPLETIONS, body)

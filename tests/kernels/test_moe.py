@@ -33,13 +33,13 @@ def expected_sum(x, ids, weights, held, their_hidden=None):
         token, choice = (ids == held.first + index).nonzero(as_tuple=True)
         if len(token):
             gate, up = F.linear(
-                packing.round_activations(x[token], held.gate_up), packing.decode(held.gate_up, index)
+                packing.fake_quantize(x[token], held.gate_up), packing.decode(held.gate_up, index)
             ).chunk(2, 1)
             hidden = F.silu(gate) * up
             if their_hidden is not None:
                 assert_rows_close(their_hidden[token, choice], hidden)
                 hidden = their_hidden[token, choice]
-            hidden = packing.round_activations(hidden.to(x.dtype), held.down)
+            hidden = packing.fake_quantize(hidden.to(x.dtype), held.down)
             out.index_add_(0, token, F.linear(hidden, packing.decode(held.down, index)) * weights[token, choice, None])
     return out
 

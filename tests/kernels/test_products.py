@@ -21,7 +21,7 @@ def check_matmul(ops, form, tokens, rows, columns, dtype=BF16, gated=False, floa
     matrix = packing.decode(stored, 0)
     weight = ops.prepare(stored, dtype)
     x = torch.randn(tokens, columns + 16, dtype=dtype)[:, :columns]
-    expected = packing.round_activations(x, weight) @ matrix.T
+    expected = packing.fake_quantize(x, weight) @ matrix.T
     if gated:
         expected = F.silu(expected[:, : rows // 2]) * expected[:, rows // 2 :]
     actual = ops.matmul(Activations(x), weight, gated, float32)
@@ -90,7 +90,7 @@ def test_activations_are_rounded_as_the_reference_rounds_them(arch, form):
     normed, _ = ops.add_rmsnorm(x, None, gain, 1e-6, feeds=weight)
     for values, (data, scales), _ in (rounded(ops.runtime, Activations(x), weight), normed):
         decoded = packing.decode(replace(weight, data=data[None], scale=scales[None], row_group=1), 0)
-        expected = packing.round_activations(values, weight)
+        expected = packing.fake_quantize(values, weight)
         assert decoded.equal(expected)
 
 

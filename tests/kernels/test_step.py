@@ -45,7 +45,7 @@ def test_gather(ops, width, draft):
 @pytest.mark.parametrize("width", [1, 4])
 def test_commit(ops, width):
     table, rows = make_table(40, width, 3), torch.randperm(40, dtype=torch.int32)
-    table.integers[::2, t.MARKED], table.integers[::7, t.MASKED], rows[5] = 1, 1, -1
+    table.integers[::2, t.HAS_STATS], table.integers[::7, t.MASKED], rows[5] = 1, 1, -1
     table.pending[rows[:10], 1:], table.length[rows[0]] = 2, 39
     sampled = torch.randint(-1, 3, (30 * width + 10,), dtype=torch.int32)
     sampled[: 8 * width] = 2
@@ -67,7 +67,7 @@ def test_sampling_with_every_setting_mixed(ops, count, vocabulary):
         )
         for field, values in (
             (t.TOP_K, [0, 0, 1, 20]),
-            (t.MARKED, [0, 1]),
+            (t.HAS_STATS, [0, 1]),
             (t.MASKED, [0, 0, 1]),
             (t.MIN_LENGTH, [0, 99]),
         ):

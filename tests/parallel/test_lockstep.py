@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.ipc.wire import Shape
+from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.worker import devices
 from parallel.workloads import assert_agrees
 from support.checkpoints import write_checkpoint
@@ -43,13 +43,13 @@ def test_an_idle_replica_joins_the_collectives_and_touches_nothing(layout, poiso
     engine = ThreadEngine(folder, layout, num_speculative_tokens=2)
     assert_matches(model, engine.generate(random_prompts([21]), prompt_logprobs=0))
     assert all(plan.tokens[1] == plan.sequences[1] == 0 for plan in engine.plans)
-    assert {plan.graph for plan in engine.plans} == {Shape(64, mixed=True), Shape(1)}
+    assert {plan.graph for plan in engine.plans} == {GraphShape(64, mixed=True), GraphShape(1)}
     for runner in engine.runners[2:]:
         assert all(cache.data.isnan().all() for cache in runner.caches)
         assert not runner.table.requests.length.any()
 
 
-@pytest.mark.parametrize("mixed", [None, Shape(33, mixed=True)])
+@pytest.mark.parametrize("mixed", [None, GraphShape(33, mixed=True)])
 @pytest.mark.parametrize("layout", ["dp2-tp2", "dp2-a2a"])
 def test_a_full_prefill_beside_one_decoding_token_and_then_two_full_ones(layout, mixed, poisoned):
     folder, model = stock("deepseek_v3")
@@ -63,7 +63,7 @@ def test_a_full_prefill_beside_one_decoding_token_and_then_two_full_ones(layout,
     engine.advance()
     assert_matches(model, engine.wait([first, engine.submit(long, max_tokens=2)]) + engine.generate(both, max_tokens=2))
     steps = [(plan.tokens, plan.graph) for plan in engine.plans]
-    assert ([1, 33], mixed) in steps and ([33, 33], mixed) in steps and ([1, 1], Shape(1)) in steps
+    assert ([1, 33], mixed) in steps and ([33, 33], mixed) in steps and ([1, 1], GraphShape(1)) in steps
 
 
 def test_the_first_ranks_samples_and_drafts_bind_the_others():

@@ -11,7 +11,7 @@ from mlaserve.kernels.reference import attention
 from mlaserve.kernels.types import Activations, ExpertWeights, Weight
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layout import share
-from mlaserve.models.mesh import Group
+from mlaserve.models.mesh import RankGroup
 from mlaserve.server.ipc.messages import ResetPrefixCache
 from parallel.workloads import KIMI_FLAGS, KIMI_SHAPE, assert_agrees, hits_among_fresh_prompts
 from support.checkpoints import errors_against
@@ -73,7 +73,7 @@ def test_aiter_1468_planted_the_kernel_knows_only_16_heads():
     assert decode_128_heads_at_tp4(spoil) > 1e-2
 
 
-class SharedMemoryGroup(Group):
+class SharedMemoryGroup(RankGroup):
     """An all-to-all between threads, which is all that the dispatch uses."""
 
     def __init__(self, index, posts, barrier):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from mlaserve.kernels.ops import Ops
-from mlaserve.models.mesh import Group, Mesh
+from mlaserve.models.mesh import Mesh, RankGroup
 from mlaserve.server.config import make_config
 from mlaserve.server.scheduler.scheduler import Scheduler
 from mlaserve.server.worker import startup
@@ -42,7 +42,7 @@ class Threads(Crew):
 
         def group(name, size, index):
             if size == 1:
-                return Group()
+                return RankGroup()
             options = dist.ProcessGroupGloo._Options()
             options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
             options._timeout, options._threads = timedelta(seconds=60), 1
@@ -51,7 +51,7 @@ class Threads(Crew):
             handle._register_backend(
                 CPU, kind, dist.ProcessGroupGloo(dist.PrefixStore(name, store), index, size, options)
             )
-            return Group(size, index, handle, ordered)
+            return RankGroup(size, index, handle, ordered)
 
         def mesh(rank):
             replica, member = divmod(rank, layout.tp)

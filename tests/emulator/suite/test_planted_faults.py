@@ -24,7 +24,7 @@ def check_product():
     matrix = packing.decode(stored, 0)
     weight = ops.prepare(stored, BF16)
     x = torch.randn(3, 608 + 16, dtype=BF16)[:, :608]
-    assert_rows_close(ops.matmul(Activations(x), weight), packing.round_activations(x, weight) @ matrix.T)
+    assert_rows_close(ops.matmul(Activations(x), weight), packing.fake_quantize(x, weight) @ matrix.T)
 
 
 @pytest.fixture
