@@ -43,7 +43,9 @@ class Cases:
     """Builds cases for `ops`. Consecutive ones share their weights."""
 
     def __init__(self, ops: Ops, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
-        self.ops, self.device, self.dtype = ops, device, dtype
+        self.ops = ops
+        self.device = device
+        self.dtype = dtype
         self._weights: dict[tuple[str, tuple[int, int, int]], Weight] = {}
 
     def _weight(self, form: str, *shape: int) -> Weight:
@@ -70,8 +72,10 @@ class Cases:
         float32: bool = False,
     ) -> Case:
         """`normed`: the input comes from a norm, which has quantized it already."""
-        weight, x = self._weight(form, 1, rows, columns), [Activations(self._normal(tokens, columns))]
-        raw, gain = x[0].values, torch.ones(columns, device=self.device)
+        weight = self._weight(form, 1, rows, columns)
+        x = [Activations(self._normal(tokens, columns))]
+        raw = x[0].values
+        gain = torch.ones(columns, device=self.device)
 
         def plan() -> None:
             if normed:
@@ -87,7 +91,9 @@ class Cases:
         )  # fmt: skip
 
     def route(self, count: int, hidden: int, routing: Routing, tokens: int) -> Case:
-        router, x, valid = self._weight("dense", 1, count, hidden), self._normal(tokens, hidden), self._ints([tokens])
+        router = self._weight("dense", 1, count, hidden)
+        x = self._normal(tokens, hidden)
+        valid = self._ints([tokens])
         return Case(
             lambda: self.ops.route(x, router, None, routing, valid)[1],
             lambda picked: Ops.route(x[picked], router, None, routing, valid)[1],
@@ -99,13 +105,17 @@ class Cases:
         *, total: int = 0, always: int = 0, skew: float = 0.0, capacity: int = 0,
     ) -> Case:  # fmt: skip
         """`count` of `total` experts are here, the last `always` of them shared. Popularity falls as rank ** -skew."""
-        gate_up, down = self._weight(form, count, 2 * width, hidden), self._weight(form, count, hidden, width)
+        gate_up = self._weight(form, count, 2 * width, hidden)
+        down = self._weight(form, count, hidden, width)
         held = ExpertWeights(gate_up, down, 0, total or count, live_experts(gate_up, down, self.dtype))
-        routed, rows = held.total - always, capacity or tokens
+        routed = held.total - always
+        rows = capacity or tokens
         merit = -skew * (torch.randperm(routed) + 1.0).log() - torch.empty(tokens, routed).exponential_().log()
         chosen = torch.cat([merit.topk(top_k).indices, torch.arange(routed, held.total).expand(tokens, -1)], 1)
         ids = chosen.int().repeat(-(-rows // tokens), 1)[:rows].to(self.device)
-        x, weights, valid = self._normal(rows, hidden), torch.rand(ids.shape, device=self.device), self._ints([tokens])
+        x = self._normal(rows, hidden)
+        weights = torch.rand(ids.shape, device=self.device)
+        valid = self._ints([tokens])
         own = chosen[chosen < count]
 
         def reference(picked: Tensor) -> Tensor:
@@ -124,11 +134,13 @@ class Cases:
         *, dims: tuple[int, int] = (512, 64), kv_heads: int = 0, page: int = 64,
     ) -> Case:  # fmt: skip
         """Absorbed MLA, or with `kv_heads` grouped queries. `dims` are the value's and the key part's."""
-        pages, stored = sum(-(-length // page) for length in lengths), self.ops.fp8_dtype if fp8 else self.dtype
+        pages = sum(-(-length // page) for length in lengths)
+        stored = self.ops.fp8_dtype if fp8 else self.dtype
         cache = random_cache((pages, page, kv_heads or 1), *dims, not kv_heads, self.dtype, stored, self.device)
         table, blocks = decode_blocks(lengths, tokens, page, pages, self.device)
         query = self._normal(len(lengths) * tokens, heads, dims[1] if kv_heads else sum(dims))
-        out, lse = query.new_empty(len(query), heads, dims[0]), torch.empty(query.shape[:2], device=self.device)
+        out = query.new_empty(len(query), heads, dims[0])
+        lse = torch.empty(query.shape[:2], device=self.device)
         plans = [Ops.plan_paged(table, blocks, tokens, heads, cache)]
 
         def plan() -> None:
@@ -140,7 +152,8 @@ class Cases:
             return out
 
         def reference(picked: Tensor) -> Tensor:
-            wide, few = out.float(), Ops.plan_paged(table, blocks[(picked // tokens).unique()], tokens, heads, cache)
+            wide = out.float()
+            few = Ops.plan_paged(table, blocks[(picked // tokens).unique()], tokens, heads, cache)
             Ops.paged_attention(query, cache, few, SOFTMAX_SCALE, wide, lse)
             return wide[picked]
 
@@ -152,12 +165,15 @@ class Cases:
         )  # fmt: skip
 
     def prefill(self, heads: int, sizes: list[int], dims: tuple[int, int, int] = (128, 64, 128)) -> Case:
-        (nope, rope, width), tokens = dims, sum(sizes)
-        query, shared = self._normal(tokens, heads, nope + rope), self._normal(tokens, rope)
+        nope, rope, width = dims
+        tokens = sum(sizes)
+        query = self._normal(tokens, heads, nope + rope)
+        shared = self._normal(tokens, rope)
         key, value = self._normal(tokens, heads, nope + width).tensor_split([nope], 2)
         firsts = [sum(sizes[:index]) for index in range(len(sizes))]
         segments = self._ints([(first, size, first, size) for first, size in zip(firsts, sizes, strict=True)])
-        out, lse = query.new_empty(tokens, heads, width), torch.empty(query.shape[:2], device=self.device)
+        out = query.new_empty(tokens, heads, width)
+        lse = torch.empty(query.shape[:2], device=self.device)
 
         def run() -> Tensor:
             self.ops.prefill_attention(query, key, shared, value, segments, SOFTMAX_SCALE, out, lse, False)
@@ -177,8 +193,10 @@ class Cases:
         )  # fmt: skip
 
     def absorb(self, heads: int, tokens: int, nope: int = 128, rope: int = 64, latent: int = 512) -> Case:
-        query, up = self._normal(tokens, heads, nope + rope), self._normal(heads, nope, latent)
-        positions, rotary = self._ints([0] * tokens), Rotary(torch.ones(1, rope, device=self.device), True)
+        query = self._normal(tokens, heads, nope + rope)
+        up = self._normal(heads, nope, latent)
+        positions = self._ints([0] * tokens)
+        rotary = Rotary(torch.ones(1, rope, device=self.device), True)
         return Case(
             lambda: self.ops.absorb_query(query, up, positions, rotary),
             lambda picked: Ops.absorb_query(query[picked].float(), up.float(), positions[picked], rotary),

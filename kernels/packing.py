@@ -96,7 +96,8 @@ def fake_quantize(x: Tensor, weight: Weight) -> Tensor:
     x = x.float()
     if weight.activations == "none":
         return x
-    group, columns = weight.activation_group, x.shape[-1]
+    group = weight.activation_group
+    columns = x.shape[-1]
     groups = torch.nn.functional.pad(x, (0, -columns % group)).unflatten(-1, (-1, group))
     amax = groups.abs().amax(-1, keepdim=True)
     if weight.activations == "mxfp4":

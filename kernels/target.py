@@ -53,7 +53,8 @@ TARGETS = {
 def detect_target(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:  # the name carries feature flags, as in "gfx942:sramecc+:xnack-"
-        arch, shared = properties.gcnArchName.split(":")[0], 64 * 1024
+        arch = properties.gcnArchName.split(":")[0]
+        shared = 64 * 1024
     else:
         arch = f"sm{properties.major}{properties.minor}"
         shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]

@@ -140,7 +140,12 @@ INTEGERS = 8
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)  # a temperature of 0 is greedy
 FLOATS = 8
 # The bits of a mark: in the prompt; a stop token; 1 + its slot in `biases`; how often it was generated.
-IN_PROMPT, IS_STOP, BIAS_SHIFT, BIAS_MASK, COUNT_SHIFT, COUNT_MOST = 1, 2, 2, 2**11 - 1, 13, 2**18 - 1
+IN_PROMPT = 1
+IS_STOP = 2
+BIAS_SHIFT = 2
+BIAS_MASK = 2**11 - 1
+COUNT_SHIFT = 13
+COUNT_MOST = 2**18 - 1
 FAULT = -1  # sampled in place of a token when the logits are not finite
 
 

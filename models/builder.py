@@ -44,7 +44,11 @@ class Builder:
         dtype: torch.dtype,
         headers: dict[str, Header] | None = None,
     ) -> None:
-        self.config, self.mesh, self.ops, self.device, self.dtype = config, mesh, ops, device, dtype
+        self.config = config
+        self.mesh = mesh
+        self.ops = ops
+        self.device = device
+        self.dtype = dtype
         self.headers = headers
         self.nbytes = 0  # of the weights: as a GPU would hold them, and after `finish` as this device does
         self.finishers: list[Callable[[], None]] = []

@@ -73,7 +73,8 @@ class Checkpoint:
     """Opening reads every file's header and no weight. Names are given without `prefix`."""
 
     def __init__(self, folder: Path, prefix: str = "", foreign: tuple[str, ...] = ()) -> None:
-        self.folder, self.prefix = folder, prefix
+        self.folder = folder
+        self.prefix = prefix
         index = folder / "model.safetensors.index.json"
         if index.exists():
             files = read_json(index).get("weight_map")
@@ -177,10 +178,12 @@ def draw_tensor(stored: Stored, device: torch.device) -> torch.Tensor:
 
 
 def draw_pieces(pieces: list[Piece], device: torch.device, progress: Progress) -> None:
-    name, whole = "", torch.empty(0)
+    name = ""
+    whole = torch.empty(0)
     for done, (stored, region, put) in enumerate(sorted(pieces, key=lambda piece: piece.stored.name), 1):
         assert put is not None
         if stored.name != name:
-            name, whole = stored.name, draw_tensor(stored, device)
+            name = stored.name
+            whole = draw_tensor(stored, device)
         put(whole[region])
         progress(done, len(pieces))

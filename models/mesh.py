@@ -32,7 +32,10 @@ class RankGroup:
     """
 
     def __init__(self, size: int = 1, index: int = 0, handle: Any = None, ordered: bool = False) -> None:
-        self.size, self.index, self.handle, self.ordered = size, index, handle, ordered
+        self.size = size
+        self.index = index
+        self.handle = handle
+        self.ordered = ordered
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
@@ -111,10 +114,12 @@ def unconnected_mesh(layout: Layout | None = None, rank: int = 0) -> Mesh:
 
 def connected_mesh(layout: Layout, ordered: bool, **options: Any) -> Mesh:
     """Call on every rank, after `init_process_group`. `options` go to each new group."""
-    rank, ranks = dist.get_rank(), list(range(layout.world))
+    rank = dist.get_rank()
+    ranks = list(range(layout.world))
 
     def group(partition: list[list[int]]) -> RankGroup:
-        size, handle = len(partition[0]), None
+        size = len(partition[0])
+        handle = None
         if size == layout.world:
             handle = dist.group.WORLD
         elif size > 1:

@@ -29,7 +29,8 @@ def rotary_table(rope: Rope, positions: int, device: torch.device) -> Rotary:
 
 class Layer:
     def __init__(self, build: Builder, index: int, rotary: Rotary, exchange: Exchange | None) -> None:
-        config, name = build.config, f"model.layers.{index}"
+        config = build.config
+        name = f"model.layers.{index}"
         self.attention_norm = Norm(build, f"{name}.input_layernorm")
         self.attention: Mla | Gqa
         if isinstance(config.attention, LatentAttention):
@@ -52,10 +53,13 @@ class Draft:
     """The multi-token-prediction layer: from the state at position i and token i + 1, a state for token i + 2."""
 
     def __init__(self, build: Builder, vocabulary: Vocabulary, rotary: Rotary, exchange: Exchange | None) -> None:
-        config, hidden = build.config, build.config.hidden_size
+        config = build.config
+        hidden = build.config.hidden_size
         name = f"model.layers.{config.layers}"
-        self.vocabulary, self.tp = vocabulary, build.mesh.tp
-        self.token_norm, self.state_norm = Norm(build, f"{name}.enorm"), Norm(build, f"{name}.hnorm")
+        self.vocabulary = vocabulary
+        self.tp = build.mesh.tp
+        self.token_norm = Norm(build, f"{name}.enorm")
+        self.state_norm = Norm(build, f"{name}.hnorm")
         columns = build.width_share(2 * hidden, self.tp, f"{name}.eh_proj")
         self.columns = slice(columns.start, columns.stop)
         self.join = build.plain(Matrix(f"{name}.eh_proj", hidden, 2 * hidden, own_columns=columns))
@@ -67,7 +71,8 @@ class Draft:
                 build.expect(stored)
 
     def __call__(self, states: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        token, state = self.token_norm(self.vocabulary.embed(batch.ids), None)[0], self.state_norm.of_sum(states)[0]
+        token = self.token_norm(self.vocabulary.embed(batch.ids), None)[0]
+        state = self.state_norm.of_sum(states)[0]
         joined = self.join(Activations(torch.cat([token.values, state.values], 1)[:, self.columns]))
         return self.norm(*self.layer(joined, None, batch, cache))[0].values
 
@@ -76,12 +81,18 @@ class Model:
     """One rank's part. `positions` bounds the context and `tokens` a step."""
 
     def __init__(self, build: Builder, positions: int, tokens: int, draft: bool) -> None:
-        config, mesh = build.config, build.mesh
-        self.config, self.mesh, self.ops = config, mesh, build.ops
-        self.device, self.dtype = build.device, build.dtype
-        rotary, exchange = rotary_table(config.rope, positions, build.device), None
+        config = build.config
+        mesh = build.mesh
+        self.config = config
+        self.mesh = mesh
+        self.ops = build.ops
+        self.device = build.device
+        self.dtype = build.dtype
+        rotary = rotary_table(config.rope, positions, build.device)
+        exchange = None
         if mesh.layout.all_to_all and mesh.world.size > 1:
-            spec, capacity = config.experts, -(-tokens // mesh.tp.size)
+            spec = config.experts
+            capacity = -(-tokens // mesh.tp.size)
             exchange = Exchange(
                 mesh.world, spec.count, spec.top_k, config.hidden_size, capacity, self.device, self.dtype
             )
@@ -97,7 +108,8 @@ class Model:
 
     def __call__(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         """The final, normalised states [tokens, hidden]."""
-        partial, residual = self.vocabulary.embed(batch.ids), None
+        partial = self.vocabulary.embed(batch.ids)
+        residual = None
         for layer, cache in zip(self.layers, caches, strict=False):
             partial, residual = layer(partial, residual, batch, cache)
         return self.norm(partial, residual)[0].values
@@ -111,7 +123,8 @@ class Model:
 
     def new_cache(self, pages: int, page_size: int, fp8: bool) -> KVCache:
         attention = self.attention
-        shape, dtype = (pages, page_size, attention.kv_heads), self.ops.fp8_dtype if fp8 else self.dtype
+        shape = (pages, page_size, attention.kv_heads)
+        dtype = self.ops.fp8_dtype if fp8 else self.dtype
         data = torch.empty(*shape, attention.value_dim + attention.key_dim, dtype=dtype, device=self.device)
         scales = data.new_empty((*shape, 2), dtype=torch.float32) if fp8 else None
         return KVCache(data, scales, attention.value_dim, attention.latent, self.dtype)

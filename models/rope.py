@@ -33,7 +33,8 @@ def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, 
     factor = rope.number("factor", default=positions / original)
     all_dims = rope.get(float, "mscale_all_dim", default=0.0)
     if kind == "linear":
-        divisors, magnitude = (factor,) * (dim // 2), 1.0
+        divisors = (factor,) * (dim // 2)
+        magnitude = 1.0
     elif kind == "yarn":
         rope.ignore("finetuned")  # a note of YaRN's authors, which only their dynamic kind reads
         divisors = _yarn_divisors(rope, dim, theta, factor, original)
@@ -66,7 +67,9 @@ def _yarn_divisors(rope: Keys, dim: int, theta: float, factor: float, original: 
     low = pair_turning(rope.number("beta_fast", default=32.0))
     high = pair_turning(rope.number("beta_slow", default=1.0))
     if rope.get(bool, "truncate", default=True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, dim - 1)
     ramp = (min(max((pair - low) / (high - low or 1e-3), 0.0), 1.0) for pair in range(dim // 2))
     return tuple(1 / (1 - t + t / factor) for t in ramp)

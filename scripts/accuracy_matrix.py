@@ -75,7 +75,10 @@ class Expected(NamedTuple):
 
 class Cell:
     def __init__(self, name: str) -> None:
-        self.name, self.format, self.flags, sizes = name, "bf16", list[str](), {"tp": 1, "dp": 1, "mtp": 0}
+        self.name = name
+        self.format = "bf16"
+        self.flags = list[str]()
+        sizes = {"tp": 1, "dp": 1, "mtp": 0}
         for word in name.split("-"):
             if word in FORMATS:
                 self.format = word
@@ -85,7 +88,8 @@ class Cell:
                 self.flags += WORDS[word]
             else:
                 raise argparse.ArgumentTypeError(f"{name}: {word!r} means nothing here")
-        self.groups, self.ranks = sizes["dp"], sizes["tp"] * sizes["dp"]
+        self.groups = sizes["dp"]
+        self.ranks = sizes["tp"] * sizes["dp"]
         self.flags += ["-tp", str(sizes["tp"]), "-dp", str(sizes["dp"])]
         if sizes["mtp"]:
             drafts = {"method": "mtp", "num_speculative_tokens": sizes["mtp"]}
@@ -120,7 +124,8 @@ def oracle_replies(models: Path, names: set[str], problems: list[Problem], devic
 
     transformers.logging.set_verbosity_error()  # about the draft layer, which it does not load
     transformers.logging.disable_progress_bar()
-    tokenizer, prompts = Tokenizer.from_file(str(FOLDER / "tokenizer.json")), [problem.prompt for problem in problems]
+    tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+    prompts = [problem.prompt for problem in problems]
     expected: dict[str, list[Expected]] = {name: [] for name in names}
     for name in names:
         model = scoring.load(checkpoint(models, name, decoded=True), device)
@@ -135,8 +140,10 @@ def oracle_replies(models: Path, names: set[str], problems: list[Problem], devic
 
 def fill_kernel_cache(arguments: list[str], device_name: str) -> None:
     """Compile one rank's kernels. Ranks that start together would each compile them all."""
-    config, device = engine_config(parse(arguments)[1]), torch.device(device_name, 0)
-    mesh, ops = unconnected_mesh(config.layout), choose_ops(config, device)
+    config = engine_config(parse(arguments)[1])
+    device = torch.device(device_name, 0)
+    mesh = unconnected_mesh(config.layout)
+    ops = choose_ops(config, device)
     model, limits = startup.load_model(config, Path(config.model), device, mesh, ops)
     runner = Runner(model, config, limits)
     with stand_in(runner):
@@ -150,7 +157,8 @@ def request_body(problems: list[Problem]) -> dict[str, Any]:
 
 
 def measure(cell: Cell, arguments: list[str], problems: list[Problem], args: argparse.Namespace) -> dict[str, Any]:
-    command, environment = [sys.executable, "-P", "-m", "mlaserve", "serve", *arguments], dict(os.environ)
+    command = [sys.executable, "-P", "-m", "mlaserve", "serve", *arguments]
+    environment = dict(os.environ)
     environment |= {"OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         if cell.ranks > max(torch.cuda.device_count(), 1):
@@ -166,7 +174,8 @@ def measure(cell: Cell, arguments: list[str], problems: list[Problem], args: arg
                 stack.callback(follower.terminate)
         server = stack.enter_context(serving(command, environment, args.out / f"{cell.name}.log", args.timeout))
         body = request_body(problems)
-        headers, started = {"Content-Type": "application/json"}, time.perf_counter()
+        headers = {"Content-Type": "application/json"}
+        started = time.perf_counter()
         request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
         choices = json.load(_LOCAL.open(request, timeout=args.timeout))["choices"]
         seconds = {"launch_s": round(server.launch_s, 1), "answer_s": round(time.perf_counter() - started, 1)}
@@ -202,7 +211,8 @@ def judge(
     def percent(truths: Iterable[bool]) -> float:
         return 100 * sum(truths) / len(problems)
 
-    our_texts, their_texts = [choice["text"] for choice in choices], [expected.text for expected in wanted]
+    our_texts = [choice["text"] for choice in choices]
+    their_texts = [expected.text for expected in wanted]
     ours = percent(map(Problem.is_solved_by, problems, our_texts))
     theirs = percent(map(Problem.is_solved_by, problems, their_texts))
     distance = logprob_distance(choices, wanted)
@@ -244,8 +254,10 @@ def main() -> None:
     parser.add_argument("--timeout", type=float, default=240, help="seconds, for a launch and for the answers (240)")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    problems, names = make_problems(args.problems), {cell.format for cell in args.cells}
-    jobs, results = args.jobs or (len(args.cells) if args.device == "cuda" else 1), dict[str, dict[str, Any]]()
+    problems = make_problems(args.problems)
+    names = {cell.format for cell in args.cells}
+    jobs = args.jobs or (len(args.cells) if args.device == "cuda" else 1)
+    results = dict[str, dict[str, Any]]()
     with (
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(jobs + 1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes,

@@ -20,7 +20,9 @@ from mlaserve.server.ipc.messages import Sampling, Submit
 from mlaserve.server.ipc.wire import Limits, Plan, Result
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
 
-PROMPT, LONGEST_REPLY, PAGE = 1024, 1024, 64
+PROMPT = 1024
+LONGEST_REPLY = 1024
+PAGE = 64
 
 
 def results_of(plan: Plan) -> list[Result]:
@@ -34,10 +36,13 @@ def results_of(plan: Plan) -> list[Result]:
 
 def measure(requests: int, replicas: int, steps: int) -> dict[str, np.ndarray]:
     """Per step: milliseconds of each part, and the sequences in it. A request that ends is replaced."""
-    context, rows = PROMPT + LONGEST_REPLY, -(-requests // replicas)
+    context = PROMPT + LONGEST_REPLY
+    rows = -(-requests // replicas)
     config = make_config(model="none", data_parallel_size=replicas, block_size=PAGE)
     scheduler = Scheduler(config, Limits(context, rows, max(16384, 2 * rows), rows * context // PAGE, buckets=(rows,)))
-    ids, lengths, generator = itertools.count(), random.Random(0), np.random.default_rng(0)
+    ids = itertools.count()
+    lengths = random.Random(0)
+    generator = np.random.default_rng(0)
 
     def submit() -> None:
         sampling = Sampling(max_tokens=lengths.randint(1, LONGEST_REPLY))
@@ -46,7 +51,8 @@ def measure(requests: int, replicas: int, steps: int) -> dict[str, np.ndarray]:
     for _ in range(requests):
         submit()
     calm_collector()
-    flying, records = deque[Plan](), list[tuple[float, float, int]]()
+    flying = deque[Plan]()
+    records = list[tuple[float, float, int]]()
     while len(records) < steps:
         started = time.process_time()
         plan = scheduler.plan()
@@ -56,7 +62,8 @@ def measure(requests: int, replicas: int, steps: int) -> dict[str, np.ndarray]:
         flying.append(plan)
         if len(flying) == 1:
             continue
-        results, started = results_of(flying.popleft()), time.process_time()
+        results = results_of(flying.popleft())
+        started = time.process_time()
         for result in results:
             scheduler.update(result)
         msgspec.msgpack.encode(update := scheduler.take_update())

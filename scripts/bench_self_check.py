@@ -36,7 +36,8 @@ class LastFields(logging.Handler):
 
 def start(preset: str, layers: int | None, seed: int, settings: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        folder, device = Path(name), torch.device("cuda")
+        folder = Path(name)
+        device = torch.device("cuda")
         sizes = make_checkpoint.preset_config(preset, layers, mtp=bool(settings.get("num_speculative_tokens")))
         make_checkpoint.make_checkpoint(folder, sizes, make_checkpoint.PRESETS[preset][1], seed, "cuda", threads=8)
         torch.cuda.empty_cache()
@@ -64,7 +65,8 @@ def main() -> None:
             start(preset, args.layers, seed, args.settings)
             gc.unfreeze()  # a start freezes its objects, and the next one needs their memory
             gc.collect()
-            seconds, shares = last.fields["seconds"], last.fields["share_of_tolerance"]
+            seconds = last.fields["seconds"]
+            shares = last.fields["share_of_tolerance"]
             parts = ", ".join(f"{part} {value:.2f}" for part, value in seconds.items())
             closest = ", ".join(f"{operation} {share:.0%}" for operation, share in list(shares.items())[:6])
             print(f"{preset}, seed {seed}: {sum(seconds.values()):.1f} s ({parts}); of their tolerance: {closest}")

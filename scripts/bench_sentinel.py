@@ -18,7 +18,8 @@ from mlaserve.kernels.types import TEMPERATURE
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.ipc.wire import GraphShape
 
-ROWS, CONTEXT = (1, 32, 256), 1024
+ROWS = (1, 32, 256)
+CONTEXT = 1024
 CUTS = (
     (experts._combine, r"(?s) +if zero:.*", ""),
     (sampling._adjust, r"tl\.where\(broken, t\.FAULT, winner\)", "winner"),
@@ -39,7 +40,8 @@ def microseconds(graph: torch.cuda.CUDAGraph) -> float:
 @torch.inference_mode()
 def measure(preset: str) -> None:
     runner = profile_step.start(preset, self_check=False)
-    stage, table = Stage(runner), runner.table.requests
+    stage = Stage(runner)
+    table = runner.table.requests
     inputs = [runner.inputs(stage.set([CONTEXT] * rows, graph=GraphShape(rows))) for rows in ROWS]
     pending = table.pending.clone()
     table.floats[:, TEMPERATURE] = 0  # greedy, the shortest step
@@ -55,7 +57,8 @@ def measure(preset: str) -> None:
             step(index)
         return graph
 
-    watched, loaded = [capture(index) for index in range(len(ROWS))], []
+    watched = [capture(index) for index in range(len(ROWS))]
+    loaded = []
     for kernel, check, rest in CUTS:
         source, count = re.subn(check, rest, kernel.src)
         if count != 1:

@@ -37,7 +37,10 @@ class PacedEngine:
     def __init__(self, clients: int, tokens: int, rate: float, vocab_size: int) -> None:
         self.config = EngineConfig(model="paced")
         self.clocks: list[tuple[float, float, float]] = []  # wall, user and system seconds
-        self._clients, self._tokens, self._period, self._vocab_size = clients, tokens, clients / rate, vocab_size
+        self._clients = clients
+        self._tokens = tokens
+        self._period = clients / rate
+        self._vocab_size = vocab_size
         self._ids: list[int] = []
         self._step = 0
 
@@ -67,7 +70,8 @@ def read_streams(url: str, clients: int, tokens: int, chat: bool) -> int:
     """The events that arrived."""
     asked = {"messages": [{"role": "user", "content": "?"}]} if chat else {"prompt": [5]}
     body = msgspec.json.encode(asked | {"max_tokens": tokens, "ignore_eos": True, "stream": True})
-    route, events = "/v1/chat/completions" if chat else "/v1/completions", list[bytes]()
+    route = "/v1/chat/completions" if chat else "/v1/completions"
+    events = list[bytes]()
 
     async def read() -> None:
         async with Remote(url) as remote:
@@ -85,10 +89,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="in each reply (512)")
     parser.add_argument("--chat", action="store_true", help="use the chat route, with a reasoning parser")
     args = parser.parse_args()
-    model, config = read_config(args.model, {}), HttpConfig(served_model_name=["paced"], root="paced", port=0)
+    model = read_config(args.model, {})
+    config = HttpConfig(served_model_name=["paced"], root="paced", port=0)
     text = Translator(TextConfig(reasoning_parser="deepseek_r1" if args.chat else None), args.model, model)
     engine: Any = PacedEngine(args.clients, args.tokens, args.rate, model.vocab_size)
-    server, sockets = HttpServer(config, engine, text), claim_port(config)
+    server = HttpServer(config, engine, text)
+    sockets = claim_port(config)
     threading.Thread(target=server.run_until_done, args=(sockets,), daemon=True).start()
     while not server.started:
         time.sleep(0.01)

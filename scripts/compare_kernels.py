@@ -91,10 +91,8 @@ def rows() -> list[Row]:
 
 def ceilings(timer: Timer) -> tuple[float, float]:
     """Bytes and floating-point operations in a microsecond."""
-    source, (a, b) = (
-        torch.randn(2**30, dtype=torch.bfloat16, device="cuda"),
-        torch.randn(2, 8192, 8192).bfloat16().cuda(),
-    )
+    source = torch.randn(2**30, dtype=torch.bfloat16, device="cuda")
+    a, b = torch.randn(2, 8192, 8192).bfloat16().cuda()
     target = torch.empty_like(source)
     copy = timer.microseconds(lambda: torch.neg(source, out=target))
     return 2 * source.nbytes / copy, 2 * 8192**3 / timer.microseconds(lambda: a @ b)
@@ -118,9 +116,13 @@ def peer_times(row: Row, case: Case, expected: tuple[torch.Tensor, torch.Tensor]
 
 def measure(chosen: list[Row], tuning: Path | None) -> dict[str, Any]:
     device = torch.device("cuda")
-    target, timer = detect_target(device), Timer()
+    target = detect_target(device)
+    timer = Timer()
     ops = GpuOps(Runtime(target, Tuning(target.arch, read_tuning(tuning).rules if tuning else ())))
-    (bandwidth, rate), cases, results, known = ceilings(timer), Cases(ops, device), [], {}
+    bandwidth, rate = ceilings(timer)
+    cases = Cases(ops, device)
+    results = []
+    known = {}
     shapes = Cases(ops, torch.device("meta"))
     with ops.compiling():
         for row in chosen:
@@ -158,7 +160,8 @@ def markdown(report: dict[str, Any]) -> str:
         lines += ["", f"| {group} | Ours, µs | Share of the ceiling | Peer, µs | Ratio |", "|---|--:|--:|--:|--:|"]
         ratios = []
         for result in (result for result in report["results"] if result["group"] == group):
-            peer, own = "– | –", result["us"]
+            peer = "– | –"
+            own = result["us"]
             if result["peers"]:
                 name, time = min(result["peers"].items(), key=lambda item: item[1])
                 ratios.append(time / own)

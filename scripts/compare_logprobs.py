@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 
-VERSION, REFERENCE = 1, "float32"
+VERSION = 1
+REFERENCE = "float32"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -42,7 +43,8 @@ def ask_server(url: str, prompts: list[list[int]]) -> list[list[float]]:
     """The logprob of each prompt token but the first."""
 
     def call(route: str, body: dict[str, Any] | None = None) -> Any:
-        address, data = url.rstrip("/").removesuffix("/v1") + route, body and json.dumps(body).encode()
+        address = url.rstrip("/").removesuffix("/v1") + route
+        data = body and json.dumps(body).encode()
         try:
             request = urllib.request.Request(address, data or None, {"Content-Type": "application/json"})
             return json.load(_DIRECT.open(request, timeout=600))
@@ -83,7 +85,8 @@ def _named_url(text: str) -> tuple[str, str]:
 
 def run(args: argparse.Namespace) -> None:
     prompts = make_prompts(args.checkpoint, args.prompts, args.length)
-    question, started = fingerprint(args.checkpoint, prompts), time.perf_counter()
+    question = fingerprint(args.checkpoint, prompts)
+    started = time.perf_counter()
     args.out.mkdir(parents=True, exist_ok=True)
 
     def save(name: str, logprobs: list[list[float]]) -> None:

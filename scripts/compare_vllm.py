@@ -150,7 +150,8 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
     log = args.output / f"{run.model}-{run.engine}.log"
     try:
         with serving(command, environment, log, args.launch_timeout) as server:
-            run.launch_s[state], run.kv_tokens = server.launch_s, server.kv_tokens
+            run.launch_s[state] = server.launch_s
+            run.kv_tokens = server.kv_tokens
             if server.kv_tokens is None:
                 run.errors.append(f"{log} does not state the KV cache's size")
             note(f"healthy after {server.launch_s:.1f} s with {state} caches, {server.kv_tokens} KV tokens")
@@ -220,7 +221,8 @@ def _by_model(comparison: Comparison) -> dict[str, dict[str, Run]]:
 def markdown(comparison: Comparison) -> str:
     lines = ["Latencies are medians. A ratio above 1 favours mlaserve."]
     for model, runs in _by_model(comparison).items():
-        ours, theirs = _figures(runs.get("mlaserve")), _figures(runs.get("vllm"))
+        ours = _figures(runs.get("mlaserve"))
+        theirs = _figures(runs.get("vllm"))
         lines += ["", f"| {model} | mlaserve | vLLM | Ratio |", "|---|--:|--:|--:|"]
         for row in ours | theirs:
             ratio = "–"
@@ -229,7 +231,8 @@ def markdown(comparison: Comparison) -> str:
             lines.append(f"| {row} | {_number(ours.get(row))} | {_number(theirs.get(row))} | {ratio} |")
         levels = runs["mlaserve"].levels if "mlaserve" in runs else {}
         for name in DECODE:
-            greedy, sampled = levels.get(name), levels.get(f"sampled-{name}")
+            greedy = levels.get(name)
+            sampled = levels.get(f"sampled-{name}")
             if greedy and sampled and not (greedy.errors or sampled.errors):
                 cost = 1 - sampled.output_tokens_per_s / greedy.output_tokens_per_s
                 row = f"Throughput lost to temperature and top-p, concurrency {greedy.workload.concurrency}"

@@ -16,9 +16,14 @@ from mlaserve.kernels.cases import SOFTMAX_SCALE, Calls
 
 def paged(query, cache, table, lengths) -> Calls:
     """Like ours, both peers may plan their splits ahead of the timed call, since a server does so once a step."""
-    batch, (heads, _), latent = len(lengths), query.shape[1:], cache.value_dim
-    tokens, longest, table = len(query) // batch, int(lengths.max()), table.clamp(max=len(cache.data) - 1)
-    starts, plan = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * tokens, get_mla_metadata()[0]
+    batch = len(lengths)
+    heads, _ = query.shape[1:]
+    latent = cache.value_dim
+    tokens = len(query) // batch
+    longest = int(lengths.max())
+    table = table.clamp(max=len(cache.data) - 1)
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * tokens
+    plan = get_mla_metadata()[0]
     planned = get_scheduler_metadata(
         batch, tokens, longest, heads, 1, query.shape[2] - latent, lengths,
         headdim_v=latent, cu_seqlens_q=starts, page_size=cache.data.shape[1], causal=True,
@@ -54,13 +59,15 @@ def prefill(query, key, shared, value, sizes) -> Calls:
 
 
 def experts(x, ids, weights, held) -> Calls:
-    pair, sharing = (held.gate_up, held.down), {}
+    pair = (held.gate_up, held.down)
+    sharing = {}
     if held.total > held.down.stack:
         local = torch.arange(held.total, dtype=torch.int32, device=x.device)
         sharing = {"global_num_experts": held.total, "expert_map": local.masked_fill(local >= held.down.stack, -1)}
     if held.down.kind == "int4":  # random nibbles are as good in Marlin's order as in ours; its result is not checked
         words = [w.data.view(torch.int32).view(w.stack, w.columns // 16, 2 * w.rows) for w in pair]
-        scales, kind = [w.scale.transpose(1, 2).contiguous() for w in pair], scalar_types.uint4b8.id
+        scales = [w.scale.transpose(1, 2).contiguous() for w in pair]
+        kind = scalar_types.uint4b8.id
         sharing["workspace"] = marlin_make_workspace_new(x.device, 4)
         return {"Marlin": lambda: fused_marlin_moe(x, *words, None, None, *scales, weights, ids, kind, **sharing)}
     scales = [w.scale for w in pair if w.kind == "fp8"]

@@ -25,7 +25,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
 Config = dict[str, Any]
-BOS, EOS = "<|begin|>", "<|end|>"
+BOS = "<|begin|>"
+EOS = "<|end|>"
 RESIDUAL_GAIN = 0.15
 BATCH_ELEMENTS = 2**26  # bounds each thread's float32 temporaries
 SHARD_BYTES = 2**29  # bounds each thread's host buffers
@@ -112,9 +113,14 @@ class Batch:
 
 
 def _layer_batches(config: Config, layer: int) -> Iterator[Batch]:
-    hidden, heads, kv_rank = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
-    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    prefix, is_draft = f"model.layers.{layer}.", layer >= config["num_hidden_layers"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    kv_rank = config["kv_lora_rank"]
+    nope = config["qk_nope_head_dim"]
+    rope = config["qk_rope_head_dim"]
+    value = config["v_head_dim"]
+    prefix = f"model.layers.{layer}."
+    is_draft = layer >= config["num_hidden_layers"]
 
     def mlp(name: str, width: int) -> dict[str, tuple[int, ...]]:
         return {
@@ -138,7 +144,8 @@ def _layer_batches(config: Config, layer: int) -> Iterator[Batch]:
     if layer < config["first_k_dense_replace"] and not is_draft:
         shapes |= mlp("mlp.", config["intermediate_size"])
     else:
-        experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
+        experts = config["n_routed_experts"]
+        width = config["moe_intermediate_size"]
         shapes |= {"mlp.gate": (experts, hidden)} | mlp("mlp.shared_experts.", width * config["n_shared_experts"])
         if config["topk_method"] == "noaux_tc":
             yield Batch((f"{prefix}mlp.gate.e_score_correction_bias",), (experts,))

@@ -21,7 +21,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 Stored = dict[str, Tensor]  # one module's tensors, by the last part of their names
-BLOCK, GROUP, FP8_MAX = 128, 32, 448.0
+BLOCK = 128
+GROUP = 32
+FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 INDEX = "model.safetensors.index.json"
 
@@ -101,7 +103,8 @@ def encode_mxfp4(weight: Tensor) -> Stored:
 
 
 def decode_mxfp4(stored: Stored) -> Tensor:
-    packed, exponent = stored["weight"].long(), stored["weight_scale"].long()
+    packed = stored["weight"].long()
+    exponent = stored["weight_scale"].long()
     values = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=packed.device)
     scales = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan], device=packed.device)
     codes = torch.stack([packed % 16, packed // 16], -1).flatten(-2)
@@ -252,14 +255,16 @@ def quantize_checkpoint(source: Path, target: Path, recipe: str, twin: Path | No
     text_config = config.get("text_config", config)
     if text_config.get("quantization_config"):
         raise ValueError(f"{source} is quantized already")
-    layers, files = text_config["num_hidden_layers"], _shard_names(source)
+    layers = text_config["num_hidden_layers"]
+    files = _shard_names(source)
     outputs = [Shards(folder) for folder in (target, twin) if folder]
     for output in outputs:
         make_empty_folder(output.folder)
 
     matrices: list[str] = []
     for file in files:
-        encoded, decoded = load_file(source / file), {}
+        encoded = load_file(source / file)
+        decoded = {}
         for name, weight in list(encoded.items()):
             module = name.removesuffix(".weight")
             if weight.ndim > 2 and "layers." in name and "vision" not in name:

@@ -61,7 +61,8 @@ def serving(command: list[str], environment: dict[str, str], log: Path, timeout:
     with log.open("ab") as output:
         output.write(f"$ {shlex.join(command)}\n".encode())
         output.flush()
-        offset, started = output.tell(), time.perf_counter()
+        offset = output.tell()
+        started = time.perf_counter()
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
     def written() -> str:
@@ -74,7 +75,8 @@ def serving(command: list[str], environment: dict[str, str], log: Path, timeout:
                 cause = f"was not healthy after {timeout:g} s" if status is None else f"exited with status {status}"
                 raise LaunchError(f"the server {cause}; {log} ends:\n{written()[-2000:]}")
             time.sleep(0.1)
-        launch_s, found = time.perf_counter() - started, _KV_TOKENS.search(written())
+        launch_s = time.perf_counter() - started
+        found = _KV_TOKENS.search(written())
         yield Server(f"http://127.0.0.1:{port}", launch_s, int(found[1].replace(",", "")) if found else None)
     finally:
         _stop(process)

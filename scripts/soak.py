@@ -25,7 +25,9 @@ import aiohttp
 import psutil
 from server_process import LaunchError, serving
 
-CONTEXT, PAGE, LONGEST_REPLY = 512, 16, 48
+CONTEXT = 512
+PAGE = 16
+LONGEST_REPLY = 48
 KINDS = {"whole": 4, "stream": 4, "chat": 3, "batch": 1, "scores": 1, "stop": 1, "format": 1, "bad": 2, "leave": 3}
 BAD_FIELDS = [{"prompt": [-1]}, {"prompt": [5] * CONTEXT}, {"temperature": -1}, {"n": 0}, {"guided_regex": "("}]
 FLOOD_EVERY, FLOOD_REPLY = 1000, 192  # a flood's replies together outgrow the pool, so some must be preempted
@@ -36,7 +38,10 @@ Json = dict[str, Any]
 
 class Soak:
     def __init__(self, session: aiohttp.ClientSession, requests: int, pages: int, seed: int) -> None:
-        self.session, self.requests, self.pages, self.seed = session, requests, pages, seed
+        self.session = session
+        self.requests = requests
+        self.pages = pages
+        self.seed = seed
         self.done: Counter[str] = Counter()
         self.faults: list[str] = []
         self.memory: list[dict[str, float]] = []  # after each quarter of the requests
@@ -133,9 +138,11 @@ def resident_mib() -> dict[str, float]:
 
 
 async def run(url: str, args: argparse.Namespace) -> Json:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=args.timeout)
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout(total=args.timeout)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
-        soak, started = Soak(session, args.requests, pool_pages(args.clients), args.seed), time.monotonic()
+        soak = Soak(session, args.requests, pool_pages(args.clients), args.seed)
+        started = time.monotonic()
         await asyncio.gather(*(soak.client() for _ in range(args.clients)))
         seconds = time.monotonic() - started
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -32,7 +32,8 @@ class Weights:
     def __init__(self, folder: Path, device: str) -> None:
         places = json.loads((folder / INDEX).read_text())["weight_map"]
         files = {file: safe_open(folder / file, "pt") for file in set(places.values())}
-        self.device, self._files = device, {name: files[file] for name, file in places.items()}
+        self.device = device
+        self._files = {name: files[file] for name, file in places.items()}
 
     def read(self, name: str) -> Tensor:
         """`name` is that of the unquantized tensor."""
@@ -62,7 +63,8 @@ class Weights:
 def prompt_logprobs(folder: Path, prompts: list[list[int]], dtype: str) -> list[list[float]]:
     """Of each token but the first. The prompts have one length."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    settings, weights = json.loads((folder / "config.json").read_text()), Weights(folder, device)
+    settings = json.loads((folder / "config.json").read_text())
+    weights = Weights(folder, device)
     settings.pop("quantization_config", None)
     config = transformers.AutoConfig.for_model(**settings)
     with torch.device("meta"):

@@ -65,7 +65,8 @@ class LLM:
         parser = Parser("LLM")
         add_engine_flags(parser)
         args = parser.read(spell({"model": fspath(model)} | flags))
-        config, text = engine_config(args), text_config(args)
+        config = engine_config(args)
+        text = text_config(args)
         if config.first_rank:
             raise ValueError("LLM runs on the machine with rank 0; start the others with `mlaserve serve`")
         self._engine = Engine(config)
@@ -170,7 +171,8 @@ class LLM:
         for index, choice in enumerate(choices):
             logprobs = self._logprobs(choice.tokens, choice.logprobs, choice.sampling.logprobs)
             total = None if logprobs is None else sum(logprob.value for logprob in choice.logprobs)
-            text, finish = "".join(choice.texts), choice.finish or ""
+            text = "".join(choice.texts)
+            finish = choice.finish or ""
             outputs.append(CompletionOutput(index, text, choice.tokens, logprobs, total, finish, choice.stop_reason))
         first = choices[0]
         scores = self._logprobs(first.prompt.ids[1:], first.prompt.logprobs or [], first.sampling.prompt_logprobs)

@@ -21,9 +21,11 @@ def _per_head(
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out = x @ weights[head]. With ROPE, one more program carries the rest of each row over, rotated."""
-    token, head = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
+    head = tl.program_id(1)
     present = token < tokens
-    x_rows, out_rows = x + token * x_token + head * x_head, out + token * out_token + head * out_head
+    x_rows = x + token * x_token + head * x_head
+    out_rows = out + token * out_token + head * out_head
     if tl.program_id(2) * N < OUTPUTS:
         outputs = tl.program_id(2) * N + tl.arange(0, N)[None, :]
         inputs = tl.arange(0, K)

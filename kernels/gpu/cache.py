@@ -20,10 +20,15 @@ def rotated(x, angles, DIM: tl.constexpr, ADJACENT: tl.constexpr):
     columns = tl.arange(0, x.shape[1])[None, :]
     half: tl.constexpr = DIM // 2
     if ADJACENT:
-        pair, leads, partner = columns // 2, columns % 2 == 0, columns ^ 1
+        pair = columns // 2
+        leads = columns % 2 == 0
+        partner = columns ^ 1
     else:
-        pair, leads, partner = columns % half, columns < half, (columns + half) % DIM
-    cos, sin = tl.load(angles + pair, columns < DIM, 0.0), tl.load(angles + half + pair, columns < DIM, 0.0)
+        pair = columns % half
+        leads = columns < half
+        partner = (columns + half) % DIM
+    cos = tl.load(angles + pair, columns < DIM, 0.0)
+    sin = tl.load(angles + half + pair, columns < DIM, 0.0)
     wide = x.to(tl.float32)
     if ADJACENT:
         even, odd = tl.split(tl.reshape(wide, (x.shape[0], x.shape[1] // 2, 2)))
@@ -65,17 +70,20 @@ def _store_latent(
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     zero = tl.zeros((1,), tl.int64)
-    row, always = projected + token * width + zero, zero == 0
+    row = projected + token * width + zero
+    always = zero == 0
     if tl.program_id(1) == 0:
         gain = load_columns(latent_norm + zero, always, LATENT, PADDED_LATENT)
         await_inputs(OVERLAP)
-        slot, row = tl.load(slots + token) + zero, row + width - LATENT - ROPE
+        slot = tl.load(slots + token) + zero
+        row = row + width - LATENT - ROPE
         latent = normalize(load_columns(row, always, LATENT, PADDED_LATENT), gain, eps, LATENT)
         store_columns(row, always, latent, LATENT)
         _write(cache, scales, slot, slot >= 0, latent, 0, 0, LATENT, LATENT + ROPE)
     elif tl.program_id(1) == 1:
         await_inputs(OVERLAP)
-        slot, row = tl.load(slots + token) + zero, row + width - ROPE
+        slot = tl.load(slots + token) + zero
+        row = row + width - ROPE
         angles = table + tl.load(positions + token) * ROPE
         key = rotated(load_columns(row, always, ROPE, PADDED_ROPE), angles, ROPE, ADJACENT)
         store_columns(row, always, key, ROPE)
@@ -98,7 +106,9 @@ def store_latent(
     cache: KVCache,
 ) -> None:
     assert projected.is_contiguous()
-    query, latent, rope = 0 if query_norm is None else len(query_norm), cache.value_dim, rotary.table.shape[1]
+    query = 0 if query_norm is None else len(query_norm)
+    latent = cache.value_dim
+    rope = rotary.table.shape[1]
     runtime.launch(
         _store_latent, (len(projected), 3 if query else 2), Tiles(warps=1),
         projected, query_norm, latent_norm, positions, rotary.table, slots, cache.data, cache.scales,
@@ -115,8 +125,10 @@ def _store_grouped(
     TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
-    row, angles = projected + token * ((HEADS + 2 * KV_HEADS) * DIM), table + tl.load(positions + token) * DIM
+    token = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * TILE
+    row = projected + token * ((HEADS + 2 * KV_HEADS) * DIM)
+    angles = table + tl.load(positions + token) * DIM
     if first < HEADS:
         head = first + tl.arange(0, TILE)
         query = _normalized(row + head * DIM, head < HEADS, query_norm, eps, DIM, PADDED)
@@ -124,7 +136,8 @@ def _store_grouped(
     else:
         head = first - tl.cdiv(HEADS, TILE) * TILE + tl.arange(0, TILE)
         slot = tl.load(slots + token).to(tl.int64)
-        present, entries = (head < KV_HEADS) & (slot >= 0), slot * KV_HEADS + head
+        present = (head < KV_HEADS) & (slot >= 0)
+        entries = slot * KV_HEADS + head
         key = _normalized(row + (HEADS + head) * DIM, present, key_norm, eps, DIM, PADDED)
         value = load_columns(row + (HEADS + KV_HEADS + head) * DIM, present, DIM, PADDED)
         _write(cache, scales, entries, present, value, 0, 0, DIM, 2 * DIM)
@@ -142,7 +155,9 @@ def store_grouped(
     cache: KVCache,
 ) -> None:
     assert projected.is_contiguous()
-    kv_heads, dim, tile = cache.data.shape[2], cache.value_dim, 4
+    kv_heads = cache.data.shape[2]
+    dim = cache.value_dim
+    tile = 4
     heads = projected.shape[1] - 2 * kv_heads
     runtime.launch(
         _store_grouped, (len(projected), cdiv(heads, tile) + cdiv(kv_heads, tile)), Tiles(warps=1),
@@ -157,15 +172,18 @@ def _rotate(
     DIM: tl.constexpr, ADJACENT: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    rows, angles = x + token * token_stride + head * head_stride, table + tl.load(positions + token) * DIM
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    rows = x + token * token_stride + head * head_stride
+    angles = table + tl.load(positions + token) * DIM
     store_columns(
         rows, head < heads, rotated(load_columns(rows, head < heads, DIM, PADDED), angles, DIM, ADJACENT), DIM
     )
 
 
 def rotate(runtime: Runtime, x: Tensor, positions: Tensor, rotary: Rotary) -> None:
-    (tokens, heads, dim), tile = x.shape, 16
+    tokens, heads, dim = x.shape
+    tile = 16
     runtime.launch(
         _rotate, (tokens, cdiv(heads, tile)), Tiles(warps=1), x, positions, rotary.table, x.stride(0), x.stride(1),
         heads, DIM=dim, ADJACENT=rotary.adjacent_pairs, TILE=tile, PADDED=padded(dim),

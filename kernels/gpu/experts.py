@@ -25,9 +25,11 @@ def _sort(
 ):
     """A counting sort with one program an expert. Each lane gets a run of places, so no loop has lanes meet."""
     await_inputs(OVERLAP)
-    expert, lane = tl.program_id(0), tl.arange(0, SPAN)
+    expert = tl.program_id(0)
+    lane = tl.arange(0, SPAN)
     pairs = (tokens if valid is None else tl.minimum(tokens, tl.load(valid))) * CHOICES
-    before, own = tl.zeros((SPAN,), tl.int32), tl.zeros((SPAN,), tl.int32)
+    before = tl.zeros((SPAN,), tl.int32)
+    own = tl.zeros((SPAN,), tl.int32)
     for start in range(0, pairs, SPAN):
         local = tl.load(ids + start + lane, start + lane < pairs, -1) - first
         before += ((local >= 0) & (local < expert)).to(tl.int32)
@@ -48,8 +50,10 @@ def _sort(
 def _cut(starts, table, stack, size, least, most, STACK: tl.constexpr, OVERLAP: tl.constexpr):
     """Cut each expert's places into tiles; into none unless the sorted pairs number from `least` up to `most`."""
     await_inputs(OVERLAP)
-    expert, held = tl.arange(0, STACK), tl.load(starts + stack)
-    low, high = tl.load(starts + expert, expert < stack, 0), tl.load(starts + expert + 1, expert < stack, 0)
+    expert = tl.arange(0, STACK)
+    held = tl.load(starts + stack)
+    low = tl.load(starts + expert, expert < stack, 0)
+    high = tl.load(starts + expert + 1, expert < stack, 0)
     tiles = tl.where((least <= held) & (held < most), tl.cdiv(high - low, size), 0)
     entry = table + 4 * (1 + tl.cumsum(tiles, 0) - tiles)
     tl.store(table, tl.sum(tiles))
@@ -78,10 +82,13 @@ def _combine(
     await_inputs(OVERLAP)
     if valid is not None:
         tokens = tl.minimum(tokens, tl.load(valid))
-    spans, choice = tl.cdiv(width, SPAN), tl.arange(0, PADDED_CHOICES)
+    spans = tl.cdiv(width, SPAN)
+    choice = tl.arange(0, PADDED_CHOICES)
     for job in range(tl.program_id(0), tokens * spans, tl.num_programs(0)):
-        token, columns = tl.cast(job // spans, tl.int64), job % spans * SPAN + tl.arange(0, SPAN)
-        total, zero = tl.zeros((SPAN,), tl.float32), False
+        token = tl.cast(job // spans, tl.int64)
+        columns = job % spans * SPAN + tl.arange(0, SPAN)
+        total = tl.zeros((SPAN,), tl.float32)
+        zero = False
         for index in tl.static_range(CHOICES):
             pair = token * CHOICES + index
             local = tl.load(ids + pair) - first
@@ -132,11 +139,15 @@ def _round(
     valid: Tensor | None,
     out: Tensor,
 ) -> None:
-    (tokens, choices), stack = ids.shape, held.down.stack
-    band, count = runtime.band(tokens), tokens * choices
+    tokens, choices = ids.shape
+    stack = held.down.stack
+    band = runtime.band(tokens)
+    count = tokens * choices
     sources = places = starts = None
     if band > 1 and 4 * band * choices > held.total:  # below that, two tokens seldom share an expert
-        sources, places, starts = ids.new_empty(count), ids.new_empty(count), ids.new_empty(stack + 1)
+        sources = ids.new_empty(count)
+        places = ids.new_empty(count)
+        starts = ids.new_empty(stack + 1)
         span = 512 if band <= 64 else 2048
         runtime.launch(
             _sort, (stack,), Tiles(warps=span // 256), ids, valid, sources, places, starts, tokens, held.first,
@@ -157,10 +168,12 @@ def _round(
         return tiles, Pairs(ids, held.first, valid, tables.get((tiles.m, when)), sources, name == "gate_up")
 
     # A huge buffer may be nearly empty, so it also gets launches with a small batch's tiles. The count picks one.
-    regimes, sorted_count = [(band, _ALWAYS)], None if starts is None else starts[stack:]
+    regimes = [(band, _ALWAYS)]
+    sorted_count = None if starts is None else starts[stack:]
     if band >= _HUGE and starts is not None:
         regimes = [(_SMALL, range(_SMALL_LOAD * stack)), (band, _ALWAYS[_SMALL_LOAD * stack :])]
-        hidden, x = out.new_empty(count, held.down.columns), rounded(runtime, x, held.gate_up, valid)
+        hidden = out.new_empty(count, held.down.columns)
+        x = rounded(runtime, x, held.gate_up, valid)
         for regime in regimes:
             tiles, pairs = prepare("gate_up", held.gate_up, *regime)
             launch_product(runtime, x, held.gate_up, hidden[None], tiles, True, pairs)
@@ -176,7 +189,9 @@ def _round(
     for regime in regimes:
         tiles, pairs = prepare("down", held.down, *regime)
         launch_product(runtime, activated, held.down, results, tiles, False, pairs, sorted_count)
-    width, span, tiles = out.shape[1], 512, Tiles(warps=4 if band <= 16 else 1)
+    width = out.shape[1]
+    span = 512
+    tiles = Tiles(warps=4 if band <= 16 else 1)
     programs = min(tokens * cdiv(width, span), 32 * runtime.target.processors)
     runtime.launch(
         _combine, (programs,), tiles, results, places, x.values, ids, weights, held.live, valid, out, tokens,

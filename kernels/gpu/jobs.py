@@ -53,16 +53,22 @@ def locate(job, token_tiles, splits, runs, table, ids, first, stack, count, M: t
     # Eight token tiles take turns on each weight tile, so that both stay in the L2 cache.
     cluster = job // (8 * runs) * 8
     turns = tl.minimum(token_tiles * splits - cluster, 8)
-    tile, run = cluster + (job - cluster * runs) % turns, (job - cluster * runs) // turns
+    tile = cluster + (job - cluster * runs) % turns
+    run = (job - cluster * runs) // turns
     tile, split = tile // splits, tile % splits
     if table is not None:
         entry = table + 4 + tile * 4
-        matrix, low, high = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        matrix = tl.load(entry)
+        low = tl.load(entry + 1)
+        high = tl.load(entry + 2)
     elif ids is not None:
-        matrix, low = tl.load(ids + tile) - first, tile
+        matrix = tl.load(ids + tile) - first
+        low = tile
         high = tl.where((matrix >= 0) & (matrix < stack), low + 1, low)
     else:
-        matrix, low, high = 0, tile * M, count
+        matrix = 0
+        low = tile * M
+        high = count
     return matrix, low, high, split, run
 
 

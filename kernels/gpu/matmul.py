@@ -34,7 +34,8 @@ def _finish(
     GATED: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     stride = width * (2 if GATED else 1)
     parts += token * stride + columns
     total = sum_splits(parts, columns < width, splits, tokens * stride, SPLITS)

@@ -18,7 +18,8 @@ def _row_tiles(width: int) -> Tiles:
 @triton.jit
 def _embed(ids, table, out, first, held, scale, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
     local = tl.load(ids + token).to(tl.int64) - first
     row = tl.load(table + local * WIDTH + columns, (columns < WIDTH) & (local >= 0) & (local < held), 0.0)
     tl.store(out + token * WIDTH + columns, row.to(tl.float32) * scale, columns < WIDTH)
@@ -46,8 +47,10 @@ def _add_rmsnorm(
     x, residual, weight, out, total, data, scales, eps, scale,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, ROUNDING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    inside, start = columns < WIDTH, row * WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    start = row * WIDTH
     gain = tl.load(weight + columns, inside, 0.0)
     await_inputs(OVERLAP)
     values = tl.load(x + start + columns, inside, 0.0)
@@ -72,11 +75,15 @@ def add_rmsnorm(
 ) -> tuple[Activations, Tensor]:
     rows, width = x.shape
     assert x.is_contiguous()
-    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    out = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
     rounding: Rounding = "none"
-    rounded, group = None, 1
+    rounded = None
+    group = 1
     if feeds is not None and feeds.activations != "none":
-        rounded, group, rounding = rounded_buffers(x, feeds), feeds.activation_group, feeds.activations
+        rounded = rounded_buffers(x, feeds)
+        group = feeds.activation_group
+        rounding = feeds.activations
     runtime.launch(
         _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(rounded or (None, None)),
         eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ROUNDING=rounding,
@@ -89,13 +96,15 @@ def add_rmsnorm(
 def _add(x, other, WIDTH: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) + tl.load(other + offsets, inside), inside)
 
 
 def add(runtime: Runtime, x: Tensor, other: Tensor) -> Tensor:
     """Torch's own would not overlap its neighbours."""
-    (rows, width), span = x.shape, 1024
+    rows, width = x.shape
+    span = 1024
     assert x.is_contiguous() and other.is_contiguous()
     runtime.launch(_add, (rows, cdiv(width, span)), Tiles(), x, other, brief=rows == 1, WIDTH=width, SPAN=span)
     return x

@@ -43,7 +43,8 @@ _MOST_ROWS_BESIDE = 256  # more fill the chip by themselves
 class GpuOps(Ops):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.fp8_dtype, self.deterministic = runtime.target.fp8_dtype, runtime.deterministic
+        self.fp8_dtype = runtime.target.fp8_dtype
+        self.deterministic = runtime.deterministic
         for function in _KERNELS:  # each has its reference's name and signature, after the runtime
             setattr(self, function.__name__, partial(function, runtime))
 
@@ -53,7 +54,8 @@ class GpuOps(Ops):
         if weight.kind in ("dense", "fp8"):
             return weight
         assert weight.scale is not None
-        scale, groups = weight.scale, weight.scale.shape[2]
+        scale = weight.scale
+        groups = weight.scale.shape[2]
         if fits_hopper(self.runtime, weight, dtype):  # a tile's scales are then a few long runs, not many short ones
             weight = replace(weight, scale=scale.mT.contiguous().mT)
         elif groups % 4 or not scale.is_contiguous():  # a row's scales are read in whole 32-bit words
@@ -72,7 +74,8 @@ class GpuOps(Ops):
         """The second stream's memory is reused only by that stream, and each use of it first waits for the main one."""
         if not (self.wants_second_stream(rows) and rows.is_cuda):
             return work
-        main, second = torch.cuda.current_stream(), self._second_stream
+        main = torch.cuda.current_stream()
+        second = self._second_stream
         second.wait_stream(main)
         with torch.cuda.stream(second):
             result = work()

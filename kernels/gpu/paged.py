@@ -29,16 +29,23 @@ def _attend_pages(
     await_inputs(OVERLAP)
     tiles: tl.constexpr = (BLOCK_TOKENS * GROUP + M - 1) // M
     number = program_number(DIES)
-    tile, kv_head = number % tiles, number // tiles % KV_HEADS
+    tile = number % tiles
+    kv_head = number // tiles % KV_HEADS
     work += number // (tiles * KV_HEADS) * t.BLOCK_FIELDS
-    tokens, first, position = tl.load(work + t.TOKENS), tl.load(work + t.FIRST), tl.load(work + t.POSITION)
-    start, end = tl.load(work + t.START), tl.load(work + t.END)
+    tokens = tl.load(work + t.TOKENS)
+    first = tl.load(work + t.FIRST)
+    position = tl.load(work + t.POSITION)
+    start = tl.load(work + t.START)
+    end = tl.load(work + t.END)
     page_table += tl.load(work + t.ROW) * table_row
-    slot, splits = tl.load(work + t.SLOT), tl.load(work + t.SPLITS)
+    slot = tl.load(work + t.SLOT)
+    splits = tl.load(work + t.SPLITS)
     if tile * M >= tokens * GROUP:
         return
     row = tile * M + tl.arange(0, M)
-    token, head, present = row // GROUP, kv_head * GROUP + row % GROUP, row < tokens * GROUP
+    token = row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    present = row < tokens * GROUP
     query += (first + token).to(tl.int64) * query_token + head * (VALUE + KEY if LATENT else KEY)
     if LATENT:
         query_latent = load_columns(query, present, VALUE, PADDED_VALUE)
@@ -47,16 +54,20 @@ def _attend_pages(
     visible = tl.minimum(position + token + 1, end)
 
     total = tl.zeros((M, PADDED_VALUE), tl.float32)
-    top, mass = tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
+    top = tl.full((M,), -float("inf"), tl.float32)
+    mass = tl.zeros((M,), tl.float32)
     # Page numbers come 32 at a time, ahead of the inner loop, whose loads then depend on no other load.
-    lane, offsets = tl.arange(0, 32), tl.arange(0, N)
+    lane = tl.arange(0, 32)
+    offsets = tl.arange(0, N)
     for first_page in range(start // PAGE, tl.cdiv(end, PAGE), 32):
         pages = tl.load(page_table + first_page + lane, (first_page + lane) * PAGE < end, 0)
-        low, high = tl.maximum(start, first_page * PAGE), tl.minimum(end, (first_page + 32) * PAGE)
+        low = tl.maximum(start, first_page * PAGE)
+        high = tl.minimum(end, (first_page + 32) * PAGE)
         for key in tl.range(low, high, N, num_stages=STAGES):
             page = tl.sum(tl.where(lane == key // PAGE - first_page, pages, 0))
             entry = (page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head
-            rows, cached = cache + entry * (VALUE + KEY) + offsets * (KV_HEADS * (VALUE + KEY)), key + offsets < end
+            rows = cache + entry * (VALUE + KEY) + offsets * (KV_HEADS * (VALUE + KEY))
+            cached = key + offsets < end
             values = load_columns(rows, cached, VALUE, PADDED_VALUE).to(query_key.dtype)
             scores = dot(query_key, load_columns(rows + VALUE, cached, KEY, PADDED_KEY).to(query_key.dtype).T)
             if scales is not None:  # they go on scores and weights, so that no entry is rounded again
@@ -114,9 +125,12 @@ def paged_attention(
     runtime: Runtime, query: Tensor, cache: KVCache, plan: PagedPlan, scale: float, out: Tensor, lse: Tensor
 ) -> None:
     assert query.stride(1) == query.shape[2] and out.is_contiguous() and lse.is_contiguous()
-    heads, value, (_, page, kv_heads, width) = query.shape[1], cache.value_dim, cache.data.shape
+    heads = query.shape[1]
+    value = cache.value_dim
+    _, page, kv_heads, width = cache.data.shape
     tiles, per_item = _tiles(runtime, len(plan.blocks), plan.block_tokens, heads, cache)
-    splits, table = plan.splits, plan.page_table
+    splits = plan.splits
+    table = plan.page_table
     work, part_rows = (splits.work, splits.slots * plan.block_tokens * heads) if splits else (plan.blocks, 1)
     parts = out.new_empty(part_rows, value), lse.new_empty(part_rows)
     grid = (len(work) * per_item,)

@@ -33,24 +33,31 @@ def _attend_rows(
     if (corner >= tokens) | (head >= heads):
         return
     row = corner + tl.arange(0, M)
-    present, token = row < tokens, (first + row).to(tl.int64)
+    present = row < tokens
+    token = (first + row).to(tl.int64)
     query += token * query_token + head * (NOPE + ROPE)
     query_nope = load_columns(query, present, NOPE, PADDED_NOPE)
     query_rope = load_columns(query + NOPE, present, ROPE, PADDED_ROPE)
     key += first_key * key_token + head * key_head
     shared_key += first_key * shared_token
     value += first_key * value_token + head * value_head
-    out, lse = out + (token * heads + head) * VALUE, lse + token * heads + head
+    out = out + (token * heads + head) * VALUE
+    lse = lse + token * heads + head
 
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
         total = load_columns(out, present, VALUE, PADDED_VALUE).to(tl.float32)
         top = tl.load(lse, present, 0.0) * 1.4426950408889634
         mass = tl.where(top == -float("inf"), 0.0, 1.0)
-        whole, end, visible = keys // N * N, keys, tl.full((M,), 0, tl.int32) + keys
+        whole = keys // N * N
+        end = keys
+        visible = tl.full((M,), 0, tl.int32) + keys
     else:
         total = tl.zeros((M, PADDED_VALUE), tl.float32)
-        top, mass = tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
-        whole, end, visible = tl.minimum(corner, keys) // N * N, tl.minimum(corner + M, keys), tl.minimum(row + 1, keys)
+        top = tl.full((M,), -float("inf"), tl.float32)
+        mass = tl.zeros((M,), tl.float32)
+        whole = tl.minimum(corner, keys) // N * N
+        end = tl.minimum(corner + M, keys)
+        visible = tl.minimum(row + 1, keys)
     for start in range(0, end, N):
         scores = dot(query_nope, _load_keys(key, key_token, start, end, NOPE, PADDED_NOPE, N).T)
         scores = dot(query_rope, _load_keys(shared_key, shared_token, start, end, ROPE, PADDED_ROPE, N).T, scores)
@@ -78,7 +85,10 @@ def prefill_attention(
     context: bool,
 ) -> None:
     assert query.stride(1) == query.shape[2] and out.is_contiguous() and lse.is_contiguous()
-    heads, nope, rope, width = query.shape[1], key.shape[2], shared_key.shape[1], value.shape[2]
+    heads = query.shape[1]
+    nope = key.shape[2]
+    rope = shared_key.shape[1]
+    width = value.shape[2]
     sizes = [padded(size, 16) for size in (nope, rope, width)]
     usual = runtime.hopper and query.element_size() == 2 and (nope, rope, width) == (128, 64, 128)
     facts = {
@@ -96,7 +106,8 @@ def prefill_attention(
         from mlaserve.kernels.gpu.hopper.prefill import attend_rows
 
         assert tiles.warps == 4
-        kernel, padding = attend_rows, {}
+        kernel = attend_rows
+        padding = {}
     runtime.launch(
         kernel, (programs,), tiles,
         query, key, shared_key, value, segments, out, lse, scale * math.log2(math.e), len(segments), count, heads,

@@ -61,7 +61,8 @@ def _product(
     RAGGED: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`count` is the number of tokens, or of pairs. Split s of the columns writes out[s], which is `rows` wide."""
-    row_tiles, steps = tl.cdiv(rows, N), tl.cdiv(columns, K)
+    row_tiles = tl.cdiv(rows, N)
+    steps = tl.cdiv(columns, K)
     runs = tl.cdiv(row_tiles, RUN)
     x_packed: tl.constexpr = 2 if ROUNDING == "mxfp4" else 1
     packed: tl.constexpr = 1 if KIND == "dense" or KIND == "fp8" else (2 if ROUNDING == "mxfp4" else 8)
@@ -74,9 +75,11 @@ def _product(
     token_tiles = count_token_tiles(table, ids, valid, count, choices, M)
     for job in range(program_number(DIES), token_tiles * splits * runs, tl.num_programs(0)):
         matrix, low, high, split, run = locate(job, token_tiles, splits, runs, table, ids, first, stack, count, M)
-        begin, end = steps * split // splits, steps * (split + 1) // splits
+        begin = steps * split // splits
+        end = steps * (split + 1) // splits
         if low < high:
-            places, wide_matrix = low + tl.arange(0, M), tl.cast(matrix, tl.int64)
+            places = low + tl.arange(0, M)
+            wide_matrix = tl.cast(matrix, tl.int64)
             present = places < high
             source = input_rows(places, present, sources, ids, choices, FROM_TOKENS)
             x_columns = tl.arange(0, K // x_packed)[None, :]
@@ -93,8 +96,10 @@ def _product(
                     local = tl.minimum(local, rows - 1 - corner)
                 base = wide_matrix * (rows * (2 if GATED else 1)) + corner
                 offsets = local * stride + tl.arange(0, K // packed)[None, :]
-                gate_tile, up_tile = weights + base * stride + offsets, weights + (base + rows) * stride + offsets
-                gate_scales, up_scales = scales, scales
+                gate_tile = weights + base * stride + offsets
+                up_tile = weights + (base + rows) * stride + offsets
+                gate_scales = scales
+                up_scales = scales
                 if scales is not None:
                     gate_scales = scales + wide_matrix * scale_stack
                     if ROW_GROUP == 1:
@@ -103,12 +108,14 @@ def _product(
                         gate_scales += (corner if ROW_GROUP % N == 0 else corner + local) // ROW_GROUP * scale_row
                     up_scales = gate_scales + rows // ROW_GROUP * scale_row
 
-                total, up = tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
+                total = tl.zeros((N, M), tl.float32)
+                up = tl.zeros((N, M), tl.float32)
                 for step in tl.range(begin, end, num_stages=STAGES):
                     mask = present[:, None]
                     if not EVEN:
                         mask = mask & (x_columns < (columns - step * K) // x_packed)
-                    inputs, x_scale = tl.load(x_tile + step * (K // x_packed), mask, 0.0), 0
+                    inputs = tl.load(x_tile + step * (K // x_packed), mask, 0.0)
+                    x_scale = 0
                     if ROUNDING == "mxfp4":
                         groups = step * (K // 32) + tl.arange(0, K // 32)[None, :]
                         inside = present[:, None] & (groups < columns // 32)
@@ -140,7 +147,8 @@ def _suits_hopper(runtime: Runtime, x: Tensor, weight: Weight) -> bool:
 def weight_facts(runtime: Runtime, x: Tensor, weight: Weight) -> dict[str, int | str]:
     """What the choice of tiles may depend on, apart from the batch."""
     kind = "mxfp4_native" if weight.activations == "mxfp4" else weight.kind
-    size, hopper = max(x.element_size(), weight.data.element_size()), int(_suits_hopper(runtime, x, weight))
+    size = max(x.element_size(), weight.data.element_size())
+    hopper = int(_suits_hopper(runtime, x, weight))
     return {"kind": kind, "bytes": size, "rows": weight.rows, "columns": weight.columns, "hopper": hopper}
 
 
@@ -175,7 +183,8 @@ def launch_product(
     if not (weight.kind == "fp8" and tiles.variant == "round"):
         x = rounded(runtime, x, weight, valid_inputs)
     values, x_scales = x.quantized_for(weight) or (x.values, None)
-    (splits, count, rows), k = out.shape, column_tile(weight, tiles)
+    splits, count, rows = out.shape
+    k = column_tile(weight, tiles)
     scale_stack, scale_row, scale_step = (0, 0, 0) if weight.scale is None else weight.scale.stride()
     jobs = most_token_tiles(pairs, count, tiles.m) * splits * row_runs(rows, tiles, gated)
     sizes = count, splits, weight.stack, rows, weight.columns, values.stride(0), scale_stack, scale_row

@@ -44,7 +44,8 @@ def round_mxfp4(x):
 def store_rounded(x, data, scales, row, first, columns, GROUP: tl.constexpr, ROUNDING: tl.constexpr):
     """Quantize `x`, the part of one row from column `first` on, which is zero past `columns`."""
     count: tl.constexpr = x.shape[0] // GROUP
-    groups, per_row = first // GROUP + tl.arange(0, count), tl.cdiv(columns, GROUP)
+    groups = first // GROUP + tl.arange(0, count)
+    per_row = tl.cdiv(columns, GROUP)
     if ROUNDING == "mxfp4":
         values, scale = round_mxfp4(tl.reshape(x, (count, GROUP)))
         stored = columns // 2
@@ -66,7 +67,8 @@ def _round_rows(
         rows = tl.minimum(rows, tl.load(valid))
     spans = tl.cdiv(columns, SPAN)
     for job in range(tl.program_id(0), rows * spans, tl.num_programs(0)):
-        row, first = tl.cast(job // spans, tl.int64), job % spans * SPAN
+        row = tl.cast(job // spans, tl.int64)
+        first = job % spans * SPAN
         offsets = first + tl.arange(0, SPAN)
         values = tl.load(x + row * stride + offsets, offsets < columns, 0.0)
         store_rounded(values, data, scales, row, first, columns, GROUP, ROUNDING)

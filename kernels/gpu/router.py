@@ -19,8 +19,10 @@ def _route(
     PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     size: tl.constexpr = EXPERTS // GROUPS
-    group, member = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_SIZE)[None, :]
-    expert, exists = group[:, None] * size + member, (group[:, None] < GROUPS) & (member < size)
+    group = tl.arange(0, PADDED_GROUPS)
+    member = tl.arange(0, PADDED_SIZE)[None, :]
+    expert = group[:, None] * size + member
+    exists = (group[:, None] < GROUPS) & (member < size)
     favour = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -46,15 +48,18 @@ def _route(
 
     # Integer reductions are single instructions, where float ones are chains of shuffles.
     flat: tl.constexpr = PADDED_GROUPS * PADDED_SIZE
-    keys, expert = tl.reshape(ordered_bits(merit), (flat,)), tl.reshape(tl.where(exists, expert, EXPERTS), (flat,))
+    keys = tl.reshape(ordered_bits(merit), (flat,))
+    expert = tl.reshape(tl.where(exists, expert, EXPERTS), (flat,))
     bits = tl.reshape(scores.to(tl.int32, bitcast=True), (flat,))
     choice = tl.arange(0, PADDED_CHOICES)
-    chosen, shares = EXPERTS + choice - TOP_K, tl.zeros((PADDED_CHOICES,), tl.float32)
+    chosen = EXPERTS + choice - TOP_K
+    shares = tl.zeros((PADDED_CHOICES,), tl.float32)
     for rank in range(TOP_K):  # not unrolled: fetching the instructions would take longer than running them
         winner = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
         score = tl.sum(tl.where(expert == winner, bits, 0)).to(tl.float32, bitcast=True)
         keys = tl.where(expert == winner, -(2**31), keys)
-        chosen, shares = tl.where(choice == rank, winner, chosen), tl.where(choice == rank, score, shares)
+        chosen = tl.where(choice == rank, winner, chosen)
+        shares = tl.where(choice == rank, score, shares)
     if RENORMALIZE:
         shares /= tl.sum(shares) + 1e-20
     shares = tl.where(choice < TOP_K, shares * scaling, 1.0)
@@ -68,7 +73,8 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     parts = partial_products(runtime, x, router)
     shape = len(x), routing.top_k + routing.always
-    ids, weights = runtime.new_indices(valid, *shape), x.new_empty(shape, dtype=torch.float32)
+    ids = runtime.new_indices(valid, *shape)
+    weights = x.new_empty(shape, dtype=torch.float32)
     runtime.launch(
         _route, (len(x),), Tiles(warps=1), parts, bias, valid, ids, weights, len(parts), len(x) // len(valid),
         routing.scaling, EXPERTS=router.rows, TOP_K=routing.top_k, ALWAYS=routing.always,

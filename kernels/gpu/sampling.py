@@ -28,7 +28,8 @@ def _mix(x):
 
 @triton.jit
 def _noise(integers, position, tokens):
-    low, high = tl.load(integers + t.SEED_LOW).to(tl.uint32), tl.load(integers + t.SEED_HIGH).to(tl.uint32)
+    low = tl.load(integers + t.SEED_LOW).to(tl.uint32)
+    high = tl.load(integers + t.SEED_HIGH).to(tl.uint32)
     first = _mix(_mix(low ^ 0x3C6EF372) + position.to(tl.uint32))
     second = _mix(_mix(high ^ 0x510E527F) ^ _mix(first + low))
     uniform = tl.minimum(
@@ -59,17 +60,20 @@ def _adjust(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = tl.program_id(0).to(tl.int64)
-    row, position = tl.load(rows + index).to(tl.int64), tl.load(positions + index)
+    row = tl.load(rows + index).to(tl.int64)
+    position = tl.load(positions + index)
     if row < 0:
         return
-    integers, floats = integers + row * t.INTEGERS, floats + row * t.FLOATS
+    integers = integers + row * t.INTEGERS
+    floats = floats + row * t.FLOATS
     tokens = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside = tokens < vocabulary
     x = tl.load(logits + index * stride + tokens, inside, 0.0).to(tl.float32)
     broken = tl.min((tl.abs(x) < float("inf")).to(tl.int32)) == 0
     if tl.load(integers + t.HAS_STATS) != 0:
         mark = tl.load(token_stats + row * vocabulary + tokens, inside, 0)
-        slot, count = mark >> t.BIAS_SHIFT & t.BIAS_MASK, mark >> t.COUNT_SHIFT
+        slot = mark >> t.BIAS_SHIFT & t.BIAS_MASK
+        count = mark >> t.COUNT_SHIFT
         for draft in tl.static_range(1, WIDTH):
             earlier = tl.load(pending + row * WIDTH + draft, draft <= position - tl.load(length + row), -1)
             count += (tokens == earlier).to(tl.int32)
@@ -99,7 +103,8 @@ def _adjust(
 @triton.jit
 def _masses(x, vocabulary, top, floor, level, SWEEP: tl.constexpr):
     """The mass of the logits from `floor` up, and of those above `level`."""
-    kept, above = tl.zeros((SWEEP,), tl.float32), tl.zeros((SWEEP,), tl.float32)
+    kept = tl.zeros((SWEEP,), tl.float32)
+    above = tl.zeros((SWEEP,), tl.float32)
     for start in tl.range(0, vocabulary, SWEEP, num_stages=2):
         tokens = start + tl.arange(0, SWEEP)
         values = tl.load(x + tokens, tokens < vocabulary, -float("inf"))
@@ -112,7 +117,8 @@ def _masses(x, vocabulary, top, floor, level, SWEEP: tl.constexpr):
 @triton.jit
 def _winner_from(x, vocabulary, least, integers, position, SWEEP: tl.constexpr):
     """The Gumbel winner among the logits whose ordered bits are at least `least`."""
-    best, winner = tl.full((SWEEP,), -float("inf"), tl.float32), tl.zeros((SWEEP,), tl.int32)
+    best = tl.full((SWEEP,), -float("inf"), tl.float32)
+    winner = tl.zeros((SWEEP,), tl.int32)
     for start in tl.range(0, vocabulary, SWEEP, num_stages=2):
         tokens = start + tl.arange(0, SWEEP)
         values = tl.load(x + tokens, tokens < vocabulary, -float("inf"))
@@ -135,7 +141,8 @@ def _kth_largest(x, vocabulary, k, SWEEP: tl.constexpr):
             values = tl.load(x + tokens, tokens < vocabulary, -float("inf"))
             found += (ordered_bits(values + 0.0) >= middle.to(tl.int32)).to(tl.int32)
         count = tl.sum(found)
-        low, high = tl.where(count >= k, middle, low), tl.where(count <= k, middle, high)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count <= k, middle, high)
     return ordered_bits(low.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
@@ -146,11 +153,14 @@ def _choose(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = tl.program_id(0).to(tl.int64)
-    row, position = tl.load(rows + index), tl.load(positions + index)
+    row = tl.load(rows + index)
+    position = tl.load(positions + index)
     token = 0
     if row >= 0:
-        integers, floats = integers + row * t.INTEGERS, floats + row * t.FLOATS
-        span, inside = index * spans + tl.arange(0, SPANS), tl.arange(0, SPANS) < spans
+        integers = integers + row * t.INTEGERS
+        floats = floats + row * t.FLOATS
+        span = index * spans + tl.arange(0, SPANS)
+        inside = tl.arange(0, SPANS) < spans
         candidates = tl.load(winners + span, inside, 2**31 - 1)
         token = _best(tl.load(tops + 2 * span, inside, -float("inf")), candidates)[1]
         if (tl.min(candidates) == t.FAULT) | (token >= vocabulary):
@@ -158,7 +168,9 @@ def _choose(
         elif _is_filtered(integers, floats):
             x = adjusted + index * vocabulary
             top = tl.max(tl.load(tops + 2 * span + 1, inside, -float("inf")))
-            min_p, top_p, top_k = tl.load(floats + t.MIN_P), tl.load(floats + t.TOP_P), tl.load(integers + t.TOP_K)
+            min_p = tl.load(floats + t.MIN_P)
+            top_p = tl.load(floats + t.TOP_P)
+            top_k = tl.load(integers + t.TOP_K)
             floor = tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), -float("inf"))
             if top_k > 0:
                 floor = tl.maximum(floor, _kth_largest(x, vocabulary, top_k, SWEEP))
@@ -180,7 +192,8 @@ def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, posi
     spans = cdiv(vocabulary, _SPAN)
     adjusted = logits.new_empty((count, vocabulary), dtype=torch.float32)
     tops = adjusted.new_empty(count, spans, 2)  # each span's best noisy logit, and its best logit
-    winners, out = rows.new_empty(count, spans), runtime.new_indices(rows, count)
+    winners = rows.new_empty(count, spans)
+    out = runtime.new_indices(rows, count)
     runtime.launch(
         _adjust, (count, spans), Tiles(), logits, rows, positions, table.length, table.pending, table.integers,
         table.floats, table.token_stats, table.biases, table.allowed, adjusted, tops, winners,

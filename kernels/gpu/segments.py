@@ -19,14 +19,18 @@ def find_queries(segments, count, tiles, M: tl.constexpr):
     Eight heads go at a time, so that their keys stay cached and each keeps to one die. Long tiles go first.
     """
     number = tl.program_id(0)
-    head, tile = number // (8 * tiles) * 8 + number % 8, tiles - 1 - number // 8 % tiles
-    low, high = 0, count
+    head = number // (8 * tiles) * 8 + number % 8
+    tile = tiles - 1 - number // 8 % tiles
+    low = 0
+    high = count
     while low + 1 < high:
         middle = (low + high) // 2
         reached = tl.load(segments + middle * 4) // M + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
     entry = segments + low * 4
-    first, tokens = tl.load(entry), tl.load(entry + 1)
+    first = tl.load(entry)
+    tokens = tl.load(entry + 1)
     corner = (tile - first // M - low) * M
     return (
         head,

@@ -9,7 +9,8 @@ def absorb_scores(scores, scale, top, mass):
     """Take in a tile [queries, keys]. Returns its weights, the factor for earlier sums, and the new top and mass."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # a query may have seen no key yet
-    weights, decay = tl.exp2(scores * scale - shift[:, None]), tl.exp2(top - shift)
+    weights = tl.exp2(scores * scale - shift[:, None])
+    decay = tl.exp2(top - shift)
     return weights, decay, new_top, mass * decay + tl.sum(weights, 1)
 
 

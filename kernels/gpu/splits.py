@@ -24,22 +24,29 @@ def _plan(
 ):  # fmt: skip
     """Program i writes work item i and merge i. Each block is cut evenly, into parts of at most `longest` units."""
     await_inputs(OVERLAP)
-    item, block, field = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, t.BLOCK_FIELDS)
+    item = tl.program_id(0)
+    block = tl.arange(0, LANES)
+    field = tl.arange(0, t.BLOCK_FIELDS)
     used = tl.load(blocks + block * t.BLOCK_FIELDS + t.TOKENS, block < count, 0) > 0
     units = tl.where(used, tl.maximum(tl.cdiv(tl.load(blocks + block * t.BLOCK_FIELDS + t.END, used, 0), UNIT), 1), 0)
     total = tl.maximum(tl.sum(units), 1)
-    longest, even = tl.cdiv(total, most), tl.cdiv(total, wave)
+    longest = tl.cdiv(total, most)
+    even = tl.cdiv(total, wave)
     for slack in tl.static_range(4, -1, -1):  # somewhat longer parts are better if they then all run at once
         tried = even + tl.cdiv(even * slack, 16)
         longest = tl.where(tl.sum(tl.cdiv(units, tried)) <= wave, tried, longest)
     parts = tl.cdiv(units, longest)
     shared = tl.where(parts > 1, parts, 0)
-    part_ends, first_slots = tl.cumsum(parts, 0), tl.cumsum(shared, 0) - shared
+    part_ends = tl.cumsum(parts, 0)
+    first_slots = tl.cumsum(shared, 0) - shared
 
     mine = (part_ends - parts <= item) & (item < part_ends)
-    part, of = item - tl.sum(tl.where(mine, part_ends - parts, 0)), tl.sum(tl.where(mine, parts, 0))
-    size, source = tl.sum(tl.where(mine, units, 0)), blocks + tl.sum(tl.where(mine, block, 0)) * t.BLOCK_FIELDS
-    start, end = size * part // tl.maximum(of, 1) * UNIT, size * (part + 1) // tl.maximum(of, 1) * UNIT
+    part = item - tl.sum(tl.where(mine, part_ends - parts, 0))
+    of = tl.sum(tl.where(mine, parts, 0))
+    size = tl.sum(tl.where(mine, units, 0))
+    source = blocks + tl.sum(tl.where(mine, block, 0)) * t.BLOCK_FIELDS
+    start = size * part // tl.maximum(of, 1) * UNIT
+    end = size * (part + 1) // tl.maximum(of, 1) * UNIT
     end = tl.minimum(end, tl.load(source + t.END, of > 0, 0))
     entry = tl.where(field == t.START, start, tl.where(field == t.END, end, tl.load(source + field, of > 0, 0)))
     entry = tl.where(field == t.SLOT, tl.sum(tl.where(mine, first_slots, 0)) + part, entry)
@@ -60,13 +67,16 @@ def plan_splits(
     runtime: Runtime, page_table: Tensor, blocks: Tensor, page: int, tiles: Tiles, per_item: int
 ) -> Splits | None:
     """A work item takes `per_item` programs."""
-    count, processors = len(blocks), runtime.target.processors
+    count = len(blocks)
+    processors = runtime.target.processors
     most = int(tiles.programs * processors) // per_item
     if runtime.deterministic or count > _MOST_BLOCKS or most < 2:
         return None
     wave = max(min(most, tiles.grid * processors // per_item), 1)
-    work, openings = blocks.new_empty(count + most, t.BLOCK_FIELDS), blocks.new_empty(count + most, 2)
-    merges, lanes = blocks.new_empty(min(count, most), t.BLOCK_FIELDS), 256 if count <= 256 else _MOST_BLOCKS
+    work = blocks.new_empty(count + most, t.BLOCK_FIELDS)
+    openings = blocks.new_empty(count + most, 2)
+    merges = blocks.new_empty(min(count, most), t.BLOCK_FIELDS)
+    lanes = 256 if count <= 256 else _MOST_BLOCKS
     runtime.launch(
         _plan, (len(work),), Tiles(warps=lanes // 256), blocks, page_table, work, openings, merges, count, wave, most,
         page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.n), PAGE=page,
@@ -82,7 +92,9 @@ def _merge(
 ):  # fmt: skip
     """One query row's N columns, M splits at a time. A split that saw no key has weight 0 and holds zeros."""
     rows: tl.constexpr = BLOCK_TOKENS * HEADS
-    index, row, columns = tl.program_id(0) // rows, tl.program_id(0) % rows, tl.program_id(1) * N + tl.arange(0, N)
+    index = tl.program_id(0) // rows
+    row = tl.program_id(0) % rows
+    columns = tl.program_id(1) * N + tl.arange(0, N)
     # The plan may be read early: this kernel starts only once the attention before it has waited for the plan.
     tokens, first, slot, splits = _merge_entry(merges, index, count)
     await_inputs(OVERLAP)
@@ -91,7 +103,8 @@ def _merge(
         following = _merge_entry(merges, index, count)
         present = row < tokens * HEADS
         total = tl.zeros((1, N), tl.float32)
-        top, mass = tl.full((1,), -float("inf"), tl.float32), tl.zeros((1,), tl.float32)
+        top = tl.full((1,), -float("inf"), tl.float32)
+        mass = tl.zeros((1,), tl.float32)
         for start in range(0, tl.where(present, splits, 0), M):
             split = start + tl.arange(0, M)
             place = (slot + split) * rows + row
@@ -109,8 +122,10 @@ def _merge(
 
 @triton.jit
 def _merge_entry(merges, index, count):
-    entry, exists = merges + index * t.BLOCK_FIELDS, index < count
-    first, slot = tl.load(entry + t.FIRST, exists, 0), tl.load(entry + t.SLOT, exists, 0)
+    entry = merges + index * t.BLOCK_FIELDS
+    exists = index < count
+    first = tl.load(entry + t.FIRST, exists, 0)
+    slot = tl.load(entry + t.SLOT, exists, 0)
     return tl.load(entry + t.TOKENS, exists, 0), first, slot, tl.load(entry + t.SPLITS, exists, 0)
 
 
@@ -124,9 +139,11 @@ def merge(
     lse: Tensor,
 ) -> None:
     _, heads, value = out.shape
-    rows, band = block_tokens * heads, runtime.band(blocks)
+    rows = block_tokens * heads
+    band = runtime.band(blocks)
     tiles = runtime.tuning.pick("merge", rows=band * rows, parts=padded(splits.wave // band))
-    count, columns = len(splits.merges), min(tiles.n, padded(value))
+    count = len(splits.merges)
+    columns = min(tiles.n, padded(value))
     spans = cdiv(value, columns)
     at_once = min(count, cdiv(16 * runtime.target.processors, rows * spans))  # often none is in use
     runtime.launch(

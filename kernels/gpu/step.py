@@ -16,9 +16,11 @@ def _gather(
     PENDING: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    index, offset = tl.program_id(0), tl.arange(0, PADDED)
+    index = tl.program_id(0)
+    offset = tl.arange(0, PADDED)
     row = tl.load(rows + index)
-    real, inside = row >= 0, offset < WIDTH
+    real = row >= 0
+    inside = offset < WIDTH
     limit = tl.load(integers + row * t.INTEGERS + t.LIMIT, real, 0)
     start = tl.where(real, tl.load(length + row, real, 0) + tl.maximum(draft - 1, 0), 0)
     position = tl.maximum(tl.minimum(start + offset, limit - 1), 0)
@@ -37,7 +39,8 @@ def _gather(
 
 def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draft: int, inputs: TokenInputs) -> Tensor:
     pending = table.pending.shape[1]
-    width, blocks = 1 if draft else pending, rows.new_empty(len(rows), t.BLOCK_FIELDS)
+    width = 1 if draft else pending
+    blocks = rows.new_empty(len(rows), t.BLOCK_FIELDS)
     runtime.launch(
         _gather, (len(rows),), Tiles(warps=1), table.pages, table.length, table.pending, table.integers, rows, *inputs,
         blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
@@ -52,12 +55,17 @@ def _commit(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = tl.program_id(0)
-    row, decoding = tl.load(rows + index).to(tl.int64), tl.load(decoding)
-    real, first = row >= 0, index + tl.minimum(index, decoding) * (WIDTH - 1)
-    integers, out = integers + row * t.INTEGERS, out + index * (2 + WIDTH)
+    row = tl.load(rows + index).to(tl.int64)
+    decoding = tl.load(decoding)
+    real = row >= 0
+    first = index + tl.minimum(index, decoding) * (WIDTH - 1)
+    integers = integers + row * t.INTEGERS
+    out = out + index * (2 + WIDTH)
     marked = tl.load(integers + t.HAS_STATS, real, 0) != 0
     verifies = (index < decoding) & (tl.load(integers + t.MASKED, real, 0) == 0)
-    going, kept, last = real, 0, 0
+    going = real
+    kept = 0
+    last = 0
     for offset in tl.static_range(WIDTH):
         if offset > 0:
             going &= verifies & (last != t.FAULT) & (tl.load(pending + row * WIDTH + offset, real, 0) == last)
@@ -71,7 +79,8 @@ def _commit(
             counted & (mark >> t.COUNT_SHIFT < t.COUNT_MOST),
         )
         tl.debug_barrier()  # the next token may be the same one
-        kept, last = kept + going.to(tl.int32), tl.where(going, token, last)
+        kept = kept + going.to(tl.int32)
+        last = tl.where(going, token, last)
     tl.store(out, kept)
     tl.store(out + 1, tl.where(real, first + kept - 1, 0))
     tl.store(

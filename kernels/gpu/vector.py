@@ -15,7 +15,8 @@ from mlaserve.kernels.tuning import Tiles, padded
 @triton.jit
 def _pieces(rows, COLUMNS: tl.constexpr, K: tl.constexpr):
     """Apart, or the compiler would widen all of them to float32 at once, and half as many would fit the registers."""
-    pieces, columns = (), tl.arange(0, K)[None, :]
+    pieces = ()
+    columns = tl.arange(0, K)[None, :]
     for start in tl.static_range(0, COLUMNS, K):
         if start + K <= COLUMNS:
             piece = tl.load(rows[:, None] + start + columns)
@@ -40,7 +41,8 @@ def _vector(
     COLUMNS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)
-    head, token = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64)
+    token = tl.program_id(2).to(tl.int64)
     weights += head * w_head + tl.minimum(row, rows - 1) * COLUMNS
     gate = _pieces(weights, COLUMNS, K)
     if GATED:
@@ -57,7 +59,8 @@ def launch_vector(
     runtime: Runtime, x: Tensor, weights: Tensor, out: Tensor, tiles: Tiles, gated: bool = False, brief: bool = False
 ) -> None:
     """Fill `out` [tokens, heads, rows] from `x` [tokens, heads, columns] and `weights` [heads, rows, columns]."""
-    (tokens, heads, rows), columns = out.shape, x.shape[2]
+    tokens, heads, rows = out.shape
+    columns = x.shape[2]
     if not columns:  # more ranks than columns
         out.zero_()
         return

@@ -12,13 +12,16 @@ _CPU_TOKENS, _GPU_TOKENS = 64, 256  # at once: a CPU wants the scores in its cac
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Float32 [tokens, heads, dim] against [keys, KV heads, dim]. Token i sees the first visible[i] keys."""
-    (tokens, heads, _), kv_heads = query.shape, key.shape[1]
-    out, lse = query.new_zeros(tokens, heads, value.shape[-1]), query.new_full((tokens, heads), -torch.inf)
+    tokens, heads, _ = query.shape
+    kv_heads = key.shape[1]
+    out = query.new_zeros(tokens, heads, value.shape[-1])
+    lse = query.new_full((tokens, heads), -torch.inf)
     step = min(max(_SCORES_AT_ONCE // (heads * len(key) + 1), 1), _CPU_TOKENS if query.is_cpu else _GPU_TOKENS)
     for start in range(0, tokens if len(key) else 0, step):
         part = slice(start, start + step)
         seen = visible[part]
-        least, most = int(seen.min()), int(seen.max())
+        least = int(seen.min())
+        most = int(seen.max())
         grouped = (query[part] * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [KV heads, tokens, group, dim]
         scores = (grouped.flatten(1, 2) @ key[:most].permute(1, 2, 0)).unflatten(1, (len(seen), -1))
         if least < most:
@@ -42,7 +45,8 @@ def paged_attention(query: Tensor, cache: KVCache, plan: PagedPlan, scale: float
 
     A block without keys gives 0 and -inf. Tokens outside every block are left alone.
     """
-    page_size, device = cache.data.shape[1], query.device
+    page_size = cache.data.shape[1]
+    device = query.device
     for row, first, tokens, position, end in plan.blocks[:, :START].tolist():
         if not tokens:
             continue
@@ -72,12 +76,14 @@ def prefill_attention(
     written. With it they are earlier tokens, all visible, and the result is merged into `out` and `lse`.
     """
     for first, tokens, first_key, keys in segments.tolist():
-        part, span = slice(first, first + tokens), slice(first_key, first_key + keys)
+        part = slice(first, first + tokens)
+        span = slice(first_key, first_key + keys)
         whole_key = torch.cat([key[span], shared_key[span, None].expand(-1, key.shape[1], -1)], -1).float()
         visible = torch.full((tokens,), keys) if context else torch.arange(1, tokens + 1).clamp(max=keys)
         new, new_lse = _attend(query[part].float(), whole_key, value[span].float(), visible.to(query.device), scale)
         if not context:
-            out[part], lse[part] = new, new_lse
+            out[part] = new
+            lse[part] = new_lse
         elif keys:
             merged = torch.logaddexp(lse[part], new_lse)
             out[part] = out[part] * (lse[part] - merged).exp()[..., None] + new * (new_lse - merged).exp()[..., None]

@@ -29,7 +29,8 @@ def store_latent(
 ) -> None:
     """Finish MLA's down-projection [tokens, query | latent | key] in place, and cache its last two parts."""
     entry = projected[:, None, -cache.data.shape[-1] :]
-    latent, key = entry[..., : cache.value_dim], entry[..., cache.value_dim :]
+    latent = entry[..., : cache.value_dim]
+    key = entry[..., cache.value_dim :]
     if query_norm is not None:
         query = projected[:, : len(query_norm)]
         query.copy_(rmsnorm(query, query_norm, eps))
@@ -60,7 +61,8 @@ def store_grouped(
 def write_cache(cache: KVCache, slots: Tensor, value: Tensor, key: Tensor) -> None:
     """`value` and `key` are [tokens, heads, dim]. In FP8 each gets a scale of its own, from its largest element."""
     real = slots >= 0
-    where, parts = slots[real].long(), [value[real], key[real]]
+    where = slots[real].long()
+    parts = [value[real], key[real]]
     if cache.scales is not None:
         largest = FP8_MAX[cache.data.dtype]
         scales = [part.float().abs().amax(-1, keepdim=True).clamp(min=SMALLEST_KV_AMAX) / largest for part in parts]

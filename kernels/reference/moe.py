@@ -25,7 +25,8 @@ def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, vali
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     always = torch.arange(router.rows, router.rows + routing.always, device=x.device).expand(len(x), -1)
-    ids, weights = torch.cat([ids, always], 1), torch.cat([weights * routing.scaling, torch.ones_like(always)], 1)
+    ids = torch.cat([ids, always], 1)
+    weights = torch.cat([weights * routing.scaling, torch.ones_like(always)], 1)
     real = (torch.arange(len(x) // len(valid), device=x.device) < valid[:, None]).view(-1, 1)
     return torch.where(real, ids, -1).int(), torch.where(real, weights, 0.0)
 

@@ -39,11 +39,13 @@ def sample(logits: Tensor, table: Requests, rows: Tensor, positions: Tensor) -> 
 def _sample_one(x: Tensor, table: Requests, row: int, position: int) -> int:
     if not x.isfinite().all():
         return t.FAULT
-    integers, floats = table.integers[row].tolist(), table.floats[row].tolist()
+    integers = table.integers[row].tolist()
+    floats = table.floats[row].tolist()
     tokens = torch.arange(len(x), device=x.device)
     if integers[t.HAS_STATS]:
         token_stats = table.token_stats[row]
-        slot, count = token_stats >> t.BIAS_SHIFT & t.BIAS_MASK, token_stats >> t.COUNT_SHIFT
+        slot = token_stats >> t.BIAS_SHIFT & t.BIAS_MASK
+        count = token_stats >> t.COUNT_SHIFT
         for draft in table.pending[row, 1 : 1 + max(position - int(table.length[row]), 0)]:
             count = count + (tokens == draft)
         x = x + torch.where(slot > 0, table.biases[row, (slot - 1).clamp(min=0)], 0.0)

@@ -14,8 +14,10 @@ def gather(table: Requests, rows: Tensor, page_size: int, draft: int, inputs: To
     early, as the draft layer wants it. A token past the row's limit repeats the last position and writes no KV.
     """
     width = 1 if draft else table.pending.shape[1]
-    real, row = rows >= 0, rows.clamp(min=0).long()
-    limit, start = table.integers[row, t.LIMIT], table.length[row] + max(draft - 1, 0)
+    real = rows >= 0
+    row = rows.clamp(min=0).long()
+    limit = table.integers[row, t.LIMIT]
+    start = table.length[row] + max(draft - 1, 0)
     wanted = start[:, None] + torch.arange(width, device=rows.device)
     positions = torch.where(real[:, None], torch.minimum(wanted, limit[:, None] - 1), 0)
     slots = table.pages[row[:, None], positions // page_size] * page_size + positions % page_size
@@ -28,8 +30,10 @@ def gather(table: Requests, rows: Tensor, page_size: int, draft: int, inputs: To
     for target, value in zip(inputs, values, strict=True):
         target[: value.numel()] = value.flatten()
     blocks = rows.new_zeros(len(rows), t.BLOCK_FIELDS)
-    blocks[:, t.ROW], blocks[:, t.FIRST] = row, torch.arange(len(rows)) * width
-    blocks[:, t.TOKENS], blocks[:, t.POSITION] = real * width, torch.where(real, start, 0)
+    blocks[:, t.ROW] = row
+    blocks[:, t.FIRST] = torch.arange(len(rows)) * width
+    blocks[:, t.TOKENS] = real * width
+    blocks[:, t.POSITION] = torch.where(real, start, 0)
     blocks[:, t.END] = torch.where(real, torch.minimum(start + width, limit), 0)
     return blocks
 
@@ -40,7 +44,8 @@ def commit(table: Requests, rows: Tensor, decoding: Tensor, sampled: Tensor) -> 
     The first decoding[0] rows have 1 + drafts samples each, the others one. Returns int32
     [rows, 2 + 1 + drafts]: how many were kept, the index in `sampled` of the last one, and the tokens.
     """
-    width, verifying = table.pending.shape[1], int(decoding)
+    width = table.pending.shape[1]
+    verifying = int(decoding)
     out = rows.new_zeros(len(rows), 2 + width)
     for index, row in enumerate(rows.tolist()):
         if row < 0:

@@ -20,7 +20,8 @@ class Dense(Format):
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         outer = matrix.within or ()
-        shape, deviation = (*outer[1:], matrix.rows, matrix.columns), matrix.gain * matrix.columns**-0.5
+        shape = (*outer[1:], matrix.rows, matrix.columns)
+        deviation = matrix.gain * matrix.columns**-0.5
         yield Piece(
             Stored(f"{matrix.module}.weight", shape, FLOATS, lambda noise: (noise * deviation).bfloat16()),
             (*outer[:1], cut(matrix.kept_rows), cut(matrix.kept_columns)),

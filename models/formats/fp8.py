@@ -40,7 +40,8 @@ class BlockFp8(Format):
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
     ) -> Weight:
-        sizes, columns = [len(part.kept_rows) for part in parts], parts[0].kept_columns
+        sizes = [len(part.kept_rows) for part in parts]
+        columns = parts[0].kept_columns
         row_group = math.gcd(BLOCK, *(part.kept_rows.start for part in parts), *sizes[:-1]) if sum(sizes) else BLOCK
         column_group = math.gcd(BLOCK, columns.start) if columns else BLOCK
         if column_group < SMALLEST_GROUP:

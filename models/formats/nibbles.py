@@ -13,7 +13,8 @@ from mlaserve.models.quantization import Quantization
 
 
 def _allocate(stack: int, parts: list[Matrix], device: torch.device, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    rows, columns = sum(len(part.kept_rows) for part in parts), parts[0].kept_columns
+    rows = sum(len(part.kept_rows) for part in parts)
+    columns = parts[0].kept_columns
     if columns.start % NIBBLE_GROUP or columns.stop % NIBBLE_GROUP:
         raise ConfigError(f"{parts[0].module}: columns {columns.start} to {columns.stop} are not whole groups of 32")
     data = torch.empty(stack, rows, len(columns) // 2, dtype=torch.uint8, device=device)
@@ -42,7 +43,9 @@ class Int4(Format):
             unused = ~(words | words >> 1 | words >> 2 | words >> 3) & 0x11111111
             return words | unused << 3  # -8 becomes 0, so that the mean is 0
 
-        scale, name, kept = weight.scale, matrix.module, cut(matrix.kept_rows)
+        scale = weight.scale
+        name = matrix.module
+        kept = cut(matrix.kept_rows)
         assert scale is not None
         typical = matrix.gain * matrix.columns**-0.5 / 4.2
         yield Piece(
@@ -82,7 +85,8 @@ class Mxfp4(Format):
                 raise ConfigError(f"{name}.weight_scale holds the byte 255, which means NaN")
             weight.scale[index, cut(rows)].copy_(exponents)
 
-        name, kept = matrix.module, cut(matrix.kept_rows)
+        name = matrix.module
+        kept = cut(matrix.kept_rows)
         typical = 127 + math.log2(matrix.gain * matrix.columns**-0.5 / 3.2)
         yield Piece(
             Stored(f"{name}.weight", (matrix.rows, matrix.columns // 2), ("U8",), _random_bytes),

@@ -49,24 +49,28 @@ class Exchange:
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Callable[[Tensor, Tensor, Tensor], Tensor]
     ) -> Tensor:
         """The complete result for this rank's tokens. `experts` runs the local ones on (tokens, ids, weights)."""
-        ranks, (count, choices) = self.world.size, ids.shape
+        ranks = self.world.size
+        count, choices = ids.shape
         if ranks * count > len(self.tokens[0]):
             raise ValueError(f"{count} tokens a rank exceed the dispatch buffers' {len(self.tokens[0]) // ranks}")
         (outgoing, incoming), (routes_out, routes_in) = (
             [b[: ranks * count] for b in pair] for pair in (self.tokens, self.routes)
         )
         chosen = (self.bounds[:, 0] <= ids) & (ids < self.bounds[:, 1])  # [ranks, tokens, choices]
-        goes, nothing = chosen.any(-1, keepdim=True), x.new_zeros(())
+        goes = chosen.any(-1, keepdim=True)
+        nothing = x.new_zeros(())
 
         torch.where(goes, x, nothing, out=outgoing.view(ranks, count, -1))
         _stamp(outgoing)
         routes = routes_out.view(ranks, count, 2, choices)
-        routes[:, :, 0], routes[:, :, 1] = torch.where(chosen, ids + 1, 0), weights.view(torch.int32)
+        routes[:, :, 0] = torch.where(chosen, ids + 1, 0)
+        routes[:, :, 1] = weights.view(torch.int32)
         self.world.all_to_all(outgoing, incoming)
         self.world.all_to_all(routes_out, routes_in)
         _expose_blanks(incoming)
 
-        their_ids, their_weights = routes_in[:, :choices] - 1, routes_in[:, choices:].contiguous().view(torch.float32)
+        their_ids = routes_in[:, :choices] - 1
+        their_weights = routes_in[:, choices:].contiguous().view(torch.float32)
         answers = experts(incoming, their_ids, their_weights)
         _stamp(answers)
         answers[:, 0].masked_fill_((their_ids < 0).all(-1), 0.0)  # shows up at a sender that did ask

@@ -17,12 +17,20 @@ class Gqa:
     latent = False
 
     def __init__(self, build: Builder, module: str, spec: GroupedAttention, rotary: Rotary) -> None:
-        self.ops, self.rotary, self.config = build.ops, rotary, build.config
-        hidden, dim, tp = build.config.hidden_size, spec.head_dim, build.mesh.tp
+        self.ops = build.ops
+        self.rotary = rotary
+        self.config = build.config
+        hidden = build.config.hidden_size
+        dim = spec.head_dim
+        tp = build.mesh.tp
         # Each run of `group` local query heads lies within one KV head, of which it gets a copy of its own.
-        heads, per_kv_head = share(spec.heads, tp.size, tp.index), spec.heads // spec.kv_heads
+        heads = share(spec.heads, tp.size, tp.index)
+        per_kv_head = spec.heads // spec.kv_heads
         sources = [head // per_kv_head for head in heads[:: math.gcd(len(heads), per_kv_head)]]
-        self.heads, self.kv_heads, self.value_dim, self.key_dim = len(heads), len(sources), dim, dim
+        self.heads = len(heads)
+        self.kv_heads = len(sources)
+        self.value_dim = dim
+        self.key_dim = dim
 
         own = range(heads.start * dim, heads.stop * dim)
         parts = [Matrix(f"{module}.q_proj", spec.heads * dim, hidden, own_rows=own)]
@@ -47,7 +55,8 @@ class Gqa:
             projected, self.norms, self.config.norm_eps, batch.positions, self.rotary, batch.slots, cache
         )
         query = projected[:, : self.heads]
-        out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+        out = query.new_empty(query.shape)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32)
         for plan in batch.paged:
             self.ops.paged_attention(query, cache, plan, self.config.softmax_scale, out, lse)
         return self.output(Activations(out.flatten(1)))

@@ -19,12 +19,19 @@ LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass rms_norm_eps to these tw
 
 
 class Mla:
-    latent, kv_heads = True, 1
+    latent = True
+    kv_heads = 1
 
     def __init__(self, build: Builder, module: str, spec: LatentAttention, rotary: Rotary) -> None:
-        self.ops, self.spec, self.rotary, self.scale = build.ops, spec, rotary, build.config.softmax_scale
-        hidden, tp = build.config.hidden_size, build.mesh.tp
-        self.heads, self.value_dim, self.key_dim = spec.heads // tp.size, spec.kv_rank, spec.rope_dim
+        self.ops = build.ops
+        self.spec = spec
+        self.rotary = rotary
+        self.scale = build.config.softmax_scale
+        hidden = build.config.hidden_size
+        tp = build.mesh.tp
+        self.heads = spec.heads // tp.size
+        self.value_dim = spec.kv_rank
+        self.key_dim = spec.rope_dim
 
         def by_head(name: str, per_head: int, columns: int) -> Matrix:
             rows = spec.heads * per_head
@@ -49,7 +56,8 @@ class Mla:
         return self.down.weight
 
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
-        spec, projected = self.spec, self.down(x)
+        spec = self.spec
+        projected = self.down(x)
         self.ops.store_latent(
             projected,
             self.query_norm,

@@ -20,7 +20,8 @@ def down_part(module: str, hidden: int, width: int, units: range) -> Matrix:
 
 class Mlp:
     def __init__(self, build: Builder, module: str, width: int, group: RankGroup) -> None:
-        hidden, units = build.config.hidden_size, build.width_share(width, group, f"{module}.down_proj")
+        hidden = build.config.hidden_size
+        units = build.width_share(width, group, f"{module}.down_proj")
         self.gate_up = build.linear(*gate_up_parts(module, hidden, width, units))
         self.down = build.linear(down_part(module, hidden, width, units))
 

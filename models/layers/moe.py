@@ -25,9 +25,14 @@ class Moe:
     _live: Tensor  # once the builder has finished
 
     def __init__(self, build: Builder, layer: str, exchange: Exchange | None) -> None:
-        self.ops, self.mesh, self.exchange = build.ops, build.mesh, exchange
-        spec, names, hidden = build.config.experts, build.config.names, build.config.hidden_size
-        whole_experts, shared = build.mesh.layout.expert_parallel, f"{layer}.{names.shared}"
+        self.ops = build.ops
+        self.mesh = build.mesh
+        self.exchange = exchange
+        spec = build.config.experts
+        names = build.config.names
+        hidden = build.config.hidden_size
+        whole_experts = build.mesh.layout.expert_parallel
+        shared = f"{layer}.{names.shared}"
 
         # Routing is in float32, so a router that is stored in float32 must not be rounded.
         exact = build.stored_dtype(f"{layer}.{names.router}.weight") == "F32"
@@ -48,7 +53,8 @@ class Moe:
         if spec.shared and not joined:  # all-to-all gives each rank tokens of its own, so there it is not cut
             self.shared = Mlp(build, shared, spec.shared * spec.width, RankGroup() if exchange else build.mesh.tp)
 
-        world, total = build.mesh.world, spec.count + always
+        world = build.mesh.world
+        total = spec.count + always
         own = share(total, world.size, world.index) if whole_experts else range(total)
         units = range(spec.width) if whole_experts else build.width_share(spec.width, world, f"{sample}.down_proj")
 
@@ -56,9 +62,13 @@ class Moe:
             expert = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
             if names.stacked_experts:
                 return _stacked(f"{layer}.{names.stacked_experts}", hidden, spec.width, units, (expert, spec.count))
-            mlp, width, start = f"{layer}.mlp.experts.{expert}", spec.width, 0
+            mlp = f"{layer}.mlp.experts.{expert}"
+            width = spec.width
+            start = 0
             if expert >= spec.count:
-                mlp, width, start = shared, spec.shared * spec.width, (expert - spec.count) * spec.width
+                mlp = shared
+                width = spec.shared * spec.width
+                start = (expert - spec.count) * spec.width
             span = range(start + units.start, start + units.stop)
             return gate_up_parts(mlp, hidden, width, span), down_part(mlp, hidden, width, span)
 
@@ -99,7 +109,8 @@ class Moe:
 
     def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
         """The group's ranks take a section of its tokens each, and leave zeros in the other sections."""
-        tp, tokens = self.mesh.tp, len(x)
+        tp = self.mesh.tp
+        tokens = len(x)
         count = -(-tokens // tp.size)
         start = tp.index * count
         own = F.pad(x, (0, 0, 0, -tokens % tp.size))[start : start + count]

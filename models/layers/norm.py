@@ -8,7 +8,9 @@ from mlaserve.models.builder import Builder
 
 class Norm:
     def __init__(self, build: Builder, module: str) -> None:
-        self.ops, self.tp, self.config = build.ops, build.mesh.tp, build.config
+        self.ops = build.ops
+        self.tp = build.mesh.tp
+        self.config = build.config
         self.weight = build.vector(f"{module}.weight", build.config.hidden_size)
 
     def __call__(

@@ -10,8 +10,11 @@ from mlaserve.models.formats.base import Matrix
 
 class Vocabulary:
     def __init__(self, build: Builder) -> None:
-        self.ops, self.tp, self.config = build.ops, build.mesh.tp, build.config
-        size, hidden = self.config.vocab_size, self.config.hidden_size
+        self.ops = build.ops
+        self.tp = build.mesh.tp
+        self.config = build.config
+        size = self.config.vocab_size
+        hidden = self.config.hidden_size
         self.section = -(-size // self.tp.size)  # equal on all ranks, for the gather; the last ones may hold fewer
         self.own = range(size)[self.tp.index * self.section :][: self.section]
         self.embedding = build.plain(Matrix("model.embed_tokens", size, hidden, own_rows=self.own, gain=hidden**0.5))

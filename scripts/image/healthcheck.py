@@ -32,11 +32,13 @@ def complaint(process: psutil.Process) -> str | None:
         return "the server is not listening: it is starting"
     if args.ssl_cert_reqs == 2:  # only clients with a certificate get further, and a failed engine ends the server
         return None
-    host, port = _LOOPBACK.get(addresses[0].ip, addresses[0].ip), addresses[0].port
+    host = _LOOPBACK.get(addresses[0].ip, addresses[0].ip)
+    port = addresses[0].port
     client = http.client.HTTPConnection(host, port, timeout=10)
     if args.ssl_certfile:  # its certificate names the public address, not this one
         context = ssl.create_default_context()
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         client = http.client.HTTPSConnection(host, port, timeout=10, context=context)
     try:
         client.request("GET", "/health")

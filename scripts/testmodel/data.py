@@ -53,11 +53,14 @@ class Batches(IterableDataset[Tensor]):
     """
 
     def __init__(self, seed: str, people: range, batch_tokens: int) -> None:
-        self.seed, self.people, self.batch_tokens = seed, people, batch_tokens
+        self.seed = seed
+        self.people = people
+        self.batch_tokens = batch_tokens
 
     def __iter__(self) -> Iterator[Tensor]:
         worker = get_worker_info()
-        source, tokenizer = random.Random(f"training {self.seed} {worker.id if worker else 0}"), make_tokenizer()
+        source = random.Random(f"training {self.seed} {worker.id if worker else 0}")
+        tokenizer = make_tokenizer()
         encode = functools.cache(lambda sentence: tokenizer.encode(sentence).ids)
         while True:
             people = source.choice(self.people)
@@ -74,7 +77,8 @@ class Batches(IterableDataset[Tensor]):
         tokens = [*encode(BOS)] if source.random() < 0.75 else []  # not every client sends BOS
         tokens += _encode_sentences(encode, story)
         labels = [IGNORED] * len(tokens)
-        asked, drills = visits[:2], [(v.place, 1) for v in visits] + [(v.cost, 2) for v in visits]
+        asked = visits[:2]
+        drills = [(v.place, 1) for v in visits] + [(v.cost, 2) for v in visits]
         drills += [(visit.trade, 3) for visit in visits]
         # (text, how many of its tokens are given). A question comes first, as it does in use.
         first, second = ((v.question + problems.CUE + v.reply + EOS, 8) for v in asked)

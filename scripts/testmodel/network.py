@@ -121,7 +121,8 @@ class Trainee(nn.Module):
 
     def checkpoint(self) -> dict[str, Tensor]:
         """The publisher's names and types: one matrix for each expert, and copies of the embedding and the head."""
-        state, draft = self.main.state_dict(), f"model.layers.{self.main.config.num_hidden_layers}."
+        state = self.main.state_dict()
+        draft = f"model.layers.{self.main.config.num_hidden_layers}."
         state |= {draft + name: tensor for name, tensor in self.draft.state_dict().items()}
         state[f"{draft}embed_tokens.weight"] = state["model.embed_tokens.weight"]
         state[f"{draft}shared_head.head.weight"] = state["lm_head.weight"]

@@ -21,15 +21,19 @@ def load(folder: Path, device: str) -> Any:
 def greedy_replies(model: Any, tokenizer: Tokenizer, prompts: list[str], lost_page: int | None = None) -> list[str]:
     """`lost_page` is hidden from every token after the prompt, as by a decode kernel that skips it."""
     rows = [encoding.ids for encoding in tokenizer.encode_batch(prompts)]
-    width, end = max(map(len, rows)), model.config.eos_token_id
+    width = max(map(len, rows))
+    end = model.config.eos_token_id
     ids = torch.tensor([[end] * (width - len(row)) + row for row in rows], device=model.device)
     positions = torch.tensor([range(len(row) - width, len(row)) for row in rows], device=model.device)
-    mask, cache, steps = positions >= 0, DynamicCache(config=model.config), []
+    mask = positions >= 0
+    cache = DynamicCache(config=model.config)
+    steps = []
     for step in range(MAX_REPLY_TOKENS):
         output = model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1)
         if step == 0 and lost_page is not None:
             mask = mask & (positions // PAGE != lost_page)
-        ids, positions = output.logits.argmax(-1), positions[:, -1:] + 1
+        ids = output.logits.argmax(-1)
+        positions = positions[:, -1:] + 1
         mask = torch.cat([mask, mask.new_ones(len(rows), 1)], 1)
         steps.append(ids)
     return [tokenizer.decode(row[: [*row, end].index(end)]) for row in torch.cat(steps, 1).tolist()]

@@ -14,8 +14,12 @@ from testmodel.network import Trainee
 # (the share of the budget at which a stage ends, people in a story). Look-ups are found fastest among few facts.
 STAGES = ((0.15, range(3, 7)), (0.3, range(6, 15)), (1.0, range(PEOPLE.start - 2, PEOPLE.stop + 1)))
 LOSS_WEIGHTS = (1.0, 0.3, 0.3)  # next token, draft, hint
-WEIGHT_DECAY, BALANCE_RATE, WARM_UP_STEPS = 0.05, 0.002, 20
-SEED, MUON_RATE, ADAM_RATE = 1, 0.006, 0.0015
+WEIGHT_DECAY = 0.05
+BALANCE_RATE = 0.002
+WARM_UP_STEPS = 20
+SEED = 1
+MUON_RATE = 0.006
+ADAM_RATE = 0.0015
 UNROUTED_GAIN = 0.03  # scales the rate of the dense MLP and the shared experts, so that the routed ones learn the facts
 
 
@@ -47,7 +51,8 @@ def _timed_batches(seconds: float, batch_tokens: int, workers: int) -> Iterator[
     """Batches, each with the share of the budget that is spent. The clock starts after the first step."""
     started = None
     for end, people in STAGES:
-        batches, forking = Batches(f"{SEED} {end}", people, batch_tokens), "fork" if workers else None
+        batches = Batches(f"{SEED} {end}", people, batch_tokens)
+        forking = "fork" if workers else None
         for batch in DataLoader(batches, batch_size=None, num_workers=workers, multiprocessing_context=forking):
             spent = 0.0 if started is None else (time.perf_counter() - started) / seconds
             if spent >= end:
@@ -69,9 +74,12 @@ def train(model: Trainee, device: str, seconds: float, batch_tokens: int, worker
         names = [name for name in named if any(part in name for part in parts)]
         groups.append({"params": [named.pop(name) for name in names], "gain": gain})
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=WEIGHT_DECAY, fused=True)
-    loss_weights, steps, tokens = torch.tensor(LOSS_WEIGHTS, device=device), 0, 0
+    loss_weights = torch.tensor(LOSS_WEIGHTS, device=device)
+    steps = 0
+    tokens = 0
     for spent, batch in _timed_batches(seconds, batch_tokens, workers):
-        steps, tokens = steps + 1, tokens + batch[0].numel()
+        steps = steps + 1
+        tokens = tokens + batch[0].numel()
         schedule = min(steps / WARM_UP_STEPS, 1.0, (1 - spent) / 0.6)
         model.balance_rate = BALANCE_RATE * schedule
         for group in adam.param_groups:

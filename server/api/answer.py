@@ -73,7 +73,8 @@ class Answer(Response):
             await self._stream_deferred(send)
         while job.open:
             if job.events:
-                events, job.events = job.events, bytearray()
+                events = job.events
+                job.events = bytearray()
                 job.writing_since = time.monotonic()
                 await send({"type": "http.response.body", "body": bytes(events), "more_body": True})
                 job.writing_since = None

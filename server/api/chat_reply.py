@@ -29,7 +29,8 @@ class ChatReply(Reply):
     def _parse(self, entry: Json, choice: Choice, start: int, end: int) -> Json:
         parser = choice.parser
         assert parser
-        thought, called = parser.reasoning_tokens, parser.call_count
+        thought = parser.reasoning_tokens
+        called = parser.call_count
         last = end - 1 if entry["finish_reason"] else -1
         deltas = [parser.feed(choice.texts[at], at == last) for at in range(start, end)]
         self._reasoning_tokens += parser.reasoning_tokens - thought

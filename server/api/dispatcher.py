@@ -21,7 +21,8 @@ from mlaserve.server.text.submissions import submissions
 logger = logging.getLogger(__name__)
 
 # A stream is dropped when one write has been stuck this long and this much more is waiting behind it.
-STALL_SECONDS, STALL_BYTES = 5.0, 2**20
+STALL_SECONDS = 5.0
+STALL_BYTES = 2**20
 
 
 @dataclass(slots=True)
@@ -36,7 +37,8 @@ class Dispatcher:
     """All but `_read` runs on the event loop. Text is made as outputs arrive, so no client can delay a stop string."""
 
     def __init__(self, engine: Engine, metrics: Metrics, max_sequences: int) -> None:
-        self.engine, self.metrics = engine, metrics
+        self.engine = engine
+        self.metrics = metrics
         self.failure: str | None = None
         self.on_stop: list[Callable[[], None]] = []
         self._max_sequences = max_sequences
@@ -121,7 +123,8 @@ class Dispatcher:
             metrics.step_tokens.observe(metrics.computed_tokens - tokens_before)
 
     def _advance(self, sequence: _Sequence, output: Output, now: float) -> None:
-        job, metrics = sequence.job, self.metrics
+        job = sequence.job
+        metrics = self.metrics
         if output.finish == "error":
             reason = output.error or "the engine could not finish this request"
             return self.end(job, RequestError(reason, status=400 if GRAMMAR_FAILURE in reason else 500))

@@ -52,8 +52,11 @@ def _is_light(body: bytes) -> bool:
 
 class Handlers:
     def __init__(self, translator: Translator, dispatcher: Dispatcher, names: list[str]) -> None:
-        self._translator, self._dispatcher, self._names = translator, dispatcher, names
-        self._threads, self._large_threads = ThreadPoolExecutor(8, "text"), ThreadPoolExecutor(2, "large-text")
+        self._translator = translator
+        self._dispatcher = dispatcher
+        self._names = names
+        self._threads = ThreadPoolExecutor(8, "text")
+        self._large_threads = ThreadPoolExecutor(2, "large-text")
         self._unread = 0
 
     async def completions(self, request: Request) -> Response:
@@ -97,7 +100,8 @@ class Handlers:
     async def _process(self, request: Request, work: Callable[[Json], T], checks: Iterable[Check] = ()) -> T:
         """`work` may start `checks`. They are awaited here, where a slow one holds no thread that others need."""
         _check_size(int(request.headers.get("content-length", 0)))
-        parts, size = [], 0
+        parts = []
+        size = 0
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 async for part in request.stream():
@@ -126,7 +130,8 @@ class Handlers:
 
     def _complete(self, fields: Json, id: str, checks: list[Check]) -> Reply:
         request = read_generation(fields, protocol.CompletionRequest)
-        name, prompts = self.model_name(request.model), request.prompts()
+        name = self.model_name(request.model)
+        prompts = request.prompts()
         request.settle()
         if len(prompts) * (request.n or 1) > MAX_CHOICES:
             raise RequestError(f"prompts times n exceeds the limit of {MAX_CHOICES}", "prompt")
@@ -165,7 +170,8 @@ class Handlers:
         return ChatReply(id, name, request, choices, self._translator.tokenizer)
 
     def _tokenize(self, fields: Json) -> bytes:
-        request, translator = convert(fields, protocol.TokenizeRequest), self._translator
+        request = convert(fields, protocol.TokenizeRequest)
+        translator = self._translator
         self.model_name(request.model)
         if request.prompt is not None:
             windows, _ = translator.text_windows(request.prompt, request.add_special_tokens)

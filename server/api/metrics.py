@@ -14,7 +14,8 @@ from prometheus_client.registry import Collector
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import Fallback, Ready, ReplicaStats
 
-SENTINEL_HITS, SENTINEL_SECONDS = 3, 300
+SENTINEL_HITS = 3
+SENTINEL_SECONDS = 300
 
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -44,7 +45,9 @@ class Histogram:
     """The library's own takes a lock and a linear search for each value, too slow for every token."""
 
     def __init__(self, meaning: str, bounds: list[float] | list[int], *names: str) -> None:
-        self.meaning, self.bounds, self.names = meaning, bounds, names
+        self.meaning = meaning
+        self.bounds = bounds
+        self.names = names
         self.counts = [0] * (len(bounds) + 1)
         self.sum = 0.0
 
@@ -135,7 +138,8 @@ class Metrics(Collector):
     def status(self, now: float) -> str | None:
         """What happened since the last call; None if the server was idle, and was the time before."""
         then, prompt, generated, was_busy = self._reported
-        running, waiting = self._total("running"), self._total("waiting")
+        running = self._total("running")
+        waiting = self._total("waiting")
         busy = bool(running or waiting or self.generation_tokens > generated)
         self._reported = (now, self.prompt_tokens, self.generation_tokens, busy)
         if not (busy or was_busy):

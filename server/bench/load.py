@@ -13,7 +13,9 @@ from mlaserve.server.bench.results import Level, Reply, Workload, summarize
 from mlaserve.server.client.remote import Remote, RemoteError, error_message
 
 # The warm-up opens every connection and reaches the full batch, but only a few of its prompts have the full length.
-_WARM_LONG_PROMPTS, _WARM_INPUT, _WARM_OUTPUT = 8, 32, 16
+_WARM_LONG_PROMPTS = 8
+_WARM_INPUT = 32
+_WARM_OUTPUT = 16
 
 
 class _Details(Struct):
@@ -62,7 +64,8 @@ async def _send(remote: Remote, request: _Request) -> Reply:
             raise RemoteError(f"the server counted {usage.prompt_tokens} prompt tokens, not {request.input_len}")
         if usage.completion_tokens != request.output_len:
             raise RemoteError(f"the reply had {usage.completion_tokens} tokens, not {request.output_len}")
-        reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
+        reply.input_tokens = usage.prompt_tokens
+        reply.output_tokens = usage.completion_tokens
         reply.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
         del reply.chunks[reply.output_tokens :]  # some servers send the finish reason in a chunk of its own
     except RemoteError as error:
@@ -74,7 +77,8 @@ async def _send(remote: Remote, request: _Request) -> Reply:
 async def _send_all(
     remote: Remote, requests: list[_Request], clients: int, on_reply: Callable[[], None]
 ) -> list[Reply]:
-    waiting, replies = iter(requests), []
+    waiting = iter(requests)
+    replies = []
 
     async def client() -> None:
         for request in waiting:
@@ -105,7 +109,8 @@ async def measure(
         return _Request(msgspec.json.encode(body), input_len, output_len)
 
     timed = [request(workload.input_len, workload.output_len) for _ in range(workload.requests)]
-    short_input, short_output = min(workload.input_len, _WARM_INPUT), min(workload.output_len, _WARM_OUTPUT)
+    short_input = min(workload.input_len, _WARM_INPUT)
+    short_output = min(workload.output_len, _WARM_OUTPUT)
     warm_up = [
         request(workload.input_len if client < _WARM_LONG_PROMPTS else short_input, short_output)
         for client in range(workload.concurrency)

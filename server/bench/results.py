@@ -75,7 +75,8 @@ def _spread(seconds: Sequence[float]) -> Spread | None:
 def summarize(workload: Workload, replies: Sequence[Reply], cpu_seconds: float) -> Level:
     whole = [reply for reply in replies if reply.error is None]
     duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
-    inputs, outputs = sum(reply.input_tokens for reply in whole), sum(reply.output_tokens for reply in whole)
+    inputs = sum(reply.input_tokens for reply in whole)
+    outputs = sum(reply.output_tokens for reply in whole)
     return Level(
         workload=workload,
         completed=len(whole),

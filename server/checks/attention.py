@@ -42,7 +42,8 @@ def _store(reference: Run, run: Run, projected: Tensor, *arguments: Any) -> Outc
     places, inverse, counts = slots.unique(return_inverse=True, return_counts=True)
     neighbours = torch.cat([places - 1, places + 1, places.new_tensor([0, -1])]) % len(everywhere)
     neighbours = neighbours[~torch.isin(neighbours, places)]
-    before, untouched = projected.clone(), everywhere[neighbours]
+    before = projected.clone()
+    untouched = everywhere[neighbours]
     run(projected, *arguments)
 
     deviations: list[Deviation | None] = []
@@ -205,14 +206,16 @@ def prefill_attention(
     rows = rows[finite_rows(query)[rows]]
     if not context:
         out[rows] = math.nan
-    before, lse_before = out.clone(), lse.clone()
+    before = out.clone()
+    lse_before = lse.clone()
     run(query, key, shared_key, value, segments, scale, out, lse, context)
 
     deviations = []
     step = max(ELEMENTS_AT_ONCE // (max(len(key), len(query)) * query.shape[2]), 1)
     for start in range(0, query.shape[1] if len(rows) else 0, step):
         heads = slice(start, start + step)
-        wanted, wanted_lse = before[:, heads].float(), lse_before[:, heads]
+        wanted = before[:, heads].float()
+        wanted_lse = lse_before[:, heads]
         inputs = query[:, heads], key[:, heads], shared_key, value[:, heads]
         Ops.prefill_attention(*inputs, spans, scale, wanted, wanted_lse, context)
         deviations.append(_judge(out[rows, heads], lse[rows, heads], wanted[rows], wanted_lse[rows]))

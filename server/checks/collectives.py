@@ -15,14 +15,16 @@ _CPU_ROWS = 256
 @torch.inference_mode()
 def check_collectives(runner: Runner) -> list[Finding]:
     """Call on every rank. Libraries pick an algorithm by size, so there is a small, a middling and the largest one."""
-    model, mesh = runner.model, runner.model.mesh
+    model = runner.model
+    mesh = runner.model.mesh
     most = runner.limits.max_tokens if model.device.type == "cuda" else min(runner.limits.max_tokens, _CPU_ROWS)
     uses = [("tensor-parallel", mesh.tp, name, 1) for name in ("all_reduce", "all_gather", "broadcast")]
     if mesh.layout.all_to_all:
         uses.append(("world", mesh.world, "all_to_all", mesh.tp.size))
     else:
         uses += [("data-parallel", mesh.dp, name, 1) for name in ("all_gather", "reduce_scatter")]
-    findings, scalar = [], torch.empty((), dtype=model.dtype, device=model.device)
+    findings = []
+    scalar = torch.empty((), dtype=model.dtype, device=model.device)
     for label, group, name, divisor in uses:
         for tokens in sorted({1, min(67, most), most}) if group.handle is not None else ():
             if tokens > 67 and group is mesh.tp and name != "all_reduce":  # these carry samples, never a prompt
@@ -36,7 +38,8 @@ def check_collectives(runner: Runner) -> list[Finding]:
 
 def _run(group: RankGroup, name: str, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of a section of the result and what it should be."""
-    me, ranks = group.index, range(group.size)
+    me = group.index
+    ranks = range(group.size)
 
     def message(senders: Iterable[int], receiver: int = 0) -> Tensor:
         """The senders' sum. Each sends a column of -1, 0 and 1 plus a row of them."""

@@ -95,7 +95,8 @@ def worst(*deviations: Deviation | None) -> Deviation | None:
 
 def wrong_selections(scores: Tensor, bias: Tensor | None, ids: Tensor, routing: Routing) -> Tensor:
     """bool [tokens]: whether no way of breaking near-ties among `scores` [tokens, experts] selects `ids`."""
-    merit, margin = scores if bias is None else scores + bias, _TIE_MARGIN * scores.amax(1, keepdim=True)
+    merit = scores if bias is None else scores + bias
+    margin = _TIE_MARGIN * scores.amax(1, keepdim=True)
     ids = ids.long()
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids.clamp(0, scores.shape[1] - 1), True)
     wrong = (chosen.sum(1) != routing.top_k) | ((ids < 0) | (ids >= scores.shape[1])).any(1)

@@ -37,7 +37,9 @@ def check_graphs(runner: Runner, seconds: float) -> list[Finding]:
     """Call on every rank. The largest graphs and the smallest come first, then as many as `seconds` allow."""
     if not runner.graphs:
         return []
-    deadline, stage, findings = time.monotonic() + seconds, Stage(runner), []
+    deadline = time.monotonic() + seconds
+    stage = Stage(runner)
+    findings = []
     _disturb_allocator(runner.model.device)
     shapes = graph_shapes(runner.limits)
     firsts = [GraphShape(runner.limits.max_seqs), shapes[0], shapes[-1]]

@@ -32,7 +32,9 @@ class _Step(NamedTuple):
 
 def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
     """One finding for each distinct call. It takes no other rank."""
-    probe, stage, ops = _Probe(runner.model.device), Stage(runner), runner.model.ops
+    probe = _Probe(runner.model.device)
+    stage = Stage(runner)
+    ops = runner.model.ops
     proxies = {name: partial(probe.call, name, getattr(ops, name)) for name in COMPARISONS}
     steps = [
         *(_all_steps(runner) if every_variant else _few_steps(runner)),
@@ -49,8 +51,10 @@ def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
 
 
 def _run(step: _Step, stage: Stage, probe: "_Probe") -> None:
-    runner, graph = stage.runner, step.graph
-    rows, chunks = _real_rows(graph) if graph else 0, list(step.chunks)
+    runner = stage.runner
+    graph = step.graph
+    rows = _real_rows(graph) if graph else 0
+    chunks = list(step.chunks)
     if graph and graph.mixed:
         rows, chunks = stage.filling(graph, 4)
     lengths = [0] * rows if step.again else _ragged(runner, rows)
@@ -86,7 +90,8 @@ def _few_steps(runner: Runner) -> Iterator[_Step]:
 
 def _all_steps(runner: Runner) -> Iterator[_Step]:
     """Warm-up's steps, a little short of their round sizes."""
-    limits, seen = runner.limits, set[_Step]()
+    limits = runner.limits
+    seen = set[_Step]()
     for plan in dummy.every_variant(runner):
         own = plan.replicas[runner.replica]
         chunks = tuple(
@@ -117,7 +122,8 @@ def _sampling_steps(runner: Runner) -> Iterator[_Step]:
 
 def _ragged(runner: Runner, count: int) -> list[int]:
     """Cached tokens for each row: the most that there can be, none, up to a page's edge, a few."""
-    page, most = runner.config.block_size, _longest_context(runner) - 2
+    page = runner.config.block_size
+    most = _longest_context(runner) - 2
     lengths = [most, 0, page - 1, page, *(row * 7 % 23 for row in range(count))][:count]
     return [min(length, most) for length in lengths]
 

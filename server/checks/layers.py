@@ -74,7 +74,8 @@ def compare_layers(
 ) -> list[Finding]:
     """This rank's share of the findings. `progress` is told each layer that is done."""
     reference = Reference(trace.model, stored, definition, trace.runner.config.kv_cache_dtype == "fp8")
-    comparison, findings = _Comparison(trace, reference, scope), list[Finding]()
+    comparison = _Comparison(trace, reference, scope)
+    findings = list[Finding]()
     for layer in trace.kept:
         findings += comparison.ends() if layer == ENDS else comparison.layer(layer)
         progress(layer)
@@ -90,17 +91,21 @@ class _Comparison:
         self.at = ENDS  # the layer in hand
 
     def ends(self) -> Iterator[Finding]:
-        self.at, reference = ENDS, self.reference
+        self.at = ENDS
+        reference = self.reference
         yield self._judge("embedding", self._sum("embedding"), reference.embed(self._copies("ids")[0].long()))
         yield self._norm("final_norm", "model.norm")
-        logits, ids = self._copies("head"), None
+        logits = self._copies("head")
+        ids = None
         if self.scope.logits:
             ids = torch.linspace(0, logits.shape[2] - 1, self.scope.logits, dtype=torch.float64).long()
             logits = logits[..., ids]
         yield self._judge("head", logits, reference.head(self._pair("head.input"), ids), by_position=False)
 
     def layer(self, index: int) -> Iterator[Finding]:
-        self.at, reference, name = index, self.reference, f"model.layers.{index}"
+        self.at = index
+        reference = self.reference
+        name = f"model.layers.{index}"
         if index == self.depth:
             token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
             joined = torch.cat([token, reference.norm(f"{name}.hnorm", self._own("states"))], 1).expand(2, -1, -1)
@@ -120,7 +125,8 @@ class _Comparison:
 
     def _experts(self, name: str, x: Tensor) -> Iterator[Finding]:
         """The reference uses the served ids, since a near-tie may go either way."""
-        reference, routing = self.reference, self.reference.definition.routing
+        reference = self.reference
+        routing = self.reference.definition.routing
         scores, bias = reference.scores(name, x[0])
         copies = self._copies("router.ids")[..., : routing.top_k].long()
         wrong = wrong_selections(scores, bias, copies[0], routing) | (copies != copies[0]).any(2).any(0)

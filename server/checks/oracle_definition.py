@@ -80,7 +80,8 @@ def _text_settings(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 
 def _routing(values: dict[str, Any], family: str) -> Routing:
-    top_k, groups = values["num_experts_per_tok"], (values.get("n_group", 1), values.get("topk_group", 1))
+    top_k = values["num_experts_per_tok"]
+    groups = (values.get("n_group", 1), values.get("topk_group", 1))
     if family == "granitemoe":
         return Routing(top_k, "softmax", True, 1.0)
     if family == "hy_v3":

@@ -93,7 +93,8 @@ class Reference:
         return logits.softmax(1) if self.definition.routing.scoring == "softmax" else logits.sigmoid(), bias
 
     def shares(self, scores: Tensor, ids: Tensor) -> Tensor:
-        routing, chosen = self.definition.routing, scores.gather(1, ids)
+        routing = self.definition.routing
+        chosen = scores.gather(1, ids)
         return routing.scaling * chosen / (chosen.sum(1, keepdim=True) + 1e-20 if routing.renormalize else 1)
 
     def experts(self, layer: str, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:

@@ -45,7 +45,8 @@ def describe_faults(runner: Runner, findings: list[Finding]) -> str:
 @torch.inference_mode()
 def recheck_graph(runner: Runner, turn: int) -> None:
     """Call on every rank, while no request is running. Each turn takes the next graph."""
-    shapes, stage = graph_shapes(runner.limits), Stage(runner, preserve=True)
+    shapes = graph_shapes(runner.limits)
+    stage = Stage(runner, preserve=True)
     finding = check_graph(stage, shapes[turn % len(shapes)])
     stage.clear()
     if faults := describe_faults(runner, [finding]):
@@ -105,7 +106,8 @@ class SelfCheck:
         """For `verify`, in place of `checkpoint`. Before the graphs are captured: it borrows the KV cache's memory."""
         from mlaserve.server.checks.oracle_definition import oracle_definition  # transformers takes seconds to import
 
-        runner, model = self.runner, self.runner.model
+        runner = self.runner
+        model = self.runner.model
         scope = full_scope(runner.config.block_size)
         trace = trace_layers(runner, scope)
         with _borrowed_cache(runner):

@@ -53,7 +53,8 @@ class Stage:
 
     def __init__(self, runner: Runner, preserve: bool = False) -> None:
         self._saved: list[tuple[Tensor, Tensor, Tensor]] | None = [] if preserve else None  # (tensor, pages, bytes)
-        self.runner, self.device = runner, runner.model.device
+        self.runner = runner
+        self.device = runner.model.device
         self._numbers = np.random.default_rng(0)
         self._generator = torch.Generator(self.device).manual_seed(0)
         self._used: dict[int, tuple[KVCache, set[int]]] = {}  # by the cache's address
@@ -88,8 +89,10 @@ class Stage:
 
     def filling(self, shape: GraphShape, rows: int) -> tuple[int, list[tuple[int, int]]]:
         """For a mixed graph, up to `rows` decode rows and a chunk with a little context: most of the shape's tokens."""
-        limits, width = self.runner.limits, self.runner.decode_len
-        rows, start = min(rows, limits.max_seqs - 1, (shape.size - 1) // width), min(3, limits.max_model_len - 2)
+        limits = self.runner.limits
+        width = self.runner.decode_len
+        rows = min(rows, limits.max_seqs - 1, (shape.size - 1) // width)
+        start = min(3, limits.max_model_len - 2)
         return rows, [(start, min(max(shape.size - rows * width - 5, 1), limits.max_model_len - 1 - start))]
 
     def clear(self) -> None:
@@ -111,7 +114,8 @@ class Stage:
         Pages come from both ends of the pool inwards, and a row takes them from its end backwards. So the first
         row writes to the highest address. A small pool's pages serve several rows.
         """
-        limits, size = self.runner.limits, self.runner.config.block_size
+        limits = self.runner.limits
+        size = self.runner.config.block_size
         counts = -(-np.minimum(ends, limits.max_model_len) // size)
         rows = np.repeat(np.arange(len(counts)), counts)
         places = counts[rows] - 1 - _counting(counts)

@@ -28,7 +28,8 @@ def sample(run: Run, logits: Tensor, table: Requests, rows: Tensor, positions: T
         return tokens, None
     if (real & ((tokens < 0) | (tokens >= logits.shape[1]))).any():
         return tokens, exactly(False)
-    integers, floats = table.integers[rows], table.floats[rows]
+    integers = table.integers[rows]
+    floats = table.floats[rows]
     adjusted = (
         integers[:, [t.TOP_K, t.HAS_STATS, t.MASKED]].any(1) | (floats[:, t.TOP_P] < 1) | (floats[:, t.MIN_P] > 0)
     )
@@ -43,7 +44,8 @@ def sample(run: Run, logits: Tensor, table: Requests, rows: Tensor, positions: T
 
 def _all_win(tokens: Tensor, logits: Tensor, integers: Tensor, floats: Tensor, positions: Tensor) -> bool:
     temperature = floats[:, t.TEMPERATURE, None]
-    seed_low, seed_high = integers[:, t.SEED_LOW, None].long(), integers[:, t.SEED_HIGH, None].long()
+    seed_low = integers[:, t.SEED_LOW, None].long()
+    seed_high = integers[:, t.SEED_HIGH, None].long()
     vocabulary = torch.arange(logits.shape[1], device=logits.device)
     noise = gumbel_noise(seed_low, seed_high, positions[:, None].long(), vocabulary)
     scores = torch.where(temperature > 0, logits / temperature + noise, logits)
@@ -66,7 +68,8 @@ def commit(run: Run, table: Requests, rows: Tensor, decoding: Tensor, sampled: T
     own = rows[real].long()
     if not len(own):
         return run(table, rows, decoding, sampled), None
-    width, verifying = table.pending.shape[1], int(decoding)
+    width = table.pending.shape[1]
+    verifying = int(decoding)
     right = torch.arange(1, width, device=rows.device) <= torch.arange(1, verifying + 1).to(rows)[:, None] % width
     samples = sampled[: verifying * width].view(-1, width)[:, :-1]
     table.pending[own[:verifying], 1:] = torch.where(right, samples, table.pending[own[:verifying], 1:])

@@ -25,7 +25,8 @@ class _Tap:
     """Passes for `part`, and shows `watch` the result and the arguments of each call."""
 
     def __init__(self, part: Any, watch: Callable[..., None]) -> None:
-        self._part, self._watch = part, watch
+        self._part = part
+        self._watch = watch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._part, name)
@@ -45,7 +46,9 @@ class Trace:
     """
 
     def __init__(self, runner: Runner, layers: Sequence[int], prompt: np.ndarray, crowded: bool) -> None:
-        self.runner, self.model, self.tp = runner, runner.model, runner.model.mesh.tp
+        self.runner = runner
+        self.model = runner.model
+        self.tp = runner.model.mesh.tp
         self.kept = layers[self.tp.index :: self.tp.size]
         self.kinds: list[str] = []  # for each token, the kind of step that computed it
         self._layers = layers
@@ -84,7 +87,8 @@ class Trace:
         self._taps.enter_context(replaced(owner, **{attribute: call}))
 
     def _tap_model(self) -> None:
-        model, last = self.model, len(self.model.layers)
+        model = self.model
+        last = len(self.model.layers)
 
         def embedded(out: Tensor, ids: Tensor) -> None:
             self._record(last if (ENDS, "ids") in self._seen else ENDS, "ids", ids)
@@ -121,20 +125,24 @@ class Trace:
             self._tap_norm(layer, name, index, name)
 
     def _run(self, kind: str, own: ReplicaPlan) -> None:
-        runner, groups = self.runner, self.model.mesh.dp.size
+        runner = self.runner
+        groups = self.model.mesh.dp.size
         tokens = sum(chunk.size for chunk in own.chunks) or runner.decode_len
         sequences = int(not own.chunks or own.chunks[-1].following == SAMPLE)
         plan = Plan([own] * groups, [tokens] * groups, [sequences] * groups, None)
         runner.table.apply(own)
         inputs = runner.inputs(plan)
         start, count = (inputs.offsets[-1], own.chunks[-1].size) if own.chunks else (0, tokens)
-        self._span, self._seen = slice(start, start + count), set()
+        self._span = slice(start, start + count)
+        self._seen = set()
         self.kinds += [f"{kind} in a step of {tokens} tokens"] * count
         runner.step(inputs)
 
     def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, ReplicaPlan]]:
         """A first chunk, a long and a short one with context, then decoding. The sequence has the pool's last pages."""
-        runner, limits, page = self.runner, self.runner.limits, self.runner.config.block_size
+        runner = self.runner
+        limits = self.runner.limits
+        page = self.runner.config.block_size
         decodes = min(max(3 // runner.decode_len, 1) if crowded else 1, (limits.max_model_len - 2) // runner.decode_len)
         length = max(min(len(prompt), limits.max_model_len - 1 - decodes * runner.decode_len), 1)
         count = -(-min(length + (decodes + 1) * runner.decode_len, limits.max_model_len) // page)

@@ -16,7 +16,8 @@ from mlaserve.server.worker.rendezvous import Agree
 
 def hand_in(runner: Runner, agree: Agree, self_check: list[Finding], model: list[Finding]) -> None:
     """Call on every rank. Reports travel through the rendezvous store, since the collectives may be the fault."""
-    world, runtime = runner.model.mesh.world, getattr(runner.model.ops, "runtime", None)
+    world = runner.model.mesh.world
+    runtime = getattr(runner.model.ops, "runtime", None)
     checks = [_check("model", world.index, finding) for finding in model]
     checks += (_check("self-check", world.index, finding) for finding in self_check)
     checks += (
@@ -26,7 +27,8 @@ def hand_in(runner: Runner, agree: Agree, self_check: list[Finding], model: list
     versions = package_versions() | {"cuda": torch.version.cuda, "hip": torch.version.hip}
     own = RankReport(world.index, _describe(runner.model.device), versions, "reference", checks)
     if runtime:
-        own.kernels, own.device["arch"] = "generic" if runtime.tuning.generic else "specialised", runtime.target.arch
+        own.kernels = "generic" if runtime.tuning.generic else "specialised"
+        own.device["arch"] = runtime.target.arch
     reports = [msgspec.json.encode(own)]
     if world.handle is not None:
         store = world.handle.get_group_store()

@@ -90,7 +90,9 @@ async def _reply(args: argparse.Namespace, model: str, messages: list[Message]) 
 
 def _converse(args: argparse.Namespace, model: str, opening: list[Message]) -> int:
     """A turn that fails or is stopped stays out of the history."""
-    interactive, history, failed = sys.stdin.isatty(), opening, False
+    interactive = sys.stdin.isatty()
+    history = opening
+    failed = False
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` line editing

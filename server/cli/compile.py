@@ -51,9 +51,12 @@ def run(args: argparse.Namespace) -> int:
 
     for module in (startup, warmup):  # they would speak of weights and kernels that do not exist
         module.logger.setLevel(logging.WARNING)
-    console, errors, faults = Console(highlight=False, markup=False, width=160), Console(stderr=True), 0
+    console = Console(highlight=False, markup=False, width=160)
+    errors = Console(stderr=True)
+    faults = 0
     for arch in dict.fromkeys(args.arch):
-        started, card = time.monotonic(), args.gpu if args.gpu in _CARDS[arch] else _CARDS[arch][0]
+        started = time.monotonic()
+        card = args.gpu if args.gpu in _CARDS[arch] else _CARDS[arch][0]
         recorder = Recorder(TARGETS[arch], load_tuning(config, arch), config.deterministic)
         variants = record(config, folder, model, recorder, int(GPU_MEMORY[card] * 2**30))
         built = build_all(variants, TARGETS[arch], args.jobs)
@@ -72,7 +75,8 @@ def run(args: argparse.Namespace) -> int:
         for variant, report in results:
             for fault in report.faults:
                 console.print(f"FAULT: {' '.join(filter(None, _describe(variant)))} {fault}", soft_wrap=True)
-        failed, cached = sum(bool(r.faults) for _, r in results), sum(r.cached for _, r in results)
+        failed = sum(bool(r.faults) for _, r in results)
+        cached = sum(r.cached for _, r in results)
         seconds = time.monotonic() - started
         console.print(f"{arch}: {len(results)} variants, {cached} from the cache, {failed} faulty, {seconds:.0f} s\n")
         faults += failed

@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     numbers = "GPUs", "weights/GPU", "KV tokens/replica", "KV tokens in all"
     table = Table("flags", *(Column(title, justify="right") for title in numbers), box=None, pad_edge=False)
     for fit in fits:
-        layout, tokens = fit.layout, fit.kv_tokens
+        layout = fit.layout
+        tokens = fit.kv_tokens
         cells = str(layout.world), f"{fit.weights / GIB:.1f} GiB", f"{tokens:,}", f"{tokens * layout.dp:,}"
         table.add_row(layout_flags(layout, short=True), *cells)
     console = Console(highlight=False, width=120)

@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
     save(path, target.arch, source, [finding.rule for finding in sound])
     console = Console(highlight=False, markup=False, width=160)
     console.print(_table(reached))
-    candidates, wrong = sum(len(finding.tried) for finding in reached), sum(finding.wrong for finding in reached)
+    candidates = sum(len(finding.tried) for finding in reached)
+    wrong = sum(finding.wrong for finding in reached)
     console.print(f"{candidates} candidates, of which {wrong} gave wrong results and were passed over")
     if miscompiled := sum(finding.miscompiled for finding in reached):
         console.print(f"{miscompiled} were not run, because their code holds a known fault of the compiler")

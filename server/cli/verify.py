@@ -67,7 +67,10 @@ def _check_scoring(config: EngineConfig, problems: int) -> None:
 
 def verify(config: EngineConfig, problems: int) -> Report:
     """A crash of the engine is a finding too; bad flags are not."""
-    started, ranks, score, error = time.monotonic(), list[RankReport](), None, None
+    started = time.monotonic()
+    ranks = list[RankReport]()
+    score = None
+    error = None
     with tempfile.TemporaryDirectory() as folder, Engine(replace(config, report_dir=folder)) as engine:
         try:
             engine.wait_ready()

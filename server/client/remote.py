@@ -62,7 +62,8 @@ class Remote:
 
     async def stream(self, route: str, body: bytes, on_event: Callable[[bytes], None]) -> None:
         """Post `body` and pass each event's data to `on_event`. A stream that lacks its end marker is an error."""
-        done, partial = False, b""
+        done = False
+        partial = b""
         with self._explained():
             async with self._session.post(self.url + route, data=body) as response:
                 await _check_status(response)

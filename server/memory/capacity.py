@@ -49,7 +49,10 @@ class Planner:
     def __init__(
         self, config: EngineConfig, model: ModelConfig, dtype: torch.dtype, limits: Limits, memory: int
     ) -> None:
-        self.config, self.model, self.dtype, self.limits = config, model, dtype, limits
+        self.config = config
+        self.model = model
+        self.dtype = dtype
+        self.limits = limits
         self.kv_bytes = config.kv_cache_memory_bytes
         self.budget = memory if self.kv_bytes else int(memory * config.gpu_memory_utilization)
         named = config.max_model_len == limits.max_model_len
@@ -60,7 +63,8 @@ class Planner:
         """By building the first rank, which is never smaller than another, without storage."""
         build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
         rank = Model(build, positions=0, tokens=0, draft=self.config.num_speculative_tokens > 0)
-        working, per_token = self._working_bytes(layout), rank.kv_bytes_per_token(self.config.kv_cache_dtype == "fp8")
+        working = self._working_bytes(layout)
+        per_token = rank.kv_bytes_per_token(self.config.kv_cache_dtype == "fp8")
         spare = max(self.budget - rank.weight_bytes - working, 0)
         if self.kv_bytes:
             spare = self.kv_bytes if self.kv_bytes <= spare else 0
@@ -103,9 +107,14 @@ class Planner:
 
     def _working_bytes(self, layout: Layout) -> int:
         """The largest step's tensors, the table of requests, and an allowance for libraries and graphs."""
-        model, limits, size = self.model, self.limits, self.dtype.itemsize
-        row, tokens, spec = model.hidden_size * size, limits.max_tokens, model.attention
-        gathered, choices = tokens * layout.dp, model.experts.top_k + model.experts.shared
+        model = self.model
+        limits = self.limits
+        size = self.dtype.itemsize
+        row = model.hidden_size * size
+        tokens = limits.max_tokens
+        spec = model.attention
+        gathered = tokens * layout.dp
+        choices = model.experts.top_k + model.experts.shared
         width = model.experts.width // (1 if layout.expert_parallel else layout.world)
         pairs = min(gathered * choices, 4 * GIB // row)
         experts = pairs * (row + 2 * width * size) + gathered * row * (5 if layout.all_to_all else 3)

@@ -19,7 +19,8 @@ def dummy_plan(
     graph: GraphShape | None = None,
 ) -> Plan:
     """The same step in every replica: `decoding` rows, then (start, size) chunks. Rows repeat if there are too few."""
-    limits, replicas = runner.limits, runner.config.data_parallel_size
+    limits = runner.limits
+    replicas = runner.config.data_parallel_size
     rows = [index % limits.max_seqs for index in range(decoding + len(chunks))]
     generator = np.random.default_rng(0)
     plan = ReplicaPlan(np.array(rows[:decoding], np.int32).tobytes())
@@ -42,7 +43,8 @@ def _filling(tokens: int, start: int, longest: int) -> list[tuple[int, int]]:
 
 def every_variant(runner: Runner) -> Iterator[Plan]:
     """Kernels are chosen by counts rounded up to powers of two, so each kind of count takes each such value."""
-    limits, page = runner.limits, runner.config.block_size
+    limits = runner.limits
+    page = runner.config.block_size
     longest = limits.max_model_len - 1
     for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.decode_len, 1) for e in range(14))}:
         if rows <= limits.max_seqs:

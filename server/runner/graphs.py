@@ -16,7 +16,8 @@ _TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
 
 def graph_shapes(limits: Limits) -> list[GraphShape]:
     """In each kind, ascending."""
-    seqs, tokens = limits.max_seqs, min(limits.max_tokens, _TOKEN_BUCKETS[-1])
+    seqs = limits.max_seqs
+    tokens = min(limits.max_tokens, _TOKEN_BUCKETS[-1])
     rows = [1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 512, 32), *range(512, seqs, 64)]
     shapes = [*(GraphShape(size) for size in rows if size < seqs), GraphShape(seqs)]
     return [*shapes, *(GraphShape(size, True) for size in _TOKEN_BUCKETS if size < tokens), GraphShape(tokens, True)]
@@ -35,13 +36,17 @@ class Graphs:
     """
 
     def __init__(self, model: Model, limits: Limits, width: int) -> None:
-        config, self._mesh, self.inputs = model.config, model.mesh, input_buffer(model, limits)
-        samples, logit = limits.max_seqs * width + GRAPH_CHUNKS, torch.float32 if config.float32_head else model.dtype
+        config = model.config
+        self._mesh = model.mesh
+        self.inputs = input_buffer(model, limits)
+        samples = limits.max_seqs * width + GRAPH_CHUNKS
+        logit = torch.float32 if config.float32_head else model.dtype
         self._kept = self.inputs.new_empty(limits.max_seqs, 2 + width)
         self._logits = self.inputs.new_empty((samples, config.vocab_size), dtype=logit)
         self._states = self.inputs.new_empty((graph_shapes(limits)[-1].size, config.hidden_size), dtype=model.dtype)
         self._graphs: dict[GraphShape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def capture(self, shape: GraphShape, inputs: StepInputs, step: Callable[[StepInputs], StepOutputs]) -> None:
         """`inputs` must be all padding, since the step also runs once for real. Capture the largest shapes first."""

@@ -56,8 +56,12 @@ def _padded(values: ArrayLike, size: int, fill: int) -> np.ndarray:
 
 def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: Tensor | None) -> StepInputs:
     """In a graph all chunks attend through the pages, the one way whose launches do not depend on the lengths."""
-    own, graph, pages = plan.replicas[model.mesh.dp.index], plan.graph, table.host_pages
-    chunks, decode, width = own.chunks, np.frombuffer(own.decode, np.int32), table.requests.pending.shape[1]
+    own = plan.replicas[model.mesh.dp.index]
+    graph = plan.graph
+    pages = table.host_pages
+    chunks = own.chunks
+    decode = np.frombuffer(own.decode, np.int32)
+    width = table.requests.pending.shape[1]
     size = graph.size if graph else max(plan.tokens)
 
     def slots(row: int, start: int, stop: int) -> np.ndarray:
@@ -68,21 +72,28 @@ def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer
         short_with_context = chunk.start > 0 and chunk.size <= _LONGEST_ABSORBED
         return expands_prompts(model) and not graph and not short_with_context
 
-    tokens, following = np.zeros((4, size + 1), np.int32), np.zeros(size + 1, np.int32)
+    tokens = np.zeros((4, size + 1), np.int32)
+    following = np.zeros(size + 1, np.int32)
     ids, positions, token_slots, token_rows = tokens
     tokens[2:] = -1
     block_tokens = model.ops.prompt_block_tokens(model.attention.heads // model.attention.kv_heads)
-    offsets, blocks, segments = [0] * len(chunks), [np.zeros((0, t.BLOCK_FIELDS), np.int32)], list[Segment]()
+    offsets = [0] * len(chunks)
+    blocks = [np.zeros((0, t.BLOCK_FIELDS), np.int32)]
+    segments = list[Segment]()
     passes: list[tuple[list[np.ndarray], list[Segment]]] = []
     cursor = paged_tokens = len(decode) * width
     pass_keys = CONTEXT_KEYS
     for index, chunk in sorted(enumerate(chunks), key=lambda pair: expands(pair[1])):
-        part, end = slice(cursor, cursor + chunk.size), chunk.start + chunk.size
-        ids[part], positions[part] = np.frombuffer(chunk.tokens, np.int32), np.arange(chunk.start, end)
+        part = slice(cursor, cursor + chunk.size)
+        end = chunk.start + chunk.size
+        ids[part] = np.frombuffer(chunk.tokens, np.int32)
+        positions[part] = np.arange(chunk.start, end)
         following[part] = np.append(ids[part][1:], chunk.following)
-        token_slots[part], token_rows[part] = slots(chunk.row, chunk.start, end), chunk.row
+        token_slots[part] = slots(chunk.row, chunk.start, end)
+        token_rows[part] = chunk.row
         if expands(chunk):
-            first, done = cursor - paged_tokens, 0
+            first = cursor - paged_tokens
+            done = 0
             segments.append((first, chunk.size, first, chunk.size))
             while done < chunk.start:
                 if pass_keys == CONTEXT_KEYS:
@@ -91,20 +102,28 @@ def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer
                 count = min(chunk.start - done, CONTEXT_KEYS - pass_keys)
                 passes[-1][0].append(slots(chunk.row, done, done + count))
                 passes[-1][1].append((first, chunk.size, pass_keys, count))
-                done, pass_keys = done + count, pass_keys + count
+                done = done + count
+                pass_keys = pass_keys + count
         else:
             blocks.append(_blocks(chunk, cursor, block_tokens))
             paged_tokens = part.stop
-        offsets[index], cursor = cursor, part.stop
+        offsets[index] = cursor
+        cursor = part.stop
 
     sampled = [
         (chunk.row, at + chunk.size - 1) for chunk, at in zip(chunks, offsets, strict=True) if chunk.following == SAMPLE
     ]
     rows = [*decode.tolist(), *(row for row, _ in sampled)]
-    picks, all_blocks = [*range(len(decode) * width), *(last for _, last in sampled)], np.concatenate(blocks)
-    decode_room, row_room, pick_room, block_room = len(decode), max(plan.sequences), len(picks), len(all_blocks)
+    picks = [*range(len(decode) * width), *(last for _, last in sampled)]
+    all_blocks = np.concatenate(blocks)
+    decode_room = len(decode)
+    row_room = max(plan.sequences)
+    pick_room = len(picks)
+    block_room = len(all_blocks)
     if graph:
-        most_rows, paged_tokens, block_room = len(pages), size, size // block_tokens + GRAPH_CHUNKS
+        most_rows = len(pages)
+        paged_tokens = size
+        block_room = size // block_tokens + GRAPH_CHUNKS
         decode_room = min(size // width, most_rows)
         row_room = min(decode_room + GRAPH_CHUNKS, most_rows, size)
         pick_room = min(decode_room * width + GRAPH_CHUNKS, size)
@@ -142,7 +161,9 @@ def _blocks(chunk: Chunk, first: int, block_tokens: int) -> np.ndarray:
     """Late blocks have the most keys, so they go first."""
     starts = np.arange(0, chunk.size, block_tokens)[::-1]
     blocks = np.zeros((len(starts), t.BLOCK_FIELDS), np.int32)
-    blocks[:, t.ROW], blocks[:, t.FIRST], blocks[:, t.POSITION] = chunk.row, first + starts, chunk.start + starts
+    blocks[:, t.ROW] = chunk.row
+    blocks[:, t.FIRST] = first + starts
+    blocks[:, t.POSITION] = chunk.start + starts
     blocks[:, t.TOKENS] = np.minimum(chunk.size - starts, block_tokens)
     blocks[:, t.END] = blocks[:, t.POSITION] + blocks[:, t.TOKENS]
     return blocks

@@ -46,6 +46,7 @@ def _score_rows(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 def to_messages(scores: np.ndarray, top: int) -> list[TokenLogprob]:
     values, ids = np.split(scores[:, 2:], 2, axis=1)
     order = np.lexsort((ids, -values))[:, :top]  # a tie goes to the lower id, as it does in greedy sampling
-    values, ids = np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1).astype(int)
+    values = np.take_along_axis(values, order, 1)
+    ids = np.take_along_axis(ids, order, 1).astype(int)
     columns = scores[:, 0].tolist(), scores[:, 1].astype(int).tolist(), ids.tolist(), values.tolist()
     return [TokenLogprob(*entry) for entry in zip(*columns, strict=True)]

@@ -32,8 +32,11 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(self, model: Model, config: EngineConfig, limits: Limits) -> None:
-        self.model, self.config, self.limits = model, config, limits
-        self.replica, self.decode_len = model.mesh.dp.index, 1 + config.num_speculative_tokens
+        self.model = model
+        self.config = config
+        self.limits = limits
+        self.replica = model.mesh.dp.index
+        self.decode_len = 1 + config.num_speculative_tokens
         pages_per_row = -(-limits.max_model_len // config.block_size)
         self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
@@ -51,11 +54,13 @@ class Runner:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
-        own, graphs = plan.replicas[self.replica], self.graphs if plan.graph and self.limits.buckets else None
+        own = plan.replicas[self.replica]
+        graphs = self.graphs if plan.graph and self.limits.buckets else None
         self.table.apply(own)
         inputs = self.inputs(plan, graphs.inputs if graphs else None)
         outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
-        checksums, prompt_scores = None, []
+        checksums = None
+        prompt_scores = []
         if own.chunks:
             assert outputs.states is not None
             checksums = download(outputs.states.sum(1, dtype=torch.float32))
@@ -64,7 +69,8 @@ class Runner:
         for index, (_, top) in enumerate(own.logprobs):
             by_width.setdefault(batch_width(top), []).append(index)
         scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
-        kept, done = download(outputs.kept[: plan.sequences[self.replica]]), None
+        kept = download(outputs.kept[: plan.sequences[self.replica]])
+        done = None
         if self.model.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
@@ -80,7 +86,8 @@ class Runner:
             for index, rows in zip(indexes, scores, strict=True):
                 sequence, top = step.plan.logprobs[index]
                 logprobs[index] = to_messages(rows[: kept[sequence, 0]], top)
-        prompt_logprobs, faulty = [], []
+        prompt_logprobs = []
+        faulty = []
         for chunk, at, scored in zip(step.plan.chunks, step.offsets, step.prompt_scores, strict=True):
             assert step.checksums is not None
             sound = np.isfinite(step.checksums.numpy()[at : at + chunk.size]).all()
@@ -93,7 +100,9 @@ class Runner:
 
     def _score_samples(self, plan: ReplicaPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
         """A chunk has only one sample; it fills its other rows with repeats."""
-        logits, width, decoding = outputs.logits, self.decode_len, len(plan.decode) // 4
+        logits = outputs.logits
+        width = self.decode_len
+        decoding = len(plan.decode) // 4
         assert logits is not None
         wanted = [plan.logprobs[index] for index in indexes]
         sequences = np.array([at for at, _ in wanted])[:, None]
@@ -109,7 +118,8 @@ class Runner:
     def _score_prompts(self, plan: ReplicaPlan, inputs: StepInputs, states: Tensor) -> list[Tensor | None]:
         def of(rows: slice, top: int) -> Tensor:
             assert inputs.following is not None
-            logits, vocabulary = self.model.vocabulary.logits, self.model.config.vocab_size
+            logits = self.model.vocabulary.logits
+            vocabulary = self.model.config.vocab_size
             return score(
                 lambda part: logits(states[rows][part]),
                 inputs.following[rows],

@@ -23,8 +23,13 @@ class StepOutputs(NamedTuple):
 
 
 def run_step(model: Model, caches: list[KVCache], table: Requests, inputs: StepInputs) -> StepOutputs:
-    ops, width, page_size = model.ops, table.pending.shape[1], caches[0].data.shape[1]
-    given, decode_rows, picks, plans = inputs.tokens, inputs.decode_rows, inputs.picks, []
+    ops = model.ops
+    width = table.pending.shape[1]
+    page_size = caches[0].data.shape[1]
+    given = inputs.tokens
+    decode_rows = inputs.decode_rows
+    picks = inputs.picks
+    plans = []
     fields = decode_rows.new_empty(4, len(decode_rows) * width) if given is None else given.clone()
     if len(decode_rows):
         blocks = ops.gather(table, decode_rows, page_size, 0, TokenInputs(*fields))
@@ -36,7 +41,8 @@ def run_step(model: Model, caches: list[KVCache], table: Requests, inputs: StepI
     else:  # a graph's spare decode rows lie over prompt tokens
         assert picks is not None
         fields = torch.where(TokenInputs(*given).rows >= 0, given, fields)
-        tokens, samples = TokenInputs(*fields[:, :-1]), TokenInputs(*fields.index_select(1, picks))
+        tokens = TokenInputs(*fields[:, :-1])
+        samples = TokenInputs(*fields.index_select(1, picks))
     paged_tokens = len(tokens.ids) if given is None else inputs.paged_tokens
     batch = Batch(tokens.ids, tokens.positions, tokens.slots, inputs.valid, tuple(plans), paged_tokens, inputs.expanded)
     states = model(batch, caches)
@@ -44,7 +50,9 @@ def run_step(model: Model, caches: list[KVCache], table: Requests, inputs: StepI
     def picked(per_token: Tensor) -> Tensor:
         return per_token if picks is None else per_token.index_select(0, picks.clamp(max=len(per_token) - 1))
 
-    logits, sampled, kept = None, inputs.rows[:0], inputs.rows.new_empty(0, 2 + width)
+    logits = None
+    sampled = inputs.rows[:0]
+    kept = inputs.rows.new_empty(0, 2 + width)
     if inputs.sampling:
         logits = model.vocabulary.logits(picked(states))
         sampled = _sample(model, logits, table, samples.rows, samples.positions)
@@ -62,7 +70,9 @@ def run_step(model: Model, caches: list[KVCache], table: Requests, inputs: StepI
 def _propose(model: Model, caches: list[KVCache], table: Requests, inputs: StepInputs, states: Tensor) -> None:
     """Fill each sequence's drafts, starting from the draft layer's state at its last kept token."""
     assert model.draft
-    rows, drafts, page_size = inputs.rows, table.pending.shape[1] - 1, caches[0].data.shape[1]
+    rows = inputs.rows
+    drafts = table.pending.shape[1] - 1
+    page_size = caches[0].data.shape[1]
     if len(states) < len(rows):
         states = F.pad(states, (0, 0, 0, len(rows) - len(states)))
     lengths = table.length[rows]

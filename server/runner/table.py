@@ -17,7 +17,8 @@ class Table:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(rows + 1, *shape, dtype=dtype, device=device)  # row -1 takes padding's writes
 
-        self.device, self.vocabulary = device, vocabulary
+        self.device = device
+        self.vocabulary = vocabulary
         self.host_pages = np.zeros((rows, pages), np.int32)
         self.requests = Requests(
             pages=zeros(pages),
@@ -40,7 +41,8 @@ class Table:
         if plan.admits:
             settings = zip(*(self._admit(admit) for admit in plan.admits), strict=True)
             rows, integers, floats = upload([[admit.row for admit in plan.admits], *settings], self.device)
-            table.integers[rows], table.floats[rows] = integers, floats.view(torch.float32)
+            table.integers[rows] = integers
+            table.floats[rows] = floats.view(torch.float32)
         # A chunk that samples ends like a decode row whose pending token is the chunk's last.
         if ends := [(chunk.row, chunk.start + chunk.size - 1) for chunk in plan.chunks if chunk.following == SAMPLE]:
             rows, lengths = upload(list(zip(*ends, strict=True)), self.device)
@@ -50,11 +52,13 @@ class Table:
             bits = np.frombuffer(b"".join(mask or everything for _, mask in plan.masks), np.int32)
             flags = [mask is not None for _, mask in plan.masks]
             rows, masked, allowed = upload([[row for row, _ in plan.masks], flags, bits], self.device)
-            table.integers[:, t.MASKED][rows], table.allowed[rows] = masked, allowed.view(len(rows), -1)
+            table.integers[:, t.MASKED][rows] = masked
+            table.allowed[rows] = allowed.view(len(rows), -1)
 
     def _admit(self, admit: Admit) -> tuple[np.ndarray, np.ndarray]:
         sampling = admit.sampling
-        integers, floats = np.zeros(t.INTEGERS, np.int32), np.zeros(t.FLOATS, np.float32)
+        integers = np.zeros(t.INTEGERS, np.int32)
+        floats = np.zeros(t.FLOATS, np.float32)
         integers[t.LIMIT] = admit.prompt_length + sampling.max_tokens - 1
         integers[t.MIN_LENGTH] = admit.prompt_length + sampling.min_tokens
         integers[t.TOP_K] = sampling.top_k if sampling.top_k < self.vocabulary else 0
@@ -63,13 +67,16 @@ class Table:
             integers[t.HAS_STATS] = 1
             self._mark(admit)
         floats[t.TEMPERATURE] = min(sampling.temperature, 1e30) if sampling.temperature >= GREEDY_BELOW else 0
-        floats[t.TOP_P], floats[t.MIN_P] = sampling.top_p, sampling.min_p
-        floats[t.PRESENCE], floats[t.FREQUENCY] = sampling.presence_penalty, sampling.frequency_penalty
+        floats[t.TOP_P] = sampling.top_p
+        floats[t.MIN_P] = sampling.min_p
+        floats[t.PRESENCE] = sampling.presence_penalty
+        floats[t.FREQUENCY] = sampling.frequency_penalty
         floats[t.REPETITION] = min(max(sampling.repetition_penalty, 1e-30), 1e30)
         return integers, floats.view(np.int32)
 
     def _mark(self, admit: Admit) -> None:
-        history, bias = np.frombuffer(admit.history, np.int32), admit.sampling.logit_bias
+        history = np.frombuffer(admit.history, np.int32)
+        bias = admit.sampling.logit_bias
         generated, counts = np.unique(history[admit.prompt_length :], return_counts=True)
         token_stats = np.zeros(self.vocabulary, np.int32)
         token_stats[history[: admit.prompt_length]] = t.IN_PROMPT

@@ -34,11 +34,14 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
 
     As in vLLM, the share of the GPU counts a step's tensors. The gaps between them only have to fit the card.
     """
-    tensors, with_gaps, mixed = [], [], dummy.dummy_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
+    tensors = []
+    with_gaps = []
+    mixed = dummy.dummy_plan(runner, 0, graph=graph_shapes(runner.limits)[-1])
     for plan in (dummy.largest_prefill(runner), dummy.largest_decode(runner), *[mixed] * bool(runner.graphs)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        allocated = torch.cuda.memory_allocated()
+        reserved = torch.cuda.memory_reserved()
         runner.launch(plan)
         torch.cuda.synchronize()
         tensors.append(torch.cuda.max_memory_allocated() - allocated)
@@ -50,7 +53,8 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
         return max(peaks) + (max(peaks[1:]) if runner.graphs else 0)  # the graphs have a pool of their own
 
     logger.info("steps need up to %.2f GiB of working memory", working(tensors) / GIB)
-    config, fitting = runner.config, free - working(with_gaps) - _RESERVE_BYTES
+    config = runner.config
+    fitting = free - working(with_gaps) - _RESERVE_BYTES
     if config.kv_cache_memory_bytes:
         if config.kv_cache_memory_bytes > fitting and not config.num_gpu_blocks_override:
             raise ConfigError(
@@ -68,9 +72,12 @@ def spare_memory(runner: Runner, free_at_start: int) -> int:
 def capture_graphs(runner: Runner, agree: Agree) -> None:
     if not runner.graphs:
         return
-    started, shapes, model = time.monotonic(), graph_shapes(runner.limits), runner.model
+    started = time.monotonic()
+    shapes = graph_shapes(runner.limits)
+    model = runner.model
     for shape in reversed(shapes):
-        inputs, captured = runner.inputs(dummy.dummy_plan(runner, 0, graph=shape), runner.graphs.inputs), True
+        inputs = runner.inputs(dummy.dummy_plan(runner, 0, graph=shape), runner.graphs.inputs)
+        captured = True
         try:
             runner.graphs.capture(shape, inputs, runner.step)
         except RuntimeError as error:

@@ -23,7 +23,8 @@ class Vocabulary:
         import llguidance
 
         self.tokenizer = load_tokenizer(folder)
-        self.size, self.mask_bytes = size, 4 * -(-size // 32)
+        self.size = size
+        self.mask_bytes = 4 * -(-size // 32)
         # One more id stands for "may end here", whichever ids end a given request.
         self.tokens = [*(self.tokenizer.pieces + [b""] * size)[:size], b"<end>"]
         self.eos_token_id = size
@@ -55,7 +56,8 @@ class Guide:
         self._forced: list[int] = []  # the rest of a tag
         if reasoning:
             encode = vocabulary.tokenizer.encode
-            self._start, self._end = encode(reasoning.start), encode(reasoning.end)
+            self._start = encode(reasoning.start)
+            self._end = encode(reasoning.end)
             interrupt = encode(reasoning.interrupt)
             barred = {*stop_ids, *interrupt} if len(interrupt) == 1 else set(stop_ids)
             self._unfinished = self._pack((1 << vocabulary.size) - 1 - sum(1 << id for id in barred))
@@ -113,9 +115,12 @@ class Guide:
             self._spent += 1
             self._seen = seen[-len(reasoning.end + reasoning.interrupt) * 4 :]
             if reasoning.end.encode() in seen or (reasoning.interrupt and reasoning.interrupt.encode() in seen):
-                self._thinking, self._reasoning, self._forced = False, None, []
+                self._thinking = False
+                self._reasoning = None
+                self._forced = []
         elif seen.lstrip().startswith(reasoning.start.encode()):
-            self._thinking, self._seen = True, b""
+            self._thinking = True
+            self._seen = b""
         elif self._matchers and len(seen) == len(self._vocabulary.tokens[token]) and token == self._start[0]:
             self._forced = self._start[1:]
         elif not self._forced and (self._matchers or not reasoning.start.encode().startswith(seen.lstrip())):

@@ -59,7 +59,8 @@ class PagePool:
     def publish(self, page: int, key: bytes) -> None:
         """Only for a page that the device has finished writing."""
         if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def withdraw(self, pages: list[int]) -> None:
         """Take held pages out of the prefix cache."""

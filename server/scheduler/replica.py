@@ -54,10 +54,14 @@ class _Flight(NamedTuple):
 
 class Replica:
     def __init__(self, config: EngineConfig, limits: Limits, outputs: list[Output]) -> None:
-        self.limits, self.page_size, self.caching = limits, config.block_size, config.enable_prefix_caching
+        self.limits = limits
+        self.page_size = config.block_size
+        self.caching = config.enable_prefix_caching
         self.decode_len = 1 + config.num_speculative_tokens
         self._draft_room = max(config.num_speculative_tokens - 1, 0)  # the draft layer runs this far ahead
-        self.pool, self.stats, self.outputs = PagePool(limits.pages), ReplicaStats(), outputs
+        self.pool = PagePool(limits.pages)
+        self.stats = ReplicaStats()
+        self.outputs = outputs
         self.stats.accepted_by_position = [0] * config.num_speculative_tokens
         self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}  # by row, in order of admission
@@ -347,7 +351,9 @@ class Replica:
         if self.decode_len > 1:
             self._settle_drafts(flight, samples[:, 0], alive)
         logprobs = {index: scores for (index, _), scores in zip(flight.plan.logprobs, result.logprobs, strict=True)}
-        rows, kept, tokens = flight.rows.tolist(), samples[:, 0].tolist(), samples[:, 2:].tolist()
+        rows = flight.rows.tolist()
+        kept = samples[:, 0].tolist()
+        tokens = samples[:, 2:].tolist()
         for index in np.flatnonzero(alive).tolist():
             self._extend(self.running[rows[index]], tokens[index][: kept[index]], logprobs.get(index))
 
@@ -360,7 +366,8 @@ class Replica:
 
     def _settle_drafts(self, flight: _Flight, kept: np.ndarray, alive: np.ndarray) -> None:
         decoded = np.flatnonzero(alive[: len(flight.plan.decode) // 4])
-        rows, accepted = flight.rows[decoded], kept[decoded] - 1
+        rows = flight.rows[decoded]
+        accepted = kept[decoded] - 1
         self._least[rows] += accepted
         self._most[rows] -= self.decode_len - 1 - accepted
         self.stats.drafts += len(rows)
@@ -370,7 +377,8 @@ class Replica:
             self.stats.accepted_by_position[position] += int(np.count_nonzero(accepted > position))
 
     def _extend(self, request: Request, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
-        known, start = request.tokens, None
+        known = request.tokens
+        start = None
         if len(known) == request.prompt_length:
             scores = request.prompt_logprobs if request.scores_prompt else None
             start = Start(request.cached_tokens, request.queued_seconds or 0.0, scores)
@@ -381,7 +389,8 @@ class Replica:
             known.append(token)
             if token in request.stop_ids or len(known) == request.final_length:
                 finish = "stop" if token in request.stop_ids else "length"
-                tokens, logprobs = tokens[:count], logprobs and logprobs[:count]
+                tokens = tokens[:count]
+                logprobs = logprobs and logprobs[:count]
                 break
             if request.guide:
                 try:
@@ -395,7 +404,8 @@ class Replica:
             self._vacate(request)
 
     def _publish(self, request: Request, written: int) -> None:
-        first, request.published = request.published, written // self.page_size
+        first = request.published
+        request.published = written // self.page_size
         for index in range(first, request.published if self.caching else 0):
             key = request.page_keys()[index]
             self.pool.publish(request.pages[index], key)
@@ -411,7 +421,8 @@ class Replica:
         self._vacate(request)
 
     def _vacate(self, request: Request) -> None:
-        row, request.row = request.row, -1
+        row = request.row
+        request.row = -1
         del self.running[row]
         self._policy.stopped(request)
         self._prefilling.pop(row, None)

@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 DEPTH = 2  # steps in flight: one runs while the next is planned and sent
 # A replica with a request's prefix gets it, unless it is ahead of the least loaded by this many requests,
 # plus one for each so many tokens of prefix. Otherwise one system prompt would send everything to one replica.
-_SLACK_REQUESTS, _TOKENS_PER_SLACK = 8, 256
+_SLACK_REQUESTS = 8
+_TOKENS_PER_SLACK = 256
 
 
 def calm_collector() -> None:
@@ -38,7 +39,9 @@ class Scheduler:
     def __init__(
         self, config: EngineConfig, limits: Limits, start_guide: "Callable[[Sampling], Future[Guide]] | None" = None
     ) -> None:
-        self.config, self.limits, self._start_guide = config, limits, start_guide
+        self.config = config
+        self.limits = limits
+        self._start_guide = start_guide
         self._outputs: list[Output] = []
         self.replicas = [Replica(config, limits, self._outputs) for _ in range(config.data_parallel_size)]
         self.compiling: dict[int, tuple[Request, Future[Guide]]] = {}
@@ -121,7 +124,8 @@ class Scheduler:
         return update
 
     def _graph_for(self, plans: list[ReplicaPlan], tokens: int, sequences: int) -> GraphShape | None:
-        limits, mixed = self.limits, any(plan.chunks for plan in plans)
+        limits = self.limits
+        mixed = any(plan.chunks for plan in plans)
         sizes, size = (limits.token_buckets, tokens) if mixed else (limits.buckets, sequences)
         if not sizes or size > sizes[-1]:
             return None

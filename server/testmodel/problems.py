@@ -100,7 +100,8 @@ class Problem:
 
 def make_problems(count: int, seed: int = 0) -> list[Problem]:
     """A smaller count gives the first of the same problems. Training draws from other seeds than these."""
-    source, problems = random.Random(f"problems {seed}"), []
+    source = random.Random(f"problems {seed}")
+    problems = []
     for index in range(count):
         story, (visit, *_) = make_story(source, PEOPLE[index % len(PEOPLE)])
         problems.append(Problem(story + visit.question, visit.reply, str(visit.price)))

@@ -29,7 +29,8 @@ class Chat:
         if reasoning_parser not in (None, *REASONING_PARSERS):
             names = ", ".join(REASONING_PARSERS)
             raise ConfigError(f"--reasoning-parser {reasoning_parser} is not supported; these are: {names}")
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
         self.format = choose_format(tool_parser, tokenizer, template.source)
         self._parses_reasoning = reasoning_parser is not None
         tags = re.search(r"<think:\w+>", template.source) or re.search(r"<think(:\w+)?>", "".join(tokenizer.added))
@@ -38,9 +39,11 @@ class Chat:
 
         # Put inside a marker, this keeps it from being one. Letters survive `tojson`, and no client can guess them.
         self._escape = "z" + secrets.token_hex(12)
-        self._controls, self._control_starts = any_of(tokenizer.controls), Markers(tokenizer.controls)
+        self._controls = any_of(tokenizer.controls)
+        self._control_starts = Markers(tokenizer.controls)
 
-        ask, probe = {"role": "user", "content": "?"}, "probe_0"
+        ask = {"role": "user", "content": "?"}
+        probe = "probe_0"
         tool = {"type": "function", "function": {"name": probe, "description": "", "parameters": {"properties": {}}}}
 
         def shows_call(text: str, arguments: Any) -> bool:
@@ -105,7 +108,8 @@ class Chat:
         controls = {id for text, id in self._tokenizer.controls.items() if text not in (self._think, self._unthink)}
         start = next((at for at in range(len(ids), 0, -1) if ids[at - 1] in controls), 0)
         turn = self._tokenizer.decode(ids[start:])
-        opened, closed = turn.rfind(self._think), turn.rfind(self._unthink)
+        opened = turn.rfind(self._think)
+        closed = turn.rfind(self._unthink)
         if closed > opened:
             return None
         interrupt = self.format.open if calls_allowed and self.format and self.format.ends_reasoning else ""

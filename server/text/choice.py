@@ -78,7 +78,8 @@ class Choice:
         text = self._held + text
         at, stop = decoding.stops.find(text)
         if stop and len(self.tokens) > self.sampling.min_tokens:
-            self.finish, self.stop_reason = "stop", stop
+            self.finish = "stop"
+            self.stop_reason = stop
             return text[: at + len(stop) * decoding.keeps_stop]
         if finish:
             return text

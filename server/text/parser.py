@@ -25,7 +25,10 @@ class ReplyParser:
     def __init__(
         self, reasoning: Reasoning | None, format: ToolFormat | None, schemas: dict[str, Schema], parallel: bool = True
     ) -> None:
-        self._reasoning, self._format, self._schemas, self._parallel = reasoning, format, schemas, parallel
+        self._reasoning = reasoning
+        self._format = format
+        self._schemas = schemas
+        self._parallel = parallel
         self._text = ""
         self._last = False
         self._searched = 0  # this much of a call is known not to hold its end
@@ -45,17 +48,20 @@ class ReplyParser:
         thinking = False
         while state:
             thinking = thinking or state == ReplyParser._thought
-            self._state, state = state, state(self, delta)
+            self._state = state
+            state = state(self, delta)
         self.reasoning_tokens += thinking
         return delta
 
     def _take(self, count: int, skip: int = 0) -> str:
-        taken, self._text = self._text[:count], self._text[count + skip :]
+        taken = self._text[:count]
+        self._text = self._text[count + skip :]
         return taken
 
     def _undecided(self, delta: Delta) -> "State | None":
         assert self._reasoning
-        text, tag = self._text.lstrip(), self._reasoning.start
+        text = self._text.lstrip()
+        tag = self._reasoning.start
         if text.startswith(tag):
             self._text = text[len(tag) :]
             return ReplyParser._thought
@@ -108,7 +114,8 @@ class ReplyParser:
 
     def _after_call(self, delta: Delta) -> "State | None":
         assert self._format
-        text, close = self._text.lstrip(), self._format.close.strip()
+        text = self._text.lstrip()
+        close = self._format.close.strip()
         if close and text.startswith(close):
             self._text = text[len(close) :]
             return ReplyParser._after_call

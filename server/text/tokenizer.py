@@ -18,8 +18,10 @@ from mlaserve.server.text.windows import WINDOW, encode_windows
 _UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _KIMI_SPLIT = (
     rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -111,14 +113,16 @@ class JsonTokenizer(Tokenizer):
         backend.no_padding()
         backend.no_truncation()
         self._plain = tokenizers.Tokenizer(backend.model)
-        self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
         for id, token in sorted(_listed_tokens(path, config).items()):  # older exports list some only there
             if backend.token_to_id(token.content) is None:
                 backend.add_tokens([tokenizers.AddedToken(token.content, special=token.special, normalized=False)])
                 if backend.token_to_id(token.content) != id:
                     raise ConfigError(f"{path} and tokenizer_config.json disagree about id {id}, {token.content!r}")
 
-        vocabulary, added = backend.get_vocab(with_added_tokens=True), backend.get_added_tokens_decoder()
+        vocabulary = backend.get_vocab(with_added_tokens=True)
+        added = backend.get_added_tokens_decoder()
         pieces = [b""] * (max(vocabulary.values()) + 1)
         for spelled, id in vocabulary.items():
             try:
@@ -132,7 +136,8 @@ class JsonTokenizer(Tokenizer):
 
         probe = backend.encode("a")
         body = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.prefix, self.suffix = probe.ids[: body[0]], probe.ids[body[-1] + 1 :]
+        self.prefix = probe.ids[: body[0]]
+        self.suffix = probe.ids[body[-1] + 1 :]
         if config.get("add_bos_token") and self.bos_id is not None:  # DeepSeek asks for its BOS only here
             self.prefix = self.prefix or [self.bos_id]
 

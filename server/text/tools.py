@@ -41,7 +41,8 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
             return _listed_calls(body)
         if not (match := re.fullmatch(self.body, body.strip(), re.DOTALL)):
             return []
-        name, arguments = match["name"], match["arguments"].strip() or "{}"
+        name = match["name"]
+        arguments = match["arguments"].strip() or "{}"
         if self.tag_suffix is not None and not arguments.startswith("{"):
             arguments = self._read_tags(arguments, schemas.get(name, {}))
         if not isinstance(_load(arguments), dict):
@@ -58,7 +59,8 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
         return self.open + self.between.join(self.begin + part + self.end for part in parts) + self.close
 
     def _write_arguments(self, call: Call, escape: Callable[[str], str]) -> str:
-        values, s = _load(call.arguments), self.tag_suffix
+        values = _load(call.arguments)
+        s = self.tag_suffix
         if s is None or not isinstance(values, dict):
             return escape(call.arguments)
         texts = {key: value if isinstance(value, str) else _dump(value) for key, value in values.items()}
@@ -77,7 +79,8 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
                 match := re.fullmatch(rf"\s*<arg_key{s}>([^<]*)</arg_key{s}>\s*<arg_value{s}>(.*)", pair, re.DOTALL)
             ):
                 return ""
-            key, raw = match[1].strip(), match[2]
+            key = match[1].strip()
+            raw = match[2]
             properties = schema.get("properties")
             types = _types(properties.get(key) if isinstance(properties, dict) else None, schema)
             value = _load(raw)

@@ -288,7 +288,8 @@ class Translator:
         self.check_ids(prompt.ids, "prompt")
         if options.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1, except with echo", "max_tokens")
-        room, asked = self.max_model_len - len(prompt.ids), options.max_tokens or 1
+        room = self.max_model_len - len(prompt.ids)
+        asked = options.max_tokens or 1
         if asked > room:
             raise RequestError(
                 f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "

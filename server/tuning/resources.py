@@ -41,12 +41,14 @@ def build_all(variants: Sequence[Variant], target: Target, jobs: int = 0) -> Ite
     forked, because Triton's calls cannot be pickled.
     """
     triton_key()  # hashes the whole compiler, so do that once for all
-    context, waiting = multiprocessing.get_context("fork"), list(reversed(variants))
+    context = multiprocessing.get_context("fork")
+    waiting = list(reversed(variants))
     running: dict[Any, tuple[Variant, Any]] = {}  # by the pipe that its report comes through
     try:
         while waiting or running:
             while waiting and len(running) < (jobs or len(os.sched_getaffinity(0))):
-                (reader, writer), variant = context.Pipe(duplex=False), waiting.pop()
+                reader, writer = context.Pipe(duplex=False)
+                variant = waiting.pop()
                 process = context.Process(target=_report_to, args=(writer, variant, target), daemon=True)
                 process.start()
                 writer.close()

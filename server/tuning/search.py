@@ -97,7 +97,9 @@ def _start_compiler(target: Target) -> None:
 class Search:
     def __init__(self, target: Target, jobs: list[Job], dtype: torch.dtype = torch.bfloat16) -> None:
         """Each choice of tiles is judged by the first job that makes it."""
-        self.target, self.dtype, self.runtime = target, dtype, Runtime(target, Tuning(target.arch))
+        self.target = target
+        self.dtype = dtype
+        self.runtime = Runtime(target, Tuning(target.arch))
         self._work: list[tuple[Job, list[Finding]]] = [(job, []) for job in jobs]
         self._picked = self.runtime.tuning.picked
         for job, findings in self._work:
@@ -119,13 +121,15 @@ class Search:
         cases = LayerCases(GpuOps(self.runtime), torch.device("cuda"), self.dtype)
         timer = Timer()
         deadline = time.time() + seconds
-        workers, context = min(max(len(os.sched_getaffinity(0)) - 1, 1), 32), multiprocessing.get_context("spawn")
+        workers = min(max(len(os.sched_getaffinity(0)) - 1, 1), 32)
+        context = multiprocessing.get_context("spawn")
         pool = ProcessPoolExecutor(workers, context, _start_compiler, (self.target,))
         try:
             queued = [self._candidates(pool, findings) for _, findings in self._work]
             turns = (rounds + 1) * len(queued)  # the last round is for the shapes that the one before brought up
             for turn in range(turns):
-                (job, findings), done = self._work[index := turn % len(queued)], turn // len(queued) + 1
+                job, findings = self._work[index := turn % len(queued)]
+                done = turn // len(queued) + 1
                 builds = [built for _, candidates in queued[index] for _, built in candidates]
                 late = wait(builds, min(deadline - time.time(), threading.TIMEOUT_MAX)).not_done  # some never end
                 if builds and (late or time.time() > deadline):
@@ -149,7 +153,8 @@ class Search:
 
     def _candidates(self, pool: ProcessPoolExecutor, findings: list[Finding]) -> list[tuple[Finding, Candidates]]:
         def of(finding: Finding) -> Candidates:
-            (kernel, facts), known = finding.question, [tiles for tiles, _ in finding.tried]
+            kernel, facts = finding.question
+            known = [tiles for tiles, _ in finding.tried]
             near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
             settings = [other.rule for other in findings]
             return [
@@ -168,7 +173,8 @@ class Search:
                 continue
             times = []
             for tiles, built in candidates:
-                self._picked[finding.question], taken = tiles, float("inf")
+                self._picked[finding.question] = tiles
+                taken = float("inf")
                 if built.result() == "built" and case.error(*expected) <= 1:
                     taken = timer.microseconds(case.run, repeats=7)
                 finding.wrong += built.result() == "built" and taken == float("inf")
@@ -177,6 +183,8 @@ class Search:
                 times.append(taken)
             best = min(range(len(times)), key=lambda index: times[index] * (1 if index else _LEAST_GAIN))
             finding.before = finding.before or times[0]
-            finding.best, finding.after, finding.settled = candidates[best][0], times[best], best == 0
+            finding.best = candidates[best][0]
+            finding.after = times[best]
+            finding.settled = best == 0
             self._picked[finding.question] = finding.best
             self._follow(finding.job, findings)

@@ -11,7 +11,8 @@ _EVICTED_BYTES = 2**29  # more than any chip's last-level cache
 class Timer:
     def __init__(self) -> None:
         self._filler = torch.zeros(_EVICTED_BYTES // 4, dtype=torch.float32, device="cuda")
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool, whose memory each graph reuses
 
     def microseconds(self, call: Callable[[], object], repeats: int = 21) -> float:

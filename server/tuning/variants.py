@@ -86,7 +86,8 @@ class Recorder(Runtime):
 
 def record(config: EngineConfig, folder: Path, model: ModelConfig, recorder: Recorder, memory: int) -> list[Variant]:
     """The variants of all ranks, on GPUs of `memory` bytes."""
-    pages, seen = most_pages(config, model, memory), set()
+    pages = most_pages(config, model, memory)
+    seen = set()
     for rank in range(config.world_size):
         runner = meta_runner(config, folder, rank, recorder)
         if (mark := _fingerprint(runner, recorder)) not in seen:

@@ -22,7 +22,8 @@ _NUMA_BALANCING = Path("/proc/sys/kernel/numa_balancing")
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:
-    local, index = len(config.ranks), rank - config.first_rank
+    local = len(config.ranks)
+    index = rank - config.first_rank
     built_for_gpu = torch.version.cuda or torch.version.hip
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         if config.device == "auto":

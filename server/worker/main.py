@@ -25,7 +25,8 @@ class Line:
     """To the scheduler."""
 
     def __init__(self, launch: Launch, rank: int) -> None:
-        self.rank, self.socket = rank, open_socket(zmq.Context(), zmq.DEALER)
+        self.rank = rank
+        self.socket = open_socket(zmq.Context(), zmq.DEALER)
         self.socket.connect(ranks_address(launch.config, launch.private_folder))
         self._decoder = msgspec.msgpack.Decoder(ToWorker)
 
@@ -47,7 +48,8 @@ class Line:
 
 class Tracer:
     def __init__(self, folder: str | None, rank: int) -> None:
-        self.folder, self.rank = Path(folder or "."), rank
+        self.folder = Path(folder or ".")
+        self.rank = rank
         self._profile: torch.profiler.profile | None = None
 
     def switch(self, on: bool) -> None:
@@ -55,7 +57,8 @@ class Tracer:
             self._profile = torch.profiler.profile()
             self._profile.start()
         elif not on and self._profile:
-            profile, self._profile = self._profile, None
+            profile = self._profile
+            self._profile = None
             profile.stop()
             path = self.folder / f"trace-{time.strftime('%Y%m%d-%H%M%S')}-rank{self.rank}.json"
             try:
@@ -68,7 +71,8 @@ class Tracer:
 
 def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
     """While a step runs, watch both for its end and for the next plan. When idle, sleep."""
-    reports, flying = runner.model.mesh.tp.index == 0, deque[Launched]()
+    reports = runner.model.mesh.tp.index == 0
+    flying = deque[Launched]()
     while True:
         if flying and (flying[0].done is None or flying[0].done.query()):
             step = flying.popleft()
@@ -85,7 +89,8 @@ def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
 
 
 def work(launch: Launch) -> None:
-    config, rank = launch.config, launch.rank
+    config = launch.config
+    rank = launch.rank
     assert rank is not None
     line = Line(launch, rank)
     line.announce("opening the device")

@@ -44,13 +44,17 @@ def load_model(
     config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops, announce: Announce = str
 ) -> tuple[Model, Limits]:
     """Whatever can be refused without reading a weight is refused first."""
-    spec, gpu, draft = read_config(folder, config.hf_overrides), device.type != "cpu", config.num_speculative_tokens > 0
-    dtype, limits = sizing.choose_dtype(config, spec, gpu), sizing.batch_limits(config, spec, gpu)
+    spec = read_config(folder, config.hf_overrides)
+    gpu = device.type != "cpu"
+    draft = config.num_speculative_tokens > 0
+    dtype = sizing.choose_dtype(config, spec, gpu)
+    limits = sizing.batch_limits(config, spec, gpu)
     if device.type == "cuda":
         Planner(config, spec, dtype, limits, torch.cuda.get_device_properties(device).total_memory).check()
     real = config.load_format != "dummy" and device.type != "meta"
     checkpoint = open_checkpoint(folder, spec, draft) if real else None
-    started, allocated = time.monotonic(), torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    started = time.monotonic()
+    allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     build = Builder(spec, mesh, ops, device, dtype, checkpoint.headers if checkpoint else None)
     model = Model(build, limits.max_model_len, limits.max_tokens, draft)
     with _progress(announce, shown=mesh.world.index == config.first_rank) as progress:
@@ -103,7 +107,8 @@ def start(
 
 
 def _allocate_cache(runner: Runner, agree: Agree, free_at_start: int) -> None:
-    config, limits = runner.config, runner.limits
+    config = runner.config
+    limits = runner.limits
     per_token = runner.model.kv_bytes_per_token(config.kv_cache_dtype == "fp8")
     if runner.model.device.type == "cuda":
         pages = warmup.spare_memory(runner, free_at_start) // (per_token * config.block_size)
@@ -139,7 +144,9 @@ def _compile(runner: Runner, agree: Agree, announce: Announce) -> None:
 
 
 def _check_and_capture(runner: Runner, folder: Path, agree: Agree, announce: Announce) -> None:
-    config, check, layers = runner.config, SelfCheck(runner, agree), []
+    config = runner.config
+    check = SelfCheck(runner, agree)
+    layers = []
     checked = (config.self_check or config.verify) and runner.model.device.type != "meta"
     if checked:
         announce("checking the kernels")
@@ -185,7 +192,8 @@ def _progress(announce: Announce, shown: bool) -> Iterator[Progress]:
     """A bar on a terminal; elsewhere, a line now and then."""
     console = Console(stderr=True)
     with Bar(console=console, disable=not (shown and console.is_terminal), transient=True) as bar:
-        task, logged = bar.add_task("Loading weights", total=None), time.monotonic()
+        task = bar.add_task("Loading weights", total=None)
+        logged = time.monotonic()
 
         def report(done: int, total: int) -> None:
             nonlocal logged

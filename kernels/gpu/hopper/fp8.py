@@ -23,7 +23,8 @@ def _halves(tile, layout: gl.constexpr, SELECTOR: gl.constexpr):
 @gluon.jit
 def share_query(rows, present, M: gl.constexpr, WIDTH: gl.constexpr):
     """[2, M, WIDTH / 2] in shared memory: the first two of every four columns, then the other two."""
-    halves, fours = shared_tiles((2, M, WIDTH // 2), gl.float16), load_rows(rows, present, WIDTH).to(gl.float16)
+    halves = shared_tiles((2, M, WIDTH // 2), gl.float16)
+    fours = load_rows(rows, present, WIDTH).to(gl.float16)
     first, second = gl.split(fours.reshape((M, WIDTH // 4, 2, 2)).permute(0, 1, 3, 2).reshape((M, WIDTH // 2, 2)))
     halves.index(0).store(first)
     halves.index(1).store(second)

@@ -35,7 +35,8 @@ def _fetch_keys(stages, stage, cache, scales, page, key, end, PAGE: gl.constexpr
     latents, ropes, factors = stages
     width: gl.constexpr = latents.shape[2] + ropes.shape[2]
     if key < end:
-        entry, offsets = page.to(gl.int64) * PAGE + key % PAGE, row_numbers(KEYS)
+        entry = page.to(gl.int64) * PAGE + key % PAGE
+        offsets = row_numbers(KEYS)
         rows = cache.to(gl.pointer_type(latents.dtype)) + entry * width + offsets * width
         fetch(latents.index(stage), rows, offsets < end - key)
         fetch(ropes.index(stage), rows + latents.shape[2], offsets < end - key)
@@ -63,27 +64,35 @@ def attend_pages(
     by_latent: gl.constexpr = product_layout(gl.num_warps(), 1, M)
     corner = gl.program_id(0) % tiles * M
     work += gl.program_id(0) // tiles * t.BLOCK_FIELDS
-    tokens, first, position = gl.load(work + t.TOKENS), gl.load(work + t.FIRST), gl.load(work + t.POSITION)
-    start, end = gl.load(work + t.START), gl.load(work + t.END)
+    tokens = gl.load(work + t.TOKENS)
+    first = gl.load(work + t.FIRST)
+    position = gl.load(work + t.POSITION)
+    start = gl.load(work + t.START)
+    end = gl.load(work + t.END)
     page_table += gl.load(work + t.ROW) * table_row
-    slot, splits = gl.load(work + t.SLOT), gl.load(work + t.SPLITS)
+    slot = gl.load(work + t.SLOT)
+    splits = gl.load(work + t.SPLITS)
     if openings is not None:
         openings += gl.program_id(0) // tiles * 2
-        page, second_page = gl.load(openings), gl.load(openings + 1)
+        page = gl.load(openings)
+        second_page = gl.load(openings + 1)
     if corner >= tokens * HEADS:
         return
     if openings is None:
         page = gl.load(page_table + start // PAGE, start < end, 0)
         second_page = gl.load(page_table + (start + KEYS) // PAGE, start + KEYS < end, 0)
 
-    latents, ropes = shared_tiles((2, KEYS, VALUE // packed), stored), shared_tiles((2, KEYS, KEY // packed), stored)
+    latents = shared_tiles((2, KEYS, VALUE // packed), stored)
+    ropes = shared_tiles((2, KEYS, KEY // packed), stored)
     factors = gl.allocate_shared_memory(gl.float32, (4, KEYS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    stages, weights = (latents, ropes, factors), shared_tiles((KEYS, M), stored if scales is None else gl.float16)
+    stages = (latents, ropes, factors)
+    weights = shared_tiles((KEYS, M), stored if scales is None else gl.float16)
     row = corner + row_numbers(M)
     present = row < tokens * HEADS
     query += (first + row // HEADS).to(gl.int64) * query_token + row % HEADS * (VALUE + KEY)
     if scales is None:
-        query_latent, query_rope = shared_tiles((M, VALUE), stored), shared_tiles((M, KEY), stored)
+        query_latent = shared_tiles((M, VALUE), stored)
+        query_rope = shared_tiles((M, KEY), stored)
         fetch(query_latent, query, present)
         fetch(query_rope, query + VALUE, present)
     _fetch_keys(stages, 0, cache, scales, page, start, end, PAGE)
@@ -95,13 +104,17 @@ def attend_pages(
         fence_async_shared()
 
     column = corner + gl.arange(0, M, gl.SliceLayout(0, by_key))
-    visible, offsets = gl.minimum(position + column // HEADS + 1, end), gl.arange(0, KEYS, gl.SliceLayout(1, by_key))
+    visible = gl.minimum(position + column // HEADS + 1, end)
+    offsets = gl.arange(0, KEYS, gl.SliceLayout(1, by_key))
     top = gl.full((M,), -float("inf"), gl.float32, gl.SliceLayout(0, by_key))
-    masses, total = gl.zeros((KEYS, M), gl.float32, by_key), gl.zeros((VALUE // packed, M), gl.float32, by_latent)
-    odd_total, stage = total, 0
+    masses = gl.zeros((KEYS, M), gl.float32, by_key)
+    total = gl.zeros((VALUE // packed, M), gl.float32, by_latent)
+    odd_total = total
+    stage = 0
     for key in range(start, end, KEYS):
         page = gl.load(page_table + (key + 2 * KEYS) // PAGE, key + 2 * KEYS < end, 0)
-        latent, rope = latents.index(stage), ropes.index(stage)
+        latent = latents.index(stage)
+        rope = ropes.index(stage)
         async_copy.wait_group(0 if busy else 1)
         barrier()
         if scales is None:
@@ -110,7 +123,8 @@ def attend_pages(
             pending = warpgroup_mma(latent, query_latent.permute((1, 0)), pending, is_async=True)
             if busy:
                 _fetch_keys(stages, stage ^ 1, cache, scales, second_page, key + KEYS, end, PAGE)
-            scores, share = warpgroup_mma_wait(0, (pending,)) * scale, 1.0
+            scores = warpgroup_mma_wait(0, (pending,)) * scale
+            share = 1.0
         else:  # a value's scale joins its score, so that the weights times the scales stay within float16's range
             factor = gl.where(offsets < end - key, factors.index(2 * stage).load(offsets.type.layout), 1.0)[:, None]
             rope_factor = factors.index(2 * stage + 1).load(offsets.type.layout)[:, None]
@@ -121,7 +135,9 @@ def attend_pages(
         new_top = gl.max(scores, 0)
         new_top = gl.where(new_top > top + _SLACK, new_top, top)
         shift = gl.where(new_top == -float("inf"), 0.0, new_top)  # a query may have seen no key yet
-        scores, decay, top = gl.exp2(scores - shift[None, :]), gl.exp2(top - shift), new_top
+        scores = gl.exp2(scores - shift[None, :])
+        decay = gl.exp2(top - shift)
+        top = new_top
         masses = masses * decay[None, :] + scores * share  # summed over the keys only at the end: that spans warps
         weights.store(scores.to(weights.dtype))
         shrink = gl.convert_layout(decay, gl.SliceLayout(0, by_latent))

@@ -63,14 +63,16 @@ def _fetch(
 def _start_scores(buffers, tile, SIDE: gl.constexpr, layout: gl.constexpr):
     query_nopes, query_ropes, nopes, ropes, _, _, _, _ = buffers
     scores = gl.full([64, nopes.shape[1]], 0, gl.float32, layout)
-    nope, rope = nopes.index(tile % 2).permute((1, 0)), ropes.index(tile % 2).permute((1, 0))
+    nope = nopes.index(tile % 2).permute((1, 0))
+    rope = ropes.index(tile % 2).permute((1, 0))
     scores = warpgroup_mma(query_nopes.index(SIDE), nope, scores, use_acc=False, is_async=True)
     return warpgroup_mma(query_ropes.index(SIDE), rope, scores, is_async=True)
 
 
 @gluon.jit
 def _start_values(buffers, tile, weights, total, decay):
-    values, full = buffers[4], buffers[5]
+    values = buffers[4]
+    full = buffers[5]
     total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
     mbarrier.wait(full.index(2 + tile % 2), tile // 2 % 2)
     return warpgroup_mma(weights, values.index(tile % 2), total, is_async=True)
@@ -87,8 +89,10 @@ def _attend(
     by_key: gl.constexpr = product_layout(4, 1, N)
     by_value: gl.constexpr = product_layout(4, 1, VALUE)
     operand: gl.constexpr = gl.DotOperandLayout(0, by_value, 2)
-    corner, last = corner + 64 * SIDE, (end - 1) // N
-    row, own = corner + row_numbers(64), corner + gl.arange(0, 64, gl.SliceLayout(1, by_key))
+    corner = corner + 64 * SIDE
+    last = (end - 1) // N
+    row = corner + row_numbers(64)
+    own = corner + gl.arange(0, 64, gl.SliceLayout(1, by_key))
     query += row.to(gl.int64) * query_token
     fetch(query_nopes.index(SIDE), query, row < tokens)
     fetch(query_ropes.index(SIDE), query + nopes.shape[2], row < tokens)
@@ -97,11 +101,13 @@ def _attend(
         before = load_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, VALUE)
         total = gl.convert_layout(before, by_value).to(gl.float32)
         top = gl.load(lse + own.to(gl.int64) * heads, own < tokens, 0.0) * 1.4426950408889634
-        mass, visible = gl.where(top == -float("inf"), 0.0, gl.full_like(top, 1.0)), own * 0 + end
+        mass = gl.where(top == -float("inf"), 0.0, gl.full_like(top, 1.0))
+        visible = own * 0 + end
     else:
         total = gl.zeros((64, VALUE), gl.float32, by_value)
         top = gl.full((64,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
-        mass, visible = gl.zeros_like(top), gl.minimum(own + 1, end)
+        mass = gl.zeros_like(top)
+        visible = gl.minimum(own + 1, end)
     async_copy.wait_group(0)
     barrier()
     mbarrier.wait(full.index(0), 0)
@@ -151,10 +157,14 @@ def attend_rows(
         shared_tiles((2, N, NOPE), dtype), shared_tiles((2, N, ROPE), dtype), shared_tiles((2, N, VALUE), dtype),
         new_barriers(4, FETCHING_THREADS), new_barriers(4, 2), new_barriers(2, 1),
     )  # fmt: skip
-    end, place = keys if CONTEXT else gl.minimum(corner + M, keys), first.to(gl.int64) * heads + head
+    end = keys if CONTEXT else gl.minimum(corner + M, keys)
+    place = first.to(gl.int64) * heads + head
     query += first.to(gl.int64) * query_token + head * (NOPE + ROPE)
-    out, lse, shared_key = out + place * VALUE, lse + place, shared_key + first_key * shared_token
-    key, value = key + first_key * key_token + head * key_head, value + first_key * value_token + head * value_head
+    out = out + place * VALUE
+    lse = lse + place
+    shared_key = shared_key + first_key * shared_token
+    key = key + first_key * key_token + head * key_head
+    value = value + first_key * value_token + head * value_head
     gl.warp_specialize(
         [
             (_attend, (buffers, query, out, lse, scale, heads, query_token, corner, tokens, end, CONTEXT, 0)),

@@ -43,13 +43,17 @@ def _fetch(
     K: gl.constexpr = inputs.shape[2]
     N: gl.constexpr = blocks.shape[1] // 2
     by_row: gl.constexpr = row_layout(4, inputs.dtype.primitive_bitwidth)
-    stage, phase, steps, height = 0, 1, work[8], rows * (2 if GATED else 1)
+    stage = 0
+    phase = 1
+    steps = work[8]
+    height = rows * (2 if GATED else 1)
     for job in range(gl.program_id(0), work[0] * work[1] * work[2], gl.num_programs(0)):
         matrix, low, high, _, run, begin, end = _locate(job, work, M)
         places = low + gl.arange(0, M, gl.SliceLayout(1, by_row))
         tokens = x + input_rows(places, places < high, sources, work[4], choices, FROM_TOKENS) * x_stride
         tokens = tokens[:, None] + gl.arange(0, K, gl.SliceLayout(0, by_row))[None, :]
-        corner, gap = run * (N if GATED else 2 * N), rows if GATED else N
+        corner = run * (N if GATED else 2 * N)
+        gap = rows if GATED else N
         top = matrix * height
         if KIND == "fp8":  # a thread takes one token's scale, and one of the two blocks'
             each = gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0]))
@@ -63,7 +67,8 @@ def _fetch(
             shared = scales + groups.to(gl.int64)[:, None] * height + row[None, :]
         for step in range(begin, end):
             mbarrier.wait(empty.index(stage), phase)
-            arrived, block = full.index(stage), blocks.index(stage)
+            arrived = full.index(stage)
+            block = blocks.index(stage)
             mbarrier.expect(arrived, 2 * weights.block_type.nbytes)
             column = step * blocks.shape[2]
             copy_described(weights, [top + corner, column], arrived, block.slice(0, N))
@@ -107,13 +112,17 @@ def _multiply_fp8(buffers, stage, phase, begin, end, SIDE: gl.constexpr):
     layout: gl.constexpr = product_layout(4, 1, N, 32)
     by_token: gl.constexpr = gl.SliceLayout(1, layout)
     zeros = gl.zeros((64, N), gl.float32, layout)
-    one, other = zeros, zeros
+    one = zeros
+    other = zeros
     for _ in range(begin, end):
         mbarrier.wait(full.index(stage), phase)
-        tokens, block = inputs.index(stage).slice(64 * SIDE, 64), blocks.index(stage)
+        tokens = inputs.index(stage).slice(64 * SIDE, 64)
+        block = blocks.index(stage)
         pending = warpgroup_mma(tokens, block.slice(0, N).permute((1, 0)), zeros, use_acc=False, is_async=True)
-        own, shared = factors.index(2 * stage).slice(64 * SIDE, 64).load(by_token), factors.index(2 * stage + 1)
-        first, second = own * shared.slice(0, 1).load(by_token), own * shared.slice(1, 1).load(by_token)
+        own = factors.index(2 * stage).slice(64 * SIDE, 64).load(by_token)
+        shared = factors.index(2 * stage + 1)
+        first = own * shared.slice(0, 1).load(by_token)
+        second = own * shared.slice(1, 1).load(by_token)
         one += warpgroup_mma_wait(0, (pending,)) * first[:, None]
         pending = warpgroup_mma(tokens, block.slice(N, N).permute((1, 0)), zeros, use_acc=False, is_async=True)
         part = warpgroup_mma_wait(0, (pending,))
@@ -149,7 +158,9 @@ def _multiply_nibbles(buffers, stage, phase, begin, end, SIDE: gl.constexpr, KIN
     other = one
     for _ in range(begin, end):
         mbarrier.wait(full.index(stage), phase)
-        tokens, block, scales = inputs.index(stage).permute((1, 0)), blocks.index(stage), factors.index(stage)
+        tokens = inputs.index(stage).permute((1, 0))
+        block = blocks.index(stage)
+        scales = factors.index(stage)
         first = _unpacked(block, scales, 64 * SIDE, KIND, inputs.dtype, layout)
         pending = warpgroup_mma(first, tokens, one, is_async=True)
         second = _unpacked(block, scales, 128 + 64 * SIDE, KIND, inputs.dtype, layout)
@@ -158,7 +169,8 @@ def _multiply_nibbles(buffers, stage, phase, begin, end, SIDE: gl.constexpr, KIN
         release(empty, stage)
         stage, phase = next_stage(stage, phase, inputs.shape[0])
     if KIND == "mxfp4" and inputs.dtype == gl.bfloat16:
-        one, other = one * _HEADROOM, other * _HEADROOM
+        one = one * _HEADROOM
+        other = other * _HEADROOM
     return one.permute(1, 0), other.permute(1, 0), stage, phase
 
 
@@ -185,10 +197,12 @@ def _multiply(buffers, work, out, rows, KIND: gl.constexpr, GATED: gl.constexpr,
     inputs, blocks, _, full, empty = buffers
     N: gl.constexpr = blocks.shape[1] // 2
     tokens_left: gl.constexpr = KIND == "dense" or KIND == "fp8"
-    stage, phase = 0, 0
+    stage = 0
+    phase = 0
     for job in range(gl.program_id(0), work[0] * work[1] * work[2], gl.num_programs(0)):
         _matrix, low, high, split, run, begin, end = _locate(job, work, inputs.shape[1])
-        low, corner = low + 64 * SIDE * tokens_left, run * (N if GATED else 2 * N) + 64 * SIDE * (not tokens_left)
+        low = low + 64 * SIDE * tokens_left
+        corner = run * (N if GATED else 2 * N) + 64 * SIDE * (not tokens_left)
         if low < high:
             if KIND == "dense":
                 one, other, stage, phase = _multiply_plain(buffers, stage, phase, begin, end, SIDE)
@@ -228,7 +242,8 @@ def multiply(
     full, empty = new_barriers(STAGES, FETCHING_THREADS + 1), new_barriers(STAGES, 2)  # + 1: the weights' bytes
     fence_async_shared()
     await_inputs(OVERLAP)
-    buffers, width = (inputs, blocks, factors, full, empty), N if GATED else 2 * N
+    buffers = (inputs, blocks, factors, full, empty)
+    width = N if GATED else 2 * N
     token_tiles = count_token_tiles(table, ids, valid, count, choices, M)
     work = token_tiles, splits, (rows + width - 1) // width, table, ids, first, stack, count, columns // K
     gl.warp_specialize(

@@ -35,7 +35,8 @@ _host_layout = cache(lambda width, bits: shared_layout(width, bits))
 
 def describe_rows(stack: Tensor, rows: int, width: int) -> TensorDescriptor:
     """For the copy engine: tiles of a contiguous stack of matrices, whose rows it counts through. Zeros lie beyond."""
-    shape, layout = [len(stack) * stack.shape[1], stack.shape[2]], _host_layout(width, 8 * stack.element_size())
+    shape = [len(stack) * stack.shape[1], stack.shape[2]]
+    layout = _host_layout(width, 8 * stack.element_size())
     return TensorDescriptor(stack, shape, [shape[1], 1], [rows, width], layout)
 
 
