@@ -125,7 +125,7 @@ class Cases:
             lambda: self.ops.experts(Activations(x), ids, weights, held, valid), reference, tokens,
             (gate_up.nbytes + down.nbytes) * len(own.unique()) / count, 6 * len(own) * hidden * width,
             # A last-bit difference in a hidden value can move it a whole step of its quantization.
-            tolerance={"none": 1.5e-2, "mxfp4": 8e-2}.get(down.activations, 3e-2),
+            tolerance={"none": 1.5e-2, "mxfp4": 8e-2}.get(down.rounding, 3e-2),
             operands={"x": x, "ids": ids, "weights": weights, "held": held},
         )  # fmt: skip
 

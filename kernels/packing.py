@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.types import NIBBLE_GROUP, Weight
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -59,7 +60,7 @@ def decoded(weight: Weight, dtype: torch.dtype) -> Weight:
     data = weight.data.new_empty((weight.stack, weight.rows, weight.columns), dtype=dtype)
     for index in range(0 if data.is_meta else weight.stack):
         data[index] = decode(weight, index)
-    return Weight("dense", data)
+    return Weight(UNQUANTIZED, data)
 
 
 def _scale_values(weight: Weight, scale: Tensor) -> Tensor:
@@ -94,13 +95,13 @@ def to_fnuz(weight: Weight) -> Weight:
 def fake_quantize(x: Tensor, weight: Weight) -> Tensor:
     """`x` in float32, after the quantization that a product with `weight` applies."""
     x = x.float()
-    if weight.activations == "none":
+    if weight.rounding == "none":
         return x
     group = weight.activation_group
     columns = x.shape[-1]
     groups = torch.nn.functional.pad(x, (0, -columns % group)).unflatten(-1, (-1, group))
     amax = groups.abs().amax(-1, keepdim=True)
-    if weight.activations == "mxfp4":
+    if weight.rounding == "mxfp4":
         mantissa, exponent = torch.frexp(amax)  # the mantissa is in [0.5, 1)
         scale = torch.exp2((exponent - 3 + (mantissa >= 0.875)).clamp(min=-126).float())
         size = (groups / scale).abs().clamp(max=6.0)
@@ -108,7 +109,7 @@ def fake_quantize(x: Tensor, weight: Weight) -> Tensor:
         rounded = (size / step).round() * step * groups.sign()
     else:
         scale = amax.clamp(min=SMALLEST_AMAX) * (1 / 448)
-        if weight.activations == "fp8_power_of_two":
+        if weight.rounding == "fp8_power_of_two":
             mantissa, exponent = torch.frexp(scale)
             scale = torch.exp2((exponent - (mantissa == 0.5).int()).float())
         rounded = (groups * scale.reciprocal()).to(torch.float8_e4m3fn).float()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.formats import FP8, FP8_POWER_OF_TWO, INT4, MXFP4, UNQUANTIZED
 from mlaserve.kernels.packing import FP8_MAX
 from mlaserve.kernels.types import FP8_GROUP, NIBBLE_GROUP, KVCache, Weight
 
@@ -25,18 +26,18 @@ def random_weight(form: str, shape: tuple[int, int, int], dtype: torch.dtype, de
         return data
 
     if form == "dense":
-        return Weight("dense", normal(size, dtype))
+        return Weight(UNQUANTIZED, normal(size, dtype))
     if form == "fp8_channel":
-        return Weight("fp8", normal(50, torch.float8_e4m3fn), spread(stack, rows, 1).mul_(size / 50), activations="fp8")
+        return Weight(FP8, normal(50, torch.float8_e4m3fn), spread(stack, rows, 1).mul_(size / 50), activations=FP8)
     if form in ("fp8", "fp8_power_of_two"):
         scale = spread(stack, -(-rows // FP8_GROUP), -(-columns // FP8_GROUP)).mul_(size / 50)
-        rounding: t.Rounding = "fp8" if form == "fp8" else "fp8_power_of_two"
-        return Weight("fp8", normal(50, torch.float8_e4m3fn), scale, FP8_GROUP, FP8_GROUP, rounding)
+        rounding = FP8 if form == "fp8" else FP8_POWER_OF_TWO
+        return Weight(FP8, normal(50, torch.float8_e4m3fn), scale, FP8_GROUP, FP8_GROUP, rounding)
     data = torch.empty(stack, rows, columns // 2, dtype=torch.uint8, device=device).random_(0, 256)
     scale = spread(stack, rows, columns // NIBBLE_GROUP).mul_(size / 4)
     if form == "int4":
-        return Weight("int4", data, scale.to(dtype), 1, NIBBLE_GROUP)
-    return Weight("mxfp4", data, scale.log2_().round_().add_(127).to(torch.uint8), 1, NIBBLE_GROUP, "mxfp4")
+        return Weight(INT4, data, scale.to(dtype), 1, NIBBLE_GROUP)
+    return Weight(MXFP4, data, scale.log2_().round_().add_(127).to(torch.uint8), 1, NIBBLE_GROUP, MXFP4)
 
 
 def random_cache(

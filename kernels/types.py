@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Kind = Literal["dense", "fp8", "int4", "mxfp4"]
-Rounding = Literal["none", "fp8", "fp8_power_of_two", "mxfp4"]
+from mlaserve.kernels.formats import UNQUANTIZED, NumberFormat
+
+Rounding = str
 FP8_GROUP = 128  # activation channels that share a scale
 NIBBLE_GROUP = 32  # columns that share a scale in both 4-bit formats
 
@@ -17,13 +18,21 @@ NIBBLE_GROUP = 32  # columns that share a scale in both 4-bit formats
 class Weight:
     """A stack of [rows, columns] matrices: the experts of a layer, or one ordinary matrix."""
 
-    kind: Kind
+    format: NumberFormat
     data: Tensor  # [stack, rows, columns]; 4-bit kinds: uint8 [stack, rows, columns / 2], low nibble first
     scale: Tensor | None = None  # [stack, ceil(rows / row_group), ceil(columns / column_group)], any strides
     row_group: int = 1
     column_group: int = 0  # 0: one scale serves a whole row
-    activations: Rounding = "none"  # how the other operand is rounded
+    activations: NumberFormat = UNQUANTIZED  # what the other operand is quantized to
     shuffled: bool = False  # nibbles are in the order of `packing.shuffle`
+
+    @property
+    def kind(self) -> str:
+        return self.format.name
+
+    @property
+    def rounding(self) -> str:
+        return self.activations.name if self.activations.quantized else "none"
 
     @property
     def stack(self) -> int:
@@ -54,7 +63,7 @@ class Activations(NamedTuple):
     form: tuple[Rounding, int] | None = None  # how, and in groups of how many channels
 
     def quantized_for(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
-        return self.quantized if self.form == (weight.activations, weight.activation_group) else None
+        return self.quantized if self.form == (weight.rounding, weight.activation_group) else None
 
 
 class ExpertWeights(NamedTuple):
@@ -135,7 +144,7 @@ class Requests(NamedTuple):
 
 
 # LIMIT: no position from here on is ever computed. MIN_LENGTH: no stop token may land below this position.
-LIMIT, MIN_LENGTH, TOP_K, SEED_LOW, SEED_HIGH, HAS_STATS, MASKED = range(7)
+LIMIT, MIN_LENGTH, TOP_K, SEED_LOW, SEED_HIGH, HAS_STATS, MASKED, STATE_SLOT = range(8)
 INTEGERS = 8
 TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6)  # a temperature of 0 is greedy
 FLOATS = 8
@@ -146,6 +155,8 @@ BIAS_SHIFT = 2
 BIAS_MASK = 2**11 - 1
 COUNT_SHIFT = 13
 COUNT_MOST = 2**18 - 1
+# The columns of what `commit` returns: how many tokens were kept, the last one's index among the samples, the tokens.
+KEPT_COUNT, KEPT_LAST, KEPT_TOKENS = range(3)
 FAULT = -1  # sampled in place of a token when the logits are not finite
 
 

@@ -7,6 +7,15 @@ from torch import Tensor
 from mlaserve.kernels.types import PagedPlan
 
 
+class PagedShape(NamedTuple):
+    """Of a layer's attention through pages, on one rank. Layers of one shape share a step's plans."""
+
+    heads: int
+    kv_heads: int
+    entry_width: int
+    expands: bool  # it can take long chunks as `Expanded`
+
+
 class Expanded(NamedTuple):
     """Prompt chunks that MLA attends to with per-head keys. Segments count from the first such token."""
 
@@ -23,8 +32,10 @@ class Batch(NamedTuple):
 
     ids: Tensor  # int32 [tokens], like the next two
     positions: Tensor
-    slots: Tensor  # -1: writes no KV
+    slots: Tensor  # in the pages; -1: writes no KV
+    rows: Tensor  # in the table of requests; -1: padding. A row's tokens are neighbours, in their order
+    state_slots: Tensor  # int32 [rows of the table]: where each keeps its windows and recurrent states
     valid: Tensor  # int32 [data-parallel replicas]: how many of each group's tokens are real
-    paged: tuple[PagedPlan, ...]
+    paged: tuple[dict[PagedShape, PagedPlan], ...]  # for the decode rows, then for chunks, where there are any
     paged_tokens: int
     expanded: Expanded | None = None

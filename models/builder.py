@@ -1,6 +1,7 @@
 """Layers ask a `Builder` for their weights. It allocates them, and remembers what must be read to fill them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,12 @@ from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats import FORMATS, MARKS
 from mlaserve.models.formats.base import FLOATS, Matrix, Piece, Stored
+from mlaserve.models.hooks import Hooks
 from mlaserve.models.layout import SMALLEST_GROUP, share
 from mlaserve.models.mesh import Mesh, RankGroup
 from mlaserve.models.quantization import FormatName
+
+T = TypeVar("T")
 
 OUTPUT_GAIN = 0.15  # of random output projections: small enough that routing goes on following the token
 
@@ -33,7 +37,10 @@ class Linear:
 
 
 class Builder:
-    """`headers` are a real checkpoint's. Without them, `config` alone decides the formats."""
+    """`headers` are a real checkpoint's. Without them, `config` alone decides the formats.
+
+    `max_positions` bounds the context and `max_tokens` a step, for the tables and buffers that layers share.
+    """
 
     def __init__(
         self,
@@ -43,18 +50,31 @@ class Builder:
         device: torch.device,
         dtype: torch.dtype,
         headers: dict[str, Header] | None = None,
+        max_positions: int = 0,
+        max_tokens: int = 0,
     ) -> None:
         self.config = config
         self.mesh = mesh
-        self.ops = ops
+        self.hooks = Hooks()
+        self.backend = ops
+        self.ops = self.hooks.around(ops)
         self.device = device
         self.dtype = dtype
         self.headers = headers
+        self.max_positions = max_positions
+        self.max_tokens = max_tokens
         self.nbytes = 0  # of the weights: as a GPU would hold them, and after `finish` as this device does
         self.finishers: list[Callable[[], None]] = []
         self.linears: list[Linear] = []
         self.vectors: dict[str, Tensor] = {}  # by their names in the checkpoint
+        self._shared: dict[Hashable, Any] = {}
         self._reads: list[Callable[[], Iterable[Piece]]] = []  # lazy: sizing a model must not list 200,000 tensors
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One for all the layers that ask with an equal `key`."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def format_of(self, module: str) -> FormatName:
         """The tensors decide, since lists of exclusions are incomplete. Where they are absent, the config does."""

@@ -1,85 +1,130 @@
 """What a model is, in our own terms. Holds no tensors and imports no torch."""
 
-from typing import Literal
-
 from msgspec import Struct
 
+from mlaserve.models.errors import ConfigError
 from mlaserve.models.quantization import Quantization
+from mlaserve.models.specs import FeedForwardSpec, MixerSpec, ResidualSpec
+from mlaserve.models.state import StateLayout, StateSettings
+
+_MOST_TP = 256  # a refusal lists the sizes that work up to here
 
 
-class Rope(Struct, frozen=True):
-    dim: int
-    theta: float
-    adjacent_pairs: bool  # rotate (2i, 2i+1) together, not (i, i + dim/2)
-    divisors: tuple[float, ...]  # per pair: what context extension divides its frequency by
-    magnitude: float  # multiplies cos and sin
+class LayerSpec(Struct, frozen=True):
+    residual: ResidualSpec  # before the mixer, and again before the feed-forward part
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
 
 
-class LatentAttention(Struct, frozen=True, tag=True):
-    heads: int
-    query_rank: int | None
-    kv_rank: int
-    nope_dim: int
-    rope_dim: int
-    value_dim: int
+class DrafterSpec(Struct, frozen=True):
+    """What proposes the tokens that the next step verifies."""
+
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Those that it runs. They are numbered on from the model's, and declare their state like them."""
+        raise NotImplementedError
+
+    def modules(self, config: "ModelConfig") -> tuple[str, ...]:
+        """Its modules in the checkpoint. Speculation needs the first, and may leave the others unread."""
+        raise NotImplementedError
+
+    def lookahead(self) -> int:
+        """Its state at a position depends on this many following tokens, which a prefix hit must then match too."""
+        raise NotImplementedError
+
+    def positions_ahead(self, drafts: int) -> int:
+        """How far past a row's pending tokens it writes state."""
+        raise NotImplementedError
 
 
-class GroupedAttention(Struct, frozen=True, tag=True):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    qk_norm: bool
+class Mtp(DrafterSpec, frozen=True):
+    """Multi-token prediction: one more layer, run once for each draft."""
+
+    layer: LayerSpec
+    stored_layers: int  # of which only the first is used
+    norm: str  # the name of its last norm
+    copies: bool  # its publisher stores the embedding and the head with it again
+
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return (self.layer,)
+
+    def modules(self, config: "ModelConfig") -> tuple[str, ...]:
+        return tuple(config.names.layer(len(config.layers) + index) for index in range(self.stored_layers))
+
+    def lookahead(self) -> int:
+        return 1
+
+    def positions_ahead(self, drafts: int) -> int:
+        return drafts - 1
 
 
-class Experts(Struct, frozen=True):
-    count: int
-    top_k: int
-    width: int
-    shared: int  # always-on experts, stored as one MLP of `shared * width`
-    scoring: Literal["softmax", "sigmoid"]
-    biased: bool  # a learned bias takes part in the selection
-    renormalize: bool
-    scaling: float
-    groups: int = 1
-    top_groups: int = 1
+class Names(Struct, frozen=True, kw_only=True):
+    """A publisher's names of modules. Those inside a mixer are the mixer's own business."""
 
-
-class Names(Struct, frozen=True):
-    """Where a publisher keeps the tensors that differ between architectures, below `model.layers.N.`."""
-
-    router: str = "mlp.gate"
-    router_bias: str = "mlp.gate.e_score_correction_bias"
-    shared: str = "mlp.shared_experts"
-    stacked_experts: str | None = None  # all experts in two 3-D tensors, not three matrices each
-    draft_norm: str = "shared_head.norm"
-    draft_copies: bool = True  # the draft layer repeats the embedding and the head
     prefix: str = ""  # before every name, where the text model is part of a larger one
     foreign: tuple[str, ...] = ()  # prefixes of the larger model's other parts
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+
+    # Below a layer:
+    mixer_norm: str = "input_layernorm"
+    mixer: str = "self_attn"
+    feed_forward_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    router: str = "mlp.gate"
+    router_bias: str = "mlp.gate.e_score_correction_bias"
+    experts: str = "mlp.experts"
+    shared: str = "mlp.shared_experts"
+    stacked_experts: str | None = None  # all experts in two 3-D tensors, not three matrices each
+
+    # Below an MLP or an expert:
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def layer(self, index: int) -> str:
+        return f"{self.layers}.{index}"
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     model_type: str
     vocab_size: int
     hidden_size: int
-    sparse: tuple[bool, ...]  # per layer: experts, or a dense MLP
-    draft_layers: int
-    dense_width: int
-    attention: LatentAttention | GroupedAttention
-    softmax_scale: float
-    rope: Rope
-    experts: Experts
+    layers: tuple[LayerSpec, ...]
+    final_norm: ResidualSpec
+    drafter: DrafterSpec | None  # the checkpoint's own
     norm_eps: float
     max_positions: int
     dtype: str
     tied_head: bool
     float32_head: bool = False
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
     names: Names = Names()
+    prompt_format: str = "jinja"  # how a conversation becomes tokens; "jinja": by the checkpoint's own chat template
     quantization: Quantization = Quantization()
     eos_token_ids: tuple[int, ...] = ()  # from config.json alone; the tokenizer knows of more
 
-    @property
-    def layers(self) -> int:
-        return len(self.sparse)
+    def all_layers(self, drafting: bool = True) -> tuple[LayerSpec, ...]:
+        """The model's, then the drafter's."""
+        return self.layers + (self.drafter.layers() if drafting and self.drafter else ())
+
+    def state_layout(self, settings: StateSettings) -> StateLayout:
+        layers = self.all_layers(drafting=settings.drafts > 0)
+        return StateLayout(tuple(layer.mixer.state(settings) for layer in layers), settings)
+
+    def tp_obstacle(self, tp: int) -> str | None:
+        for index, layer in enumerate(self.layers):
+            output = f"{self.names.layer(index)}.{self.names.mixer}.o_proj"
+            if reason := layer.mixer.tp_obstacle(tp, quantized=self.quantization.format_of(output) != "dense"):
+                return reason
+        return None
+
+    def check_tp(self, tp: int) -> None:
+        if reason := self.tp_obstacle(tp):
+            sizes = [str(size) for size in range(1, _MOST_TP + 1) if not self.tp_obstacle(size)]
+            raise ConfigError(
+                f"--tensor-parallel-size {tp} is impossible: {reason}. These sizes work: {', '.join(sizes)}, "
+                "each with any --data-parallel-size"
+            )

@@ -20,14 +20,14 @@ META = torch.device("meta")
 def expected_tensors(config: ModelConfig, draft: bool, headers: dict[str, Header] | None = None) -> dict[str, Stored]:
     """What a checkpoint must hold: whatever the whole model asks for when it is built."""
     build = Builder(config, unconnected_mesh(), Ops(), META, torch.bfloat16, headers)
-    Model(build, positions=0, tokens=0, draft=draft)
+    Model(build, draft)
     return {piece.stored.name: piece.stored for piece in build.pieces()}
 
 
 def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoint:
     """Raises `ConfigError` unless every file and tensor is as it should be."""
     checkpoint = Checkpoint(folder, config.names.prefix, config.names.foreign)
-    drafts = [f"model.layers.{config.layers + index}." for index in range(config.draft_layers)]
+    drafts = [f"{module}." for module in config.drafter.modules(config)] if config.drafter else []
     if draft and not any(name.startswith(drafts[0]) for name in checkpoint.headers):
         raise ConfigError(f"speculation needs the draft layer {drafts[0]}*, which {folder} does not hold")
     checkpoint.check(expected_tensors(config, draft, checkpoint.headers), unused=tuple(drafts[draft:]))

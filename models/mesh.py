@@ -1,7 +1,8 @@
 """Groups of ranks and their collectives."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ def ordered_sum(parts: Iterable[Tensor]) -> Tensor:
 
 
 class RankGroup:
-    """Every member must make the same calls with the same shapes. Without a `handle`, results only have shapes.
+    """Every member must make the same calls with the same shapes. Without a `handle`, each gets its own data back.
 
     A library's reductions sum in an order that depends on an element's place in the message; an
     `ordered` group moves the parts instead and sums them by rank.
@@ -50,26 +51,29 @@ class RankGroup:
         """Joined along the first axis."""
         if self.size == 1:
             return x
+        if self.handle is None:
+            return x.repeat(self.size, *(1,) * (x.ndim - 1))
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        if self.handle is not None:
-            _all_gather(out, x.contiguous(), group=self.handle)
+        _all_gather(out, x.contiguous(), group=self.handle)
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's section of the sum."""
         if self.size == 1:
             return x
+        if self.handle is None:
+            return x.chunk(self.size)[self.index].clone()
         if self.ordered and self.size > 2:
             return ordered_sum(self.all_to_all(x, torch.empty_like(x)).chunk(self.size))
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        if self.handle is not None:
-            _reduce_scatter(out, x, group=self.handle)
+        _reduce_scatter(out, x, group=self.handle)
         return out
 
     def all_to_all(self, x: Tensor, out: Tensor) -> Tensor:
         """Section i of `x` goes to rank i, and section i of `out` comes from it."""
-        if self.handle is not None:
-            dist.all_to_all_single(out, x, group=self.handle)
+        if self.handle is None:
+            return out.copy_(x)
+        dist.all_to_all_single(out, x, group=self.handle)
         return out
 
     def broadcast(self, x: Tensor) -> Tensor:
@@ -86,6 +90,30 @@ class Mesh(NamedTuple):
     tp: RankGroup
     dp: RankGroup  # the ranks that hold the same heads, one in each data-parallel replica
     world: RankGroup
+
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """Inside, no collective waits for another rank."""
+        handles = [(group, group.handle) for group in (self.tp, self.dp, self.world)]
+        for group, _ in handles:
+            group.handle = None
+        try:
+            yield
+        finally:
+            for group, handle in handles:
+                group.handle = handle
+
+    @contextmanager
+    def summing_in_rank_order(self) -> Iterator[None]:
+        """Call on every rank."""
+        orders = [(group, group.ordered) for group in (self.tp, self.dp, self.world)]
+        for group, _ in orders:
+            group.ordered = True
+        try:
+            yield
+        finally:
+            for group, ordered in orders:
+                group.ordered = ordered
 
     def open_communicators(self, device: torch.device) -> None:
         """Call on every rank. A library connects a group at its first use, and RCCL has hung there amid other work."""

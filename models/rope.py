@@ -2,9 +2,18 @@
 
 import math
 
-from mlaserve.models.config import Rope
+from msgspec import Struct
+
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
+
+
+class Rope(Struct, frozen=True):
+    dim: int
+    theta: float
+    adjacent_pairs: bool  # rotate (2i, 2i+1) together, not (i, i + dim/2)
+    divisors: tuple[float, ...]  # per pair: what context extension divides its frequency by
+    magnitude: float  # multiplies cos and sin
 
 
 def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, int]:

@@ -35,10 +35,10 @@ from tokenizers import Tokenizer
 
 from mlaserve.kernels.target import detect_target
 from mlaserve.models.mesh import unconnected_mesh
-from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.runner import warmup
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
 from mlaserve.server.testmodel import FOLDER
 from mlaserve.server.testmodel.problems import MAX_REPLY_TOKENS, Problem, make_problems
@@ -146,7 +146,7 @@ def fill_kernel_cache(arguments: list[str], device_name: str) -> None:
     ops = choose_ops(config, device)
     model, limits = startup.load_model(config, Path(config.model), device, mesh, ops)
     runner = Runner(model, config, limits)
-    with stand_in(runner):
+    with isolated(runner):
         warmup.compile_kernels(runner)
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from mlaserve.models.architectures import read_config
+from mlaserve.models.families import read_config
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer

@@ -80,10 +80,10 @@ def add_rmsnorm(
     rounding: Rounding = "none"
     rounded = None
     group = 1
-    if feeds is not None and feeds.activations != "none":
+    if feeds is not None and feeds.rounding != "none":
         rounded = rounded_buffers(x, feeds)
         group = feeds.activation_group
-        rounding = feeds.activations
+        rounding = feeds.rounding
     runtime.launch(
         _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(rounded or (None, None)),
         eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ROUNDING=rounding,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step
 from mlaserve.kernels.gpu.product import fits_hopper
 from mlaserve.kernels.gpu.runtime import Runtime
@@ -60,12 +61,12 @@ class GpuOps(Ops):
             weight = replace(weight, scale=scale.mT.contiguous().mT)
         elif groups % 4 or not scale.is_contiguous():  # a row's scales are read in whole 32-bit words
             weight = replace(weight, scale=F.pad(scale, (0, -groups % 4)).contiguous()[..., :groups])
-        if weight.activations == "mxfp4" and self.runtime.target.native_mxfp4 and not self.runtime.tuning.generic:
+        if weight.rounding == "mxfp4" and self.runtime.target.native_mxfp4 and not self.runtime.tuning.generic:
             return weight
         if weight.data.numel() and not weight.data.is_meta:
             for rows in weight.data.flatten(0, 1).split(max(_SHUFFLE_BYTES // weight.data.shape[2], 1)):
                 rows.copy_(shuffle(rows))
-        return replace(weight, shuffled=True, activations="none")
+        return replace(weight, shuffled=True, activations=UNQUANTIZED)
 
     def prompt_block_tokens(self, group: int) -> int:
         return 1 if self.deterministic else max(_PROMPT_BLOCK_ROWS // group, 1)

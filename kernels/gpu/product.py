@@ -146,7 +146,7 @@ def _suits_hopper(runtime: Runtime, x: Tensor, weight: Weight) -> bool:
 
 def weight_facts(runtime: Runtime, x: Tensor, weight: Weight) -> dict[str, int | str]:
     """What the choice of tiles may depend on, apart from the batch."""
-    kind = "mxfp4_native" if weight.activations == "mxfp4" else weight.kind
+    kind = "mxfp4_native" if weight.rounding == "mxfp4" else weight.kind
     size = max(x.element_size(), weight.data.element_size())
     hopper = int(_suits_hopper(runtime, x, weight))
     return {"kind": kind, "bytes": size, "rows": weight.rows, "columns": weight.columns, "hopper": hopper}
@@ -176,7 +176,7 @@ def launch_product(
     valid_inputs: Tensor | None = None,
 ) -> None:
     """Fill `out` [splits, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
-    assert weight.shuffled == (weight.kind in ("int4", "mxfp4") and weight.activations == "none")
+    assert weight.shuffled == (weight.kind in ("int4", "mxfp4") and weight.rounding == "none")
     if tiles.variant == "vector":
         assert weight.kind == "dense" and pairs is None and len(out) == 1
         return launch_vector(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated)
@@ -204,7 +204,7 @@ def launch_product(
     runtime.launch(
         _product, (min(jobs, tiles.grid * runtime.target.processors),), tiles, values, x_scales, weight.data, *rest,
         None if weight.shuffled and scale_step == 1 else scale_step * bool(weight.column_group),
-        ROUNDING=weight.activations, ROW_GROUP=weight.row_group,
+        ROUNDING=weight.rounding, ROW_GROUP=weight.row_group,
         RUN=tiles.run, EVEN=weight.columns % k == 0, DIES=runtime.target.dies, RAGGED=rows % tiles.n != 0,
         PTX=runtime.ptx, **shape,
     )  # fmt: skip

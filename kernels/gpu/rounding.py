@@ -77,14 +77,14 @@ def _round_rows(
 def rounded_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     rows, columns = x.shape
     groups = rows, cdiv(columns, weight.activation_group)
-    if weight.activations == "mxfp4":
+    if weight.rounding == "mxfp4":
         return x.new_empty((rows, columns // 2), dtype=torch.uint8), x.new_empty(groups, dtype=torch.uint8)
     return x.new_empty((rows, columns), dtype=weight.data.dtype), x.new_empty(groups, dtype=torch.float32)
 
 
 def rounded(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:
     """With the first valid[0] rows quantized as `weight` asks."""
-    if weight.activations == "none" or inputs.quantized_for(weight):
+    if weight.rounding == "none" or inputs.quantized_for(weight):
         return inputs
     x = inputs.values
     data, scales = rounded_buffers(x, weight)
@@ -93,6 +93,6 @@ def rounded(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor
     programs = min(rows * cdiv(columns, span), 16 * runtime.target.processors)
     runtime.launch(
         _round_rows, (programs,), Tiles(warps=max(span // 512, 1)), x, data, scales, valid, rows, columns, x.stride(0),
-        GROUP=weight.activation_group, ROUNDING=weight.activations, SPAN=span,
+        GROUP=weight.activation_group, ROUNDING=weight.rounding, SPAN=span,
     )  # fmt: skip
-    return Activations(x, (data, scales), (weight.activations, weight.activation_group))
+    return Activations(x, (data, scales), (weight.rounding, weight.activation_group))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.types import Weight
 from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
 from mlaserve.models.quantization import Quantization
@@ -16,7 +17,7 @@ class Dense(Format):
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
     ) -> Weight:
         rows = sum(len(part.kept_rows) for part in parts)
-        return Weight("dense", torch.empty(stack, rows, len(parts[0].kept_columns), dtype=dtype, device=device))
+        return Weight(UNQUANTIZED, torch.empty(stack, rows, len(parts[0].kept_columns), dtype=dtype, device=device))
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         outer = matrix.within or ()

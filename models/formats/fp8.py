@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import FP8, FP8_POWER_OF_TWO
 from mlaserve.kernels.types import Weight
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
@@ -51,7 +52,7 @@ class BlockFp8(Format):
             (stack, -(-sum(sizes) // row_group), -(-len(columns) // column_group)), dtype=torch.float
         )
         return Weight(
-            "fp8", data, scale, row_group, column_group, "fp8_power_of_two" if settings.power_of_two_scales else "fp8"
+            FP8, data, scale, row_group, column_group, FP8_POWER_OF_TWO if settings.power_of_two_scales else FP8
         )
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
@@ -79,7 +80,7 @@ class ChannelFp8(Format):
     ) -> Weight:
         rows = sum(len(part.kept_rows) for part in parts)
         data = torch.empty(stack, rows, len(parts[0].kept_columns), dtype=torch.float8_e4m3fn, device=device)
-        return Weight("fp8", data, data.new_empty((stack, rows, 1), dtype=torch.float), activations="fp8")
+        return Weight(FP8, data, data.new_empty((stack, rows, 1), dtype=torch.float), activations=FP8)
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         scale = weight.scale

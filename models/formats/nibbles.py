@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import INT4, MXFP4, UNQUANTIZED
 from mlaserve.kernels.types import NIBBLE_GROUP, Weight
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
@@ -34,7 +35,7 @@ class Int4(Format):
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
     ) -> Weight:
-        return Weight("int4", *_allocate(stack, parts, device, dtype), column_group=NIBBLE_GROUP)
+        return Weight(INT4, *_allocate(stack, parts, device, dtype), column_group=NIBBLE_GROUP)
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         def draw(noise: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class Mxfp4(Format):
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
     ) -> Weight:
         data, scale = _allocate(stack, parts, device, torch.uint8)
-        return Weight("mxfp4", data, scale, 1, NIBBLE_GROUP, "mxfp4" if settings.mxfp4_activations else "none")
+        return Weight(MXFP4, data, scale, 1, NIBBLE_GROUP, MXFP4 if settings.mxfp4_activations else UNQUANTIZED)
 
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         def put_scales(exponents: Tensor) -> None:

@@ -1,36 +1,37 @@
 """Grouped-query attention."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.types import Activations, KVCache, Rotary, Weight
-from mlaserve.models.batch import Batch
+from mlaserve.kernels.types import Activations, KVCache, Weight
+from mlaserve.models.batch import Batch, PagedShape
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
-from mlaserve.models.config import GroupedAttention
+from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
+from mlaserve.models.layers.base import Mixer, Site, kv_cache
+from mlaserve.models.layers.rotary import shared_rotary
 from mlaserve.models.layout import share
+from mlaserve.models.specs import GroupedAttention
 
 
-class Gqa:
-    latent = False
+class Gqa(Mixer):
+    paged_shape: PagedShape
 
-    def __init__(self, build: Builder, module: str, spec: GroupedAttention, rotary: Rotary) -> None:
-        self.ops = build.ops
-        self.rotary = rotary
-        self.config = build.config
+    def __init__(self, build: Builder, spec: GroupedAttention, site: Site) -> None:
+        module = site.module
         hidden = build.config.hidden_size
         dim = spec.head_dim
         tp = build.mesh.tp
-        # Each run of `group` local query heads lies within one KV head, of which it gets a copy of its own.
         heads = share(spec.heads, tp.size, tp.index)
         per_kv_head = spec.heads // spec.kv_heads
-        sources = [head // per_kv_head for head in heads[:: math.gcd(len(heads), per_kv_head)]]
+        sources = [head // per_kv_head for head in heads[:: spec.heads_per_kv_copy(tp.size)]]  # KV heads
+        self.ops = build.ops
+        self.spec = spec
+        self.dtype = build.dtype
+        self.eps = build.config.norm_eps
+        self.rotary = shared_rotary(build, spec.rope)
         self.heads = len(heads)
-        self.kv_heads = len(sources)
-        self.value_dim = dim
-        self.key_dim = dim
+        self.paged_shape = PagedShape(len(heads), len(sources), 2 * dim, expands=False)
 
         own = range(heads.start * dim, heads.stop * dim)
         parts = [Matrix(f"{module}.q_proj", spec.heads * dim, hidden, own_rows=own)]
@@ -49,14 +50,15 @@ class Gqa:
     def first_weight(self) -> Weight:
         return self.projection.weight
 
+    def bind(self, states: list[StateTensors]) -> KVCache:
+        return kv_cache(states[0], self.spec.head_dim, latent=False, dtype=self.dtype)
+
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
-        projected = self.projection(x).unflatten(1, (-1, self.value_dim))
-        self.ops.store_grouped(
-            projected, self.norms, self.config.norm_eps, batch.positions, self.rotary, batch.slots, cache
-        )
-        query = projected[:, : self.heads]
+        qkv = self.projection(x).unflatten(1, (-1, self.spec.head_dim))
+        self.ops.store_grouped(qkv, self.norms, self.eps, batch.positions, self.rotary, batch.slots, cache)
+        query = qkv[:, : self.heads]
         out = query.new_empty(query.shape)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        for plan in batch.paged:
-            self.ops.paged_attention(query, cache, plan, self.config.softmax_scale, out, lse)
+        for plans in batch.paged:
+            self.ops.paged_attention(query, cache, plans[self.paged_shape], self.spec.softmax_scale, out, lse)
         return self.output(Activations(out.flatten(1)))

@@ -8,30 +8,33 @@ prompt chunk is cheaper the other way: expand latents to per-head keys and value
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.types import Activations, KVCache, Rotary, Weight
-from mlaserve.models.batch import Batch, Expanded
+from mlaserve.kernels.types import Activations, KVCache, Weight
+from mlaserve.models.batch import Batch, Expanded, PagedShape
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
-from mlaserve.models.config import LatentAttention
+from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
+from mlaserve.models.layers.base import Mixer, Site, kv_cache
+from mlaserve.models.layers.rotary import shared_rotary
 from mlaserve.models.layout import share
+from mlaserve.models.specs import LatentAttention
 
 LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass rms_norm_eps to these two norms
 
 
-class Mla:
-    latent = True
-    kv_heads = 1
+class Mla(Mixer):
+    paged_shape: PagedShape
 
-    def __init__(self, build: Builder, module: str, spec: LatentAttention, rotary: Rotary) -> None:
-        self.ops = build.ops
-        self.spec = spec
-        self.rotary = rotary
-        self.scale = build.config.softmax_scale
+    def __init__(self, build: Builder, spec: LatentAttention, site: Site) -> None:
+        module = site.module
         hidden = build.config.hidden_size
         tp = build.mesh.tp
+        self.ops = build.ops
+        self.spec = spec
+        self.dtype = build.dtype
+        self.rotary = shared_rotary(build, spec.rope)
+        self.scale = spec.softmax_scale
         self.heads = spec.heads // tp.size
-        self.value_dim = spec.kv_rank
-        self.key_dim = spec.rope_dim
+        self.paged_shape = PagedShape(self.heads, 1, spec.kv_rank + spec.rope.dim, expands=True)
 
         def by_head(name: str, per_head: int, columns: int) -> Matrix:
             rows = spec.heads * per_head
@@ -41,10 +44,10 @@ class Mla:
         if spec.query_rank:
             query = Matrix(f"{module}.q_a_proj", spec.query_rank, hidden)
             self.query_norm = build.vector(f"{module}.q_a_layernorm.weight", spec.query_rank)
-            self.query_up = build.linear(by_head("q_b_proj", spec.nope_dim + spec.rope_dim, spec.query_rank))
+            self.query_up = build.linear(by_head("q_b_proj", spec.nope_dim + spec.rope.dim, spec.query_rank))
         else:
-            query = by_head("q_proj", spec.nope_dim + spec.rope_dim, hidden)
-        self.down = build.linear(query, Matrix(f"{module}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope_dim, hidden))
+            query = by_head("q_proj", spec.nope_dim + spec.rope.dim, hidden)
+        self.down = build.linear(query, Matrix(f"{module}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, hidden))
         self.latent_norm = build.vector(f"{module}.kv_a_layernorm.weight", spec.kv_rank)
         self.latent_up = build.linear(by_head("kv_b_proj", spec.nope_dim + spec.value_dim, spec.kv_rank), unpacked=True)
         width = spec.heads * spec.value_dim
@@ -54,6 +57,9 @@ class Mla:
     @property
     def first_weight(self) -> Weight:
         return self.down.weight
+
+    def bind(self, states: list[StateTensors]) -> KVCache:
+        return kv_cache(states[0], self.spec.kv_rank, latent=True, dtype=self.dtype)
 
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
         spec = self.spec
@@ -68,7 +74,7 @@ class Mla:
             batch.slots,
             cache,
         )
-        query, entries = projected.tensor_split([-(spec.kv_rank + spec.rope_dim)], 1)
+        query, entries = projected.tensor_split([-(spec.kv_rank + spec.rope.dim)], 1)
         if self.query_up:
             query = self.query_up(Activations(query))
         query = query.unflatten(1, (self.heads, -1))
@@ -87,8 +93,8 @@ class Mla:
         absorbed = self.ops.absorb_query(query, key_up, batch.positions[: len(query)], self.rotary)
         mixed = query.new_empty(len(query), self.heads, self.spec.kv_rank)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        for plan in batch.paged:
-            self.ops.paged_attention(absorbed, cache, plan, self.scale, mixed, lse)
+        for plans in batch.paged:
+            self.ops.paged_attention(absorbed, cache, plans[self.paged_shape], self.scale, mixed, lse)
         self.ops.expand_values(mixed, value_up, out)
 
     def _expanded(self, query: Tensor, own_entries: Tensor, work: Expanded, cache: KVCache, out: Tensor) -> None:

@@ -6,24 +6,28 @@ from torch import Tensor
 from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
+from mlaserve.models.config import ModelConfig
 from mlaserve.models.formats.base import Matrix
+from mlaserve.models.layers.base import FeedForward, Site
 from mlaserve.models.mesh import RankGroup
+from mlaserve.models.specs import DenseMlp
 
 
-def gate_up_parts(module: str, hidden: int, width: int, units: range) -> list[Matrix]:
-    return [Matrix(f"{module}.{name}", width, hidden, own_rows=units) for name in ("gate_proj", "up_proj")]
+def gate_up_parts(config: ModelConfig, module: str, width: int, units: range) -> list[Matrix]:
+    names = config.names.gate, config.names.up
+    return [Matrix(f"{module}.{name}", width, config.hidden_size, own_rows=units) for name in names]
 
 
-def down_part(module: str, hidden: int, width: int, units: range) -> Matrix:
-    return Matrix(f"{module}.down_proj", hidden, width, own_columns=units, gain=OUTPUT_GAIN)
+def down_part(config: ModelConfig, module: str, width: int, units: range) -> Matrix:
+    return Matrix(f"{module}.{config.names.down}", config.hidden_size, width, own_columns=units, gain=OUTPUT_GAIN)
 
 
-class Mlp:
+class Mlp(FeedForward):
     def __init__(self, build: Builder, module: str, width: int, group: RankGroup) -> None:
-        hidden = build.config.hidden_size
-        units = build.width_share(width, group, f"{module}.down_proj")
-        self.gate_up = build.linear(*gate_up_parts(module, hidden, width, units))
-        self.down = build.linear(down_part(module, hidden, width, units))
+        config = build.config
+        units = build.width_share(width, group, f"{module}.{config.names.down}")
+        self.gate_up = build.linear(*gate_up_parts(config, module, width, units))
+        self.down = build.linear(down_part(config, module, width, units))
 
     @property
     def first_weight(self) -> Weight | None:
@@ -33,3 +37,7 @@ class Mlp:
         if not self.gate_up.weight.rows:  # more ranks than units
             return torch.zeros_like(x.values)
         return self.down(Activations(self.gate_up(x, gated=True)))
+
+
+def dense_mlp(build: Builder, spec: DenseMlp, site: Site) -> Mlp:
+    return Mlp(build, f"{site.module}.{build.config.names.mlp}", spec.width, build.mesh.tp)

@@ -13,64 +13,65 @@ from mlaserve.kernels.packing import live_experts
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
+from mlaserve.models.config import ModelConfig
 from mlaserve.models.formats import FORMATS
 from mlaserve.models.formats.base import Matrix
+from mlaserve.models.layers.base import FeedForward, Site
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layers.mlp import Mlp, down_part, gate_up_parts
 from mlaserve.models.layout import share
 from mlaserve.models.mesh import RankGroup
+from mlaserve.models.specs import Experts
 
 
-class Moe:
+class Moe(FeedForward):
+    """Shows "router.ids" and "router", the weights, for the tokens that this rank routes."""
+
     _live: Tensor  # once the builder has finished
 
-    def __init__(self, build: Builder, layer: str, exchange: Exchange | None) -> None:
+    def __init__(self, build: Builder, spec: Experts, site: Site) -> None:
+        config = build.config
+        names = config.names
+        layer = site.module
+        world = build.mesh.world
+        whole_experts = build.mesh.layout.expert_parallel
         self.ops = build.ops
         self.mesh = build.mesh
-        self.exchange = exchange
-        spec = build.config.experts
-        names = build.config.names
-        hidden = build.config.hidden_size
-        whole_experts = build.mesh.layout.expert_parallel
-        shared = f"{layer}.{names.shared}"
+        self.show = site.show
+        self.exchange = _shared_exchange(build, spec)
 
         # Routing is in float32, so a router that is stored in float32 must not be rounded.
-        exact = build.stored_dtype(f"{layer}.{names.router}.weight") == "F32"
-        self.router = build.plain(
-            Matrix(f"{layer}.{names.router}", spec.count, hidden), torch.float32 if exact else None
-        )
+        router = Matrix(f"{layer}.{names.router}", spec.count, config.hidden_size)
+        stored_in_float32 = build.stored_dtype(f"{router.module}.weight") == "F32"
+        self.router = build.plain(router, torch.float32 if stored_in_float32 else None)
         self.bias = build.vector(f"{layer}.{names.router_bias}", spec.count, bias=True) if spec.biased else None
 
-        # Where they can, the shared experts join the routed ones as experts that every token chooses.
-        sample = f"{layer}.mlp.experts.0"
-        formats = {build.format_of(f"{mlp}.{name}_proj") for mlp in (sample, shared) for name in ("up", "down")}
-        joined = not whole_experts and len(formats) == 1 and spec.width % FORMATS[formats.pop()].column_step == 0
-        always = spec.shared if joined else 0
+        # Where they can, the shared experts are folded into the routed ones, as experts that every token chooses.
+        first_expert = f"{layer}.{names.experts}.0"
+        shared = f"{layer}.{names.shared}"
+        formats = {
+            build.format_of(f"{mlp}.{name}") for mlp in (first_expert, shared) for name in (names.up, names.down)
+        }
+        folded = not whole_experts and len(formats) == 1 and spec.width % FORMATS[formats.pop()].column_step == 0
+        always = spec.shared if folded else 0
         self.routing = Routing(
             spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups, always
         )
         self.shared = None
-        if spec.shared and not joined:  # all-to-all gives each rank tokens of its own, so there it is not cut
-            self.shared = Mlp(build, shared, spec.shared * spec.width, RankGroup() if exchange else build.mesh.tp)
+        if spec.shared and not folded:  # all-to-all gives each rank tokens of its own, so there it is not cut
+            self.shared = Mlp(build, shared, spec.shared * spec.width, RankGroup() if self.exchange else build.mesh.tp)
 
-        world = build.mesh.world
         total = spec.count + always
-        own = share(total, world.size, world.index) if whole_experts else range(total)
-        units = range(spec.width) if whole_experts else build.width_share(spec.width, world, f"{sample}.down_proj")
+        if whole_experts:
+            own = share(total, world.size, world.index)
+            units = range(spec.width)
+        else:
+            own = range(total)
+            units = build.width_share(spec.width, world, f"{first_expert}.{names.down}")
 
         def matrices(index: int) -> tuple[list[Matrix], Matrix]:
             expert = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
-            if names.stacked_experts:
-                return _stacked(f"{layer}.{names.stacked_experts}", hidden, spec.width, units, (expert, spec.count))
-            mlp = f"{layer}.mlp.experts.{expert}"
-            width = spec.width
-            start = 0
-            if expert >= spec.count:
-                mlp = shared
-                width = spec.shared * spec.width
-                start = (expert - spec.count) * spec.width
-            span = range(start + units.start, start + units.stop)
-            return gate_up_parts(mlp, hidden, width, span), down_part(mlp, hidden, width, span)
+            return _expert_matrices(config, spec, layer, expert, units)
 
         self.gate_up = build.stack(len(own), lambda index: matrices(index)[0])
         self.down = build.stack(len(own), lambda index: [matrices(index)[1]])
@@ -91,7 +92,10 @@ class Moe:
         return self.gate_up.weight if self.mesh.dp.size == 1 and not self.exchange else None
 
     def route(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ops.route(x, self.router.weight, self.bias, self.routing, valid)
+        ids, weights = self.ops.route(x, self.router.weight, self.bias, self.routing, valid)
+        self.show("router.ids", ids)
+        self.show("router", weights)
+        return ids, weights
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         dp = self.mesh.dp
@@ -119,6 +123,33 @@ class Moe:
         if self.shared:
             out = self.ops.add(out, self.shared(Activations(own), batch))
         return F.pad(out, (0, 0, start, (tp.size - 1) * count - start))[:tokens]
+
+
+def _shared_exchange(build: Builder, spec: Experts) -> Exchange | None:
+    mesh = build.mesh
+    if not mesh.layout.all_to_all or mesh.world.size == 1:
+        return None
+    capacity = -(-build.max_tokens // mesh.tp.size)
+    sizes = spec.count, spec.top_k, build.config.hidden_size, capacity
+    return build.shared((Exchange, sizes), lambda: Exchange(mesh.world, *sizes, build.device, build.dtype))
+
+
+def _expert_matrices(
+    config: ModelConfig, spec: Experts, layer: str, expert: int, units: range
+) -> tuple[list[Matrix], Matrix]:
+    """Gate and up, and down. Experts from `spec.count` on are equal parts of the shared MLP."""
+    names = config.names
+    if names.stacked_experts:
+        return _stacked(f"{layer}.{names.stacked_experts}", config.hidden_size, spec.width, units, (expert, spec.count))
+    if expert < spec.count:
+        module = f"{layer}.{names.experts}.{expert}"
+        width = spec.width
+    else:
+        module = f"{layer}.{names.shared}"
+        width = spec.shared * spec.width
+        start = (expert - spec.count) * spec.width
+        units = range(start + units.start, start + units.stop)
+    return gate_up_parts(config, module, width, units), down_part(config, module, width, units)
 
 
 def _stacked(

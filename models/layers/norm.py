@@ -1,25 +1,32 @@
-"""Where partial sums meet the residual stream."""
+"""The usual residual scheme, where partial sums meet one stream."""
 
 from torch import Tensor
 
 from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.builder import Builder
+from mlaserve.models.layers.base import Residual, Site
+from mlaserve.models.specs import PreNorm
 
 
-class Norm:
-    def __init__(self, build: Builder, module: str) -> None:
+class AddNorm(Residual):
+    """Shows its inputs "partial" and "residual", and its results "normed" and "stream"."""
+
+    def __init__(self, build: Builder, spec: PreNorm, site: Site) -> None:
         self.ops = build.ops
         self.tp = build.mesh.tp
-        self.config = build.config
-        self.weight = build.vector(f"{module}.weight", build.config.hidden_size)
+        self.eps = build.config.norm_eps
+        self.scale = spec.scale
+        self.show = site.show
+        self.weight = build.vector(f"{site.module}.weight", build.config.hidden_size)
 
     def __call__(
-        self, partial: Tensor, residual: Tensor | None, feeds: Weight | None = None
+        self, partial: Tensor, stream: Tensor | None, feeds: Weight | None = None
     ) -> tuple[Activations, Tensor]:
-        """Sum `partial` over the group and add it to the stream. Returns the stream's norm, and the stream."""
-        return self.of_sum(self.tp.all_reduce(partial), residual, feeds)
-
-    def of_sum(
-        self, x: Tensor, residual: Tensor | None = None, feeds: Weight | None = None
-    ) -> tuple[Activations, Tensor]:
-        return self.ops.add_rmsnorm(x, residual, self.weight, self.config.norm_eps, self.config.residual_scale, feeds)
+        self.show("partial", partial)  # before the all-reduce overwrites it
+        if stream is not None:
+            self.show("residual", stream)
+        total = self.tp.all_reduce(partial)
+        normed, stream = self.ops.add_rmsnorm(total, stream, self.weight, self.eps, self.scale, feeds)
+        self.show("normed", normed.values)
+        self.show("stream", stream)
+        return normed, stream

@@ -6,33 +6,46 @@ from torch import Tensor
 from mlaserve.kernels.types import Activations
 from mlaserve.models.builder import Builder
 from mlaserve.models.formats.base import Matrix
+from mlaserve.models.hooks import ENDS
 
 
 class Vocabulary:
+    """Shows "ids" and their partial "embedding", and "head.input" and "head"."""
+
     def __init__(self, build: Builder) -> None:
         self.ops = build.ops
         self.tp = build.mesh.tp
         self.config = build.config
+        self.show = build.hooks.show_at(ENDS)
+        names = self.config.names
         size = self.config.vocab_size
         hidden = self.config.hidden_size
         self.section = -(-size // self.tp.size)  # equal on all ranks, for the gather; the last ones may hold fewer
         self.own = range(size)[self.tp.index * self.section :][: self.section]
-        self.embedding = build.plain(Matrix("model.embed_tokens", size, hidden, own_rows=self.own, gain=hidden**0.5))
-        tied = self.config.tied_head and not build.stored_dtype("lm_head.weight")
-        self.head = self.embedding if tied else build.plain(Matrix("lm_head", size, hidden, own_rows=self.own))
+        self.embedding = build.plain(Matrix(names.embedding, size, hidden, own_rows=self.own, gain=hidden**0.5))
+        tied = self.config.tied_head and not build.stored_dtype(f"{names.head}.weight")
+        self.head = self.embedding if tied else build.plain(Matrix(names.head, size, hidden, own_rows=self.own))
 
     def embed(self, ids: Tensor) -> Tensor:
         """A partial sum."""
-        return self.ops.embed(ids, self.embedding.weight.data[0], self.own.start, self.config.embedding_scale)
+        out = self.ops.embed(ids, self.embedding.weight.data[0], self.own.start, self.config.embedding_scale)
+        self.show("ids", ids)
+        self.show("embedding", out)
+        return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], the same bits on every rank of the group."""
         logits = self.head(Activations(hidden), float32=self.config.float32_head)
         if self.config.logit_scale != 1:
             logits *= self.config.logit_scale
-        if self.tp.size == 1:
-            return logits
+        if self.tp.size > 1:
+            logits = self._gathered(logits)
+        self.show("head.input", hidden)
+        self.show("head", logits)
+        return logits
+
+    def _gathered(self, logits: Tensor) -> Tensor:
         if len(self.own) < self.section:
             logits = F.pad(logits, (0, self.section - len(self.own)))
-        sections = self.tp.all_gather(logits).view(self.tp.size, len(hidden), self.section)
+        sections = self.tp.all_gather(logits).view(self.tp.size, len(logits), self.section)
         return sections.transpose(0, 1).flatten(1)[:, : self.config.vocab_size]

@@ -2,15 +2,14 @@
 
 import math
 import time
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.types import KEPT_TOKENS
 from mlaserve.server.checks.deviation import Deviation, Finding, exactly, row_errors
 from mlaserve.server.checks.stage import SETTINGS, Stage
-from mlaserve.server.checks.standin import replaced
 from mlaserve.server.ipc.wire import GraphShape, Plan
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.runner import Runner
@@ -79,7 +78,7 @@ class _Step:
         self.shape = shape
         room = runner.limits.pages // 3  # rows must not share a page here
         lengths = [min(length, runner.limits.max_model_len - 2) for length in (runner.config.block_size + 3, 0, 5)]
-        lengths = lengths[: max(min(_ROWS, room), 1)]
+        lengths = lengths[: max(min(_ROWS, room, runner.limits.state_slots or _ROWS), 1)]
         decoding, chunks = stage.filling(shape, len(lengths) - 1) if shape.mixed else (shape.size, [])
         short_chunks = [(start, min(size, 9)) for start, size in chunks]
         self.plan: Plan = stage.set(lengths[:decoding], short_chunks, shape, _SETTINGS)
@@ -87,7 +86,9 @@ class _Step:
         self._samples = (self._rows - len(chunks)) * runner.decode_len + len(chunks)
         table = runner.table.requests
         self._state = table.length[: self._rows], table.pending[: self._rows], table.token_stats[: self._rows]
-        self._before = [tensor.clone() for tensor in self._state]
+        # A step rewrites its pages with the same values, but it moves a state slot on.
+        slots = [allocation.tensor[-self._rows :] for allocation in runner.pools.allocations("state_slots")]
+        self._before = [(tensor, tensor.clone()) for tensor in (*self._state, *slots)]
 
     def replay(self) -> _Outcome:
         graphs = self.runner.graphs
@@ -99,17 +100,14 @@ class _Step:
         return self._conclude(self.runner.step(self.runner.inputs(self.plan)))
 
     def eager_in_rank_order(self) -> _Outcome:
-        mesh = self.runner.model.mesh
-        with ExitStack() as stack:
-            for group in (mesh.tp, mesh.dp, mesh.world):
-                stack.enter_context(replaced(group, ordered=True))
+        with self.runner.model.mesh.summing_in_rank_order():
             return self.eager()
 
     def _conclude(self, outputs: StepOutputs) -> _Outcome:
         assert outputs.logits is not None
         logits = outputs.logits[: self._samples].to(torch.float32, copy=True)
-        state = [tensor.clone() for tensor in (outputs.kept[: self._rows, :3], *self._state)]
-        for tensor, saved in zip(self._state, self._before, strict=True):
+        state = [tensor.clone() for tensor in (outputs.kept[: self._rows, : KEPT_TOKENS + 1], *self._state)]
+        for tensor, saved in self._before:
             tensor.copy_(saved)
         return _Outcome(logits, state)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Weight
 from mlaserve.server.checks.deviation import Deviation, Finding
-from mlaserve.server.checks.operations import COMPARISONS, compare
+from mlaserve.server.checks.operations import UNCOMPARED, compare
 from mlaserve.server.checks.stage import SETTINGS, Settings, Stage
-from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.runner import dummy
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
 
 _CPU_TOKENS = 140  # enough for a chunk to be expanded
@@ -33,15 +32,13 @@ class _Step(NamedTuple):
 def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
     """One finding for each distinct call. It takes no other rank."""
     probe = _Probe(runner.model.device)
-    stage = Stage(runner)
-    ops = runner.model.ops
-    proxies = {name: partial(probe.call, name, getattr(ops, name)) for name in COMPARISONS}
     steps = [
         *(_all_steps(runner) if every_variant else _few_steps(runner)),
         *_far_steps(runner),
         *_sampling_steps(runner),
     ]
-    with torch.inference_mode(), stand_in(runner), replaced(ops, **proxies):
+    with torch.inference_mode(), isolated(runner), runner.model.hooks.intercepting(probe.call):
+        stage = Stage(runner)
         for step in steps:
             _run(step, stage, probe)
         stage.clear()
@@ -65,7 +62,7 @@ def _run(step: _Step, stage: Stage, probe: "_Probe") -> None:
     probe.size = graph.size * (1 if graph.mixed else runner.decode_len) if graph else None
     # Of the other data-parallel replicas, the next is idle.
     idle = (runner.replica + 1) % len(plan.replicas) if len(plan.replicas) > 1 else None
-    plan = replace(plan, tokens=[0 if group == idle else count for group, count in enumerate(plan.tokens)])
+    plan = replace(plan, tokens=[0 if replica == idle else count for replica, count in enumerate(plan.tokens)])
     runner.step(runner.inputs(plan))
 
 
@@ -143,6 +140,8 @@ class _Probe:
         self._compared = {key for key in self._compared if key[0] not in names}
 
     def call(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
+        if name in UNCOMPARED:
+            return run(*arguments)
         self.called.add(name)
         key = name, *(_describe(argument, padded) for argument in arguments)  # as the choice of a kernel sees it
         if key in self._compared:
@@ -170,7 +169,7 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
         return _describe(argument.values, count) + " quantized" * bool(argument.quantized)
     if isinstance(argument, Weight):
         groups = f" in groups of {argument.row_group}x{argument.column_group}" * (argument.scale is not None)
-        return f"{argument.kind} weights {[argument.stack, argument.rows, argument.columns]}{groups}"
+        return f"{argument.format.name} weights {[argument.stack, argument.rows, argument.columns]}{groups}"
     if isinstance(argument, ExpertWeights):
         return _describe(argument.gate_up, count)
     if isinstance(argument, KVCache):

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlaserve.models.config import Mtp
+from mlaserve.models.hooks import ENDS
+from mlaserve.models.specs import Experts
 from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -24,9 +27,8 @@ from mlaserve.server.checks.deviation import (
 )
 from mlaserve.server.checks.reference import Definition, Reference
 from mlaserve.server.checks.stage import Stage
-from mlaserve.server.checks.standin import distinct_layers
 from mlaserve.server.checks.stored import StoredWeights
-from mlaserve.server.checks.trace import ENDS, Trace
+from mlaserve.server.checks.trace import Trace
 from mlaserve.server.runner.runner import Runner
 from mlaserve.server.runner.transfer import upload
 
@@ -56,9 +58,9 @@ START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02
 def trace_layers(runner: Runner, scope: Scope) -> Trace:
     """Call on every rank. Each data-parallel replica has tokens of its own."""
     model = runner.model
-    layers = list(range(len(model.layers))) if scope.every_layer else distinct_layers(model)
-    if model.draft:
-        layers.append(len(model.layers))
+    layers = [
+        layer.index for layer in (model.layers if scope.every_layer else model.distinct_layers()) + model.draft_layers
+    ]
     ids = np.random.default_rng(runner.replica).integers(model.config.vocab_size, size=scope.prompt_tokens)
     embedded = model.mesh.tp.all_reduce(model.vocabulary.embed(upload([ids], model.device)[0]))
     sound = finite_rows(embedded).cpu().numpy()
@@ -87,14 +89,14 @@ class _Comparison:
         self.trace = trace
         self.reference = reference
         self.scope = scope
-        self.depth = len(trace.model.layers)
+        self.config = trace.model.config
         self.at = ENDS  # the layer in hand
 
     def ends(self) -> Iterator[Finding]:
         self.at = ENDS
         reference = self.reference
         yield self._judge("embedding", self._sum("embedding"), reference.embed(self._copies("ids")[0].long()))
-        yield self._norm("final_norm", "model.norm")
+        yield self._norm("final_norm", reference.names.final_norm)
         logits = self._copies("head")
         ids = None
         if self.scope.logits:
@@ -105,35 +107,41 @@ class _Comparison:
     def layer(self, index: int) -> Iterator[Finding]:
         self.at = index
         reference = self.reference
-        name = f"model.layers.{index}"
-        if index == self.depth:
-            token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
-            joined = torch.cat([token, reference.norm(f"{name}.hnorm", self._own("states"))], 1).expand(2, -1, -1)
-            wanted = reference.linear(f"{name}.eh_proj", joined)
-            yield self._judge("draft_input", self._sum("attention_norm.partial"), wanted)
-        yield self._norm("attention_norm", f"{name}.input_layernorm")
-        wanted = reference.attention(name, self._pair("attention_norm"))
+        names = reference.names
+        name = names.layer(index)
+        mtp = self.config.drafter if index == len(self.config.layers) and isinstance(self.config.drafter, Mtp) else None
+        if mtp:
+            yield self._mtp_input(name)
+        yield self._norm("attention_norm", f"{name}.{names.mixer_norm}")
+        wanted = reference.mixer(index, self._pair("attention_norm.normed"))
         yield self._judge("attention", self._sum("mlp_norm.partial"), wanted)
-        yield self._norm("mlp_norm", f"{name}.post_attention_layernorm")
-        x = self._pair("mlp_norm")
-        if reference.weights.has_matrix(f"{name}.mlp.up_proj"):
-            yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.mlp", x))
-        else:
+        yield self._norm("mlp_norm", f"{name}.{names.feed_forward_norm}")
+        x = self._pair("mlp_norm.normed")
+        if isinstance(self.config.all_layers()[index].feed_forward, Experts):
             yield from self._experts(name, x)
-        if index == self.depth:
-            yield self._norm("draft_norm", f"{name}.{reference.names.draft_norm}")
+        else:
+            yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.{names.mlp}", x))
+        if mtp:
+            yield self._norm("draft_norm", f"{name}.{mtp.norm}")
+
+    def _mtp_input(self, name: str) -> Finding:
+        reference = self.reference
+        token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
+        joined = torch.cat([token, reference.norm(f"{name}.hnorm", self._own("states"))], 1).expand(2, -1, -1)
+        wanted = reference.linear(f"{name}.eh_proj", joined)
+        return self._judge("draft_input", self._sum("attention_norm.partial"), wanted)
 
     def _experts(self, name: str, x: Tensor) -> Iterator[Finding]:
         """The reference uses the served ids, since a near-tie may go either way."""
         reference = self.reference
-        routing = self.reference.definition.routing
-        scores, bias = reference.scores(name, x[0])
+        routing = self.reference.definition.routing(self.at)
+        scores, bias = reference.scores(name, x[0], routing)
         copies = self._copies("router.ids")[..., : routing.top_k].long()
         wrong = wrong_selections(scores, bias, copies[0], routing) | (copies != copies[0]).any(2).any(0)
         where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"
         yield Finding("selection", where, exactly(not wrong.any()), self.at)
         ids = copies[0].clamp(0, scores.shape[1] - 1)
-        shares = reference.shares(scores, ids)
+        shares = reference.shares(scores, ids, routing)
         yield self._judge("router", self._copies("router")[..., : routing.top_k], shares, ROUTER_TOLERANCE)
         last = slice(-(self.scope.routed_tokens or len(ids)), None)
         wanted = reference.experts(name, x[:, last], ids[last], shares[last])
@@ -157,7 +165,9 @@ class _Comparison:
         if (self.at, f"{name}.residual") in self.trace.records:
             stream = self.reference.add(self._own(f"{name}.residual"), stream)
         added = self._judge(name, self._copies(f"{name}.stream"), stream)
-        normed = self._judge(name, self._copies(name), self.reference.norm(module, self._own(f"{name}.stream")))
+        normed = self._judge(
+            name, self._copies(f"{name}.normed"), self.reference.norm(module, self._own(f"{name}.stream"))
+        )
         return max(added, normed, key=lambda finding: finding.deviation.share)
 
     def _judge(

@@ -53,7 +53,9 @@ def add_rmsnorm(
     return out, worst(*deviations)
 
 
-# `plan_paged` is checked through the attention that follows its plan; `read_cache` is the reference's own.
+# A plan is checked through the attention that follows it, `read_cache` is the reference's own, and the last two
+# compute nothing. A model that calls any other operation needs a comparison for it.
+UNCOMPARED = ("plan_paged", "read_cache", "prompt_block_tokens", "on_side_stream")
 COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "embed": embed,
     "add": add,

@@ -20,12 +20,12 @@ def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
     values = _text_settings(read_json(folder / "config.json"), overrides)
     family = "deepseek_v3" if values["model_type"].startswith("kimi") else values["model_type"]
     return Definition(
-        routing=_routing(values, family),
+        routing=lambda layer: _routing(values, family),
         norm_eps=values["rms_norm_eps"],
         embedding_scale=values.get("embedding_multiplier", 1.0),
         residual_scale=values.get("residual_multiplier", 1.0),
         logit_scale=1 / values.get("logits_scaling", 1.0),
-        attention=_Attention(family, values),
+        mixer=_Attention(family, values),
     )
 
 
@@ -40,7 +40,8 @@ class _Attention:
         self._attention = getattr(code, f"{prefix}Attention")
         self._rotary = getattr(code, f"{prefix}RotaryEmbedding")(self._settings)
 
-    def __call__(self, reference: Reference, module: str, x: Tensor) -> Tensor:
+    def __call__(self, reference: Reference, layer: int, x: Tensor) -> Tensor:
+        module = f"{reference.names.layer(layer)}.{reference.names.mixer}"
         with torch.device("meta"):
             attention = self._attention(self._settings, layer_idx=0)
         for name, part in list(attention.named_children()):

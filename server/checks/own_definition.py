@@ -3,41 +3,64 @@
 Importing transformers would take longer than the whole self-check. `verify` does, in `oracle_definition.py`.
 """
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.types import Routing
-from mlaserve.models.config import GroupedAttention, LatentAttention, ModelConfig
-from mlaserve.models.model import rotary_table
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.layers.rotary import rotary_table
+from mlaserve.models.specs import Experts, GroupedAttention, LatentAttention, PreNorm
 from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [2, tokens, heads, dim]
 
 
 def own_definition(config: ModelConfig) -> Definition:
-    spec = config.experts
-    routing = Routing(spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups)
-    scales = config.embedding_scale, config.residual_scale, config.logit_scale
-    return Definition(routing, config.norm_eps, *scales, partial(_attention, config))
+    layers = config.all_layers()
+
+    def routing(layer: int) -> Routing:
+        spec = layers[layer].feed_forward
+        assert isinstance(spec, Experts)
+        return Routing(spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups)
+
+    def mixer(reference: Reference, layer: int, x: Tensor) -> Tensor:
+        spec = layers[layer].mixer
+        return PLAIN_MIXERS[type(spec)](spec, reference, f"{config.names.layer(layer)}.{config.names.mixer}", x)
+
+    assert isinstance(config.final_norm, PreNorm), "the reference knows no other residual scheme"
+    return Definition(
+        routing, config.norm_eps, config.embedding_scale, config.final_norm.scale, config.logit_scale, mixer
+    )
 
 
-def _attention(config: ModelConfig, reference: Reference, module: str, x: Tensor) -> Tensor:
-    if isinstance(config.attention, LatentAttention):
-        query, key, value = _latent_heads(config.attention, reference, module, x)
-    else:
-        query, key, value = _grouped_heads(config.attention, reference, module, x)
-    tokens = x.shape[1]
-    positions = torch.arange(tokens, device=x.device)
-    rotary = rotary_table(config.rope, tokens, x.device)
+def _latent(spec: LatentAttention, reference: Reference, module: str, x: Tensor) -> Tensor:
+    return reference.linear(f"{module}.o_proj", _attend(spec, *_latent_heads(spec, reference, module, x)))
+
+
+def _grouped(spec: GroupedAttention, reference: Reference, module: str, x: Tensor) -> Tensor:
+    return reference.linear(f"{module}.o_proj", _attend(spec, *_grouped_heads(spec, reference, module, x)))
+
+
+# For each mixer's spec: (the spec, the reference, the mixer's module, [2, tokens, hidden]) to the same shape.
+PLAIN_MIXERS: dict[type, Callable[[Any, Reference, str, Tensor], Tensor]] = {
+    LatentAttention: _latent,
+    GroupedAttention: _grouped,
+}
+
+
+def _attend(spec: LatentAttention | GroupedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    tokens = query.shape[1]
+    positions = torch.arange(tokens, device=query.device)
+    rotary = rotary_table(spec.rope, tokens, query.device)
     for copy in (*query, *key):
-        Ops.rotate(copy[..., -config.rope.dim :], positions, rotary)
-    scores = torch.einsum("cqhd,ckhd->chqk", query, key) * config.softmax_scale
+        Ops.rotate(copy[..., -spec.rope.dim :], positions, rotary)
+    scores = torch.einsum("cqhd,ckhd->chqk", query, key) * spec.softmax_scale
     scores.masked_fill_(positions > positions[:, None], -torch.inf)
-    mixed = torch.einsum("chqk,ckhd->cqhd", scores.softmax(-1), value)
-    return reference.linear(f"{module}.o_proj", mixed.flatten(2))
+    return torch.einsum("chqk,ckhd->cqhd", scores.softmax(-1), value).flatten(2)
 
 
 def _latent_heads(spec: LatentAttention, reference: Reference, module: str, x: Tensor) -> Heads:

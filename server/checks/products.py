@@ -30,7 +30,7 @@ _WEIGHTS_AT_ONCE = 2 * ELEMENTS_AT_ONCE
 
 
 def _tolerance(weight: Weight, dtype: torch.dtype) -> float:
-    return rounding_tolerance(dtype) + _FP8_ACCUMULATION * weight.activations.startswith("fp8")
+    return rounding_tolerance(dtype) + _FP8_ACCUMULATION * (weight.activations.element == "e4m3")
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def experts(
     here = real[:, None] & (local >= 0) & (local < held.down.stack) & bool(held.down.data.numel())  # [tokens, choices]
 
     witness = _HiddenValues(here)
-    out = run(x, ids, weights, held._replace(observe=witness if held.down.activations != "none" else None), valid)
+    out = run(x, ids, weights, held._replace(observe=witness if held.down.activations.quantized else None), valid)
     if not routed.any():
         return out, None
     observed = witness.of_pairs()

@@ -26,12 +26,12 @@ _FP8_DROPPED = 1 << 20  # the bits of a float32 below e4m3's mantissa
 class Definition(NamedTuple):
     """What config.json says beyond the weights."""
 
-    routing: Routing
+    routing: Callable[[int], Routing]  # of a layer with experts
     norm_eps: float
     embedding_scale: float
     residual_scale: float
     logit_scale: float
-    attention: Callable[["Reference", str, Tensor], Tensor]  # of a layer's input; causal, over a whole sequence
+    mixer: Callable[["Reference", int, Tensor], Tensor]  # of a layer's input; causal, over a whole sequence
 
 
 class Reference:
@@ -43,11 +43,11 @@ class Reference:
         self.dtype = model.dtype
         self._fp8_cache = fp8_cache
         # For each format whose products quantize their activations on this device, a weight that says how.
-        self._quantizing = {x.weight.kind: x.weight for x in model.linears if x.weight.activations != "none"}
+        self._quantizing = {x.weight.format.name: x.weight for x in model.linears if x.weight.activations.quantized}
 
     def embed(self, ids: Tensor) -> Tensor:
         """After a fault, the served model samples an id below zero, which has no embedding."""
-        rows = self.weights.matrix("model.embed_tokens", self.device, ids.cpu()).masked_fill(ids[:, None] < 0, 0.0)
+        rows = self.weights.matrix(self.names.embedding, self.device, ids.cpu()).masked_fill(ids[:, None] < 0, 0.0)
         return rows * self.definition.embedding_scale
 
     def add(self, stream: Tensor, update: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Reference:
 
     def linear(self, module: str, x: Tensor, within: int | None = None) -> Tensor:
         rough = x[1].to(self.dtype).float()
-        quantizing = self._quantizing.get(self.weights.kind(module))  # type: ignore[call-overload]
+        quantizing = self._quantizing.get(self.weights.kind(module))
         if quantizing and not module.endswith("kv_b_proj"):  # which is served decoded
             rough = fake_quantize(rough, quantizing)
         x = torch.stack([x[0], rough])
@@ -74,33 +74,32 @@ class Reference:
 
     def head(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         """The logits of `ids`, or of every token."""
-        module = "lm_head" if self.weights.has_matrix("lm_head") else "model.embed_tokens"
+        module = self.names.head if self.weights.has_matrix(self.names.head) else self.names.embedding
         logits = self.linear(module, x) if ids is None else x @ self.weights.matrix(module, self.device, ids).T
         return logits * self.definition.logit_scale
 
-    def attention(self, layer: str, x: Tensor) -> Tensor:
-        return self.definition.attention(self, f"{layer}.self_attn", x)
+    def mixer(self, layer: int, x: Tensor) -> Tensor:
+        return self.definition.mixer(self, layer, x)
 
     def mlp(self, module: str, x: Tensor) -> Tensor:
-        hidden = F.silu(self.linear(f"{module}.gate_proj", x)) * self.linear(f"{module}.up_proj", x)
-        return self.linear(f"{module}.down_proj", hidden)
+        hidden = F.silu(self.linear(f"{module}.{self.names.gate}", x)) * self.linear(f"{module}.{self.names.up}", x)
+        return self.linear(f"{module}.{self.names.down}", hidden)
 
-    def scores(self, layer: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    def scores(self, layer: str, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
         """Each expert's score for each of [tokens, hidden], and the bias on the selection."""
         logits = x @ self.weights.matrix(f"{layer}.{self.names.router}", self.device).T
         name = f"{layer}.{self.names.router_bias}"
         bias = self.weights.tensor(name, self.device).float() if name in self.weights else None
-        return logits.softmax(1) if self.definition.routing.scoring == "softmax" else logits.sigmoid(), bias
+        return logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid(), bias
 
-    def shares(self, scores: Tensor, ids: Tensor) -> Tensor:
-        routing = self.definition.routing
+    def shares(self, scores: Tensor, ids: Tensor, routing: Routing) -> Tensor:
         chosen = scores.gather(1, ids)
         return routing.scaling * chosen / (chosen.sum(1, keepdim=True) + 1e-20 if routing.renormalize else 1)
 
     def experts(self, layer: str, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """The given experts, and the shared ones."""
         shared = f"{layer}.{self.names.shared}"
-        out = self.mlp(shared, x) if self.weights.has_matrix(f"{shared}.up_proj") else torch.zeros_like(x)
+        out = self.mlp(shared, x) if self.weights.has_matrix(f"{shared}.{self.names.up}") else torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
             out[:, tokens] += self._expert(layer, expert, x[:, tokens]) * shares[tokens, choices, None]
@@ -108,6 +107,6 @@ class Reference:
 
     def _expert(self, layer: str, expert: int, x: Tensor) -> Tensor:
         if not (stacked := self.names.stacked_experts):
-            return self.mlp(f"{layer}.mlp.experts.{expert}", x)
+            return self.mlp(f"{layer}.{self.names.experts}.{expert}", x)
         gate, up = self.linear(f"{layer}.{stacked}.input_linear", x, expert).chunk(2, 2)
         return self.linear(f"{layer}.{stacked}.output_linear", F.silu(gate) * up, expert)

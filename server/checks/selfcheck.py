@@ -17,11 +17,11 @@ from mlaserve.server.checks.own_definition import own_definition
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.stored import StoredWeights
 from mlaserve.server.checks.weights import check_weights
+from mlaserve.server.ipc.wire import Agree
 from mlaserve.server.process.child import EngineDied
 from mlaserve.server.runner.fallback import fall_back
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.worker.rendezvous import Agree
 
 logger = logging.getLogger(__name__)
 
@@ -164,4 +164,4 @@ def _borrowed_cache(runner: Runner) -> Iterator[None]:
     yield
     if runner.model.device.type == "cuda":
         torch.cuda.empty_cache()
-    runner.allocate(runner.limits.pages)
+    runner.allocate(runner.limits.pages, runner.limits.state_slots)

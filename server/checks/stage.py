@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.reference.cache import write_cache
-from mlaserve.kernels.types import KVCache
+from mlaserve.models.cache import Allocation, Pool
 from mlaserve.server.ipc.messages import Sampling
 from mlaserve.server.ipc.wire import Admit, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.runner import Runner
 
 _ELEMENTS_AT_ONCE = 2**24
+_FP8_DEVIATION = 48.0  # of made-up FP8 elements, which their scales undo
 
 
 class Settings(NamedTuple):
@@ -46,18 +46,19 @@ _MASK_WORD = np.int32(0b10).tobytes()  # one token in 32
 
 
 class Stage:
-    """Owns the runner's cache and table until `clear`. Whatever a step has no business reading is NaN.
+    """Owns the runner's pools and table until `clear`. Whatever a step has no business reading is NaN.
 
-    With `preserve`, `clear` puts back what the pages held, for a pool that has cached prefixes.
+    With `preserve`, `clear` puts back what the pages and state slots held, for pools with cached prefixes.
     """
 
     def __init__(self, runner: Runner, preserve: bool = False) -> None:
-        self._saved: list[tuple[Tensor, Tensor, Tensor]] | None = [] if preserve else None  # (tensor, pages, bytes)
+        self._saved: list[tuple[Tensor, Tensor, Tensor]] | None = [] if preserve else None  # (tensor, places, bytes)
         self.runner = runner
         self.device = runner.model.device
         self._numbers = np.random.default_rng(0)
         self._generator = torch.Generator(self.device).manual_seed(0)
-        self._used: dict[int, tuple[KVCache, set[int]]] = {}  # by the cache's address
+        self._layers = [layer.index for layer in runner.model.active_layers + runner.model.draft_layers]
+        self._used: dict[Pool, set[int]] = {"pages": set(), "state_slots": set()}
 
     def set(
         self,
@@ -76,10 +77,10 @@ class Stage:
         ends = cached + [*(0 for _ in lengths), *(count for _, count in chunks)] + 2 * runner.decode_len
         own = ReplicaPlan(chunks=plan.replicas[0].chunks, admits=[], masks=[], pages=self._place(cached, ends))
         table = runner.table.requests
-        for row in range(len(cached)):
+        for row, slot in enumerate(self._place_states(len(cached))):
             chosen = settings[row] if row < len(settings) else _PLAIN
             sampling = Sampling(max_tokens=runner.limits.max_model_len - 1, **chosen.sampling)
-            own.admits.append(Admit(row, 1, sampling, row, np.array(chosen.history, np.int32).tobytes()))
+            own.admits.append(Admit(row, 1, sampling, row, np.array(chosen.history, np.int32).tobytes(), slot))
             if chosen.masked:
                 own.masks.append((row, _MASK_WORD * table.allowed.shape[1]))
         runner.table.apply(own)
@@ -96,10 +97,12 @@ class Stage:
         return rows, [(start, min(max(shape.size - rows * width - 5, 1), limits.max_model_len - 1 - start))]
 
     def clear(self) -> None:
-        for cache, used in self._used.values():
-            _fill_pages(cache, torch.tensor(sorted(used), dtype=torch.long, device=self.device), poison=False)
-        for tensor, pages, saved in reversed(self._saved or ()):
-            tensor[pages] = saved
+        for pool, used in self._used.items():
+            places = torch.tensor(sorted(used), dtype=torch.long, device=self.device)
+            for allocation in self.runner.pools.allocations(pool, self._layers):
+                allocation.raw.index_fill_(0, places, 0)
+        for tensor, places, saved in reversed(self._saved or ()):
+            tensor[places] = saved
         table = self.runner.table
         table.host_pages[:] = 0
         for name in ("pages", "length", "pending", "integers", "floats"):
@@ -124,20 +127,47 @@ class Stage:
         distinct, inverse = np.unique(pages, return_inverse=True)
         filled = np.zeros(len(distinct), np.int64)  # slots of each page
         np.maximum.at(filled, inverse, np.minimum(cached[rows] - places * size, size))
-        self._fill(distinct, np.repeat(distinct * size, filled) + _counting(filled))
+        pages_on_device = self._take("pages", distinct)
+        entries: dict[int, Tensor] = {}  # those to fill, by the number in a page
+        for allocation in self.runner.pools.allocations("pages", self._layers):
+            allocation.raw.index_fill_(0, pages_on_device, _nan_byte(allocation))
+            per_page = allocation.tensor.shape[1]
+            if per_page not in entries:
+                whole = filled * per_page // size
+                places_in_pool = np.repeat(distinct * per_page, whole) + _counting(whole)
+                entries[per_page] = torch.from_numpy(places_in_pool).to(self.device)
+            self._randomize(allocation, allocation.tensor.flatten(0, 1), entries[per_page])
         return np.stack([rows, places, pages], 1).astype(np.int32).tobytes()
 
-    def _fill(self, pages: np.ndarray, slots: np.ndarray) -> None:
-        device_pages, device_slots = (torch.from_numpy(array).to(self.device) for array in (pages, slots))
-        for cache in self.runner.caches:
-            self._used.setdefault(cache.data.data_ptr(), (cache, set()))[1].update(pages.tolist())
-            if self._saved is not None:
-                raw = (tensor.view(torch.uint8) for tensor in (cache.data, cache.scales) if tensor is not None)
-                self._saved += ((tensor, device_pages, tensor[device_pages]) for tensor in raw)
-            _fill_pages(cache, device_pages, poison=True)
-            for part in device_slots.split(_ELEMENTS_AT_ONCE // cache.data[0, 0].numel()) if len(slots) else ():
-                entries = torch.randn(len(part), *cache.data.shape[2:], generator=self._generator, device=self.device)
-                write_cache(cache, part, *entries.tensor_split([cache.value_dim], 2))
+    def _place_states(self, rows: int) -> list[int]:
+        """A state slot with something in it for each row, from the last one down."""
+        count = self.runner.limits.state_slots
+        if not count:
+            return [0] * rows
+        slots = count - 1 - np.arange(rows) % count
+        places = self._take("state_slots", np.unique(slots))
+        for allocation in self.runner.pools.allocations("state_slots", self._layers):
+            self._randomize(allocation, allocation.tensor, places)
+        return slots.tolist()
+
+    def _take(self, pool: Pool, places: np.ndarray) -> Tensor:
+        """Note that these pages or state slots are about to be overwritten. Returns them on the device."""
+        self._used[pool].update(places.tolist())
+        on_device = torch.from_numpy(places).to(self.device)
+        if self._saved is not None:
+            allocations = self.runner.pools.allocations(pool, self._layers)
+            self._saved += ((allocation.raw, on_device, allocation.raw[on_device]) for allocation in allocations)
+        return on_device
+
+    def _randomize(self, allocation: Allocation, tensor: Tensor, places: Tensor) -> None:
+        """With values that are about standard normal, once any scales are applied."""
+        for part in places.split(max(_ELEMENTS_AT_ONCE // tensor[0].numel(), 1)) if len(places) else ():
+            values = torch.randn(len(part), *tensor.shape[1:], generator=self._generator, device=self.device)
+            if allocation.buffer.scales:
+                values = (0.2 * values).exp() / _FP8_DEVIATION
+            elif allocation.buffer.dtype == "fp8":
+                values = values.clamp_(-4.5, 4.5).mul_(_FP8_DEVIATION)
+            tensor.view(torch.uint8)[part] = values.to(tensor.dtype).view(torch.uint8)
 
 
 def _counting(counts: np.ndarray) -> np.ndarray:
@@ -145,9 +175,6 @@ def _counting(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-def _fill_pages(cache: KVCache, pages: Tensor, poison: bool) -> None:
+def _nan_byte(allocation: Allocation) -> int:
     """All bits set is NaN in every float type but e4m3fnuz."""
-    for tensor in (cache.data, cache.scales):
-        if tensor is not None:
-            nan = 0x80 if tensor.dtype == torch.float8_e4m3fnuz else 0xFF
-            tensor.view(torch.uint8).index_fill_(0, pages, nan if poison else 0)
+    return 0x80 if allocation.tensor.dtype == torch.float8_e4m3fnuz else 0xFF

@@ -29,7 +29,7 @@ class StoredWeights:
         self.names = model.config.names
         self._device = model.device
         self._headers = model.headers or {}
-        self._random = {} if model.headers else expected_tensors(model.config, bool(model.draft))
+        self._random = {} if model.headers else expected_tensors(model.config, bool(model.drafter))
         self._files: dict[Path, Any] = {}
         self._drawn: dict[str, Tensor] = {}
 

@@ -84,7 +84,7 @@ def commit(run: Run, table: Requests, rows: Tensor, decoding: Tensor, sampled: T
     wanted = Ops.commit(host, places, decoding.cpu(), sampled.cpu())
 
     out = run(table, rows, decoding, sampled)
-    defined = (places >= 0)[:, None] & (torch.arange(2 + width) < 2 + wanted[:, :1])
+    defined = (places >= 0)[:, None] & (torch.arange(wanted.shape[1]) < t.KEPT_TOKENS + wanted[:, t.KEPT_COUNT, None])
     pairs = [
         (out.cpu()[defined], wanted[defined]),
         (table.length[own].cpu(), host.length),

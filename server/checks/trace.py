@@ -1,48 +1,29 @@
 """One sequence through the served model, with what every part of every layer made of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.models.layers.moe import Moe
-from mlaserve.models.model import Layer
-from mlaserve.server.checks.standin import replaced
 from mlaserve.server.ipc.messages import Sampling
-from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, Plan, ReplicaPlan
+from mlaserve.server.ipc.wire import CLEAR, SAMPLE, Admit, Chunk, Copy, Plan, ReplicaPlan
+from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.runner import Runner
 
-ENDS = -1  # as a layer: the embedding, the final norm and the head
 _CPU_TOKENS = 256  # of the largest step
-
-
-class _Tap:
-    """Passes for `part`, and shows `watch` the result and the arguments of each call."""
-
-    def __init__(self, part: Any, watch: Callable[..., None]) -> None:
-        self._part = part
-        self._watch = watch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._part, name)
-
-    def __call__(self, *arguments: Any) -> Any:
-        result = self._part(*arguments)
-        self._watch(result, *arguments)
-        return result
+_BY_SAMPLE = ("head.input", "head")  # points with a row for each sample, not for each token
+_ROUTED = ("router.ids", "router")  # points for the tokens that a rank routes
 
 
 class Trace:
     """Create on every rank. The ranks of a tensor-parallel group take turns to keep one of `layers`, on the host.
 
-    `records[layer, name]` is [ranks of the group, tokens, ...], holding either partial sums or copies. The draft layer
-    follows the last one. The sequence is as much of `prompt` as fits, then a few decoded tokens. If `crowded`, its
-    first chunk ends a step of the largest size.
+    `records[layer, point]`, for each point that the model's parts show, is [ranks of the group, tokens, ...], holding
+    either partial sums or copies. The sequence is as much of `prompt` as fits, then a few decoded tokens. If
+    `crowded`, its first chunk ends a step of the largest size.
     """
 
     def __init__(self, runner: Runner, layers: Sequence[int], prompt: np.ndarray, crowded: bool) -> None:
@@ -55,81 +36,35 @@ class Trace:
         self._parts: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
         self._seen: set[tuple[int, str]] = set()  # in this step, where the draft layer may run several times
         self._span = slice(0)  # the sequence's place among the step's tokens
-        with torch.inference_mode(), ExitStack() as self._taps:
-            self._tap_model()
+        with torch.inference_mode(), self.model.hooks.watching(self._record):
             for kind, plan in self._steps(prompt, crowded):
                 self._run(kind, plan)
         self.records = {key: torch.cat(parts, 1) for key, parts in self._parts.items()}
 
-    def _record(self, layer: int, name: str, tensor: Tensor, span: slice | None = None) -> None:
-        if (layer, name) not in self._seen:
-            self._seen.add((layer, name))
-            everyone = self.tp.all_gather(tensor[None, span or self._span])
-            if layer in self.kept:
-                self._parts[layer, name].append(everyone.to("cpu", copy=True))
+    def _record(self, layer: int, point: str, tensor: Tensor) -> None:
+        if layer not in self._layers or (layer, point) in self._seen:
+            return
+        self._seen.add((layer, point))
+        if point in _ROUTED:
+            tensor = self._of_own_replica(tensor)
+        everyone = self.tp.all_gather(tensor[None] if point in _BY_SAMPLE else tensor[None, self._span])
+        if layer in self.kept:
+            self._parts[layer, point].append(everyone.to("cpu", copy=True))
 
-    def _tap(self, owner: object, name: str, watch: Callable[..., None]) -> None:
-        self._taps.enter_context(replaced(owner, **{name: _Tap(getattr(owner, name), watch)}))
-
-    def _tap_norm(self, owner: object, attribute: str, layer: int, name: str) -> None:
-        """With the partial sum and the stream that went in."""
-        part = getattr(owner, attribute)
-
-        def call(partial: Tensor, residual: Tensor | None, *rest: Any) -> Any:
-            self._record(layer, f"{name}.partial", partial)  # before the all-reduce overwrites it
-            if residual is not None:
-                self._record(layer, f"{name}.residual", residual)
-            normed, stream = result = part(partial, residual, *rest)
-            self._record(layer, name, normed.values)
-            self._record(layer, f"{name}.stream", stream)
-            return result
-
-        self._taps.enter_context(replaced(owner, **{attribute: call}))
-
-    def _tap_model(self) -> None:
-        model = self.model
-        last = len(self.model.layers)
-
-        def embedded(out: Tensor, ids: Tensor) -> None:
-            self._record(last if (ENDS, "ids") in self._seen else ENDS, "ids", ids)
-            self._record(ENDS, "embedding", out)
-
-        def scored(logits: Tensor, hidden: Tensor) -> None:
-            self._record(ENDS, "head.input", hidden, slice(None))
-            self._record(ENDS, "head", logits, slice(None))
-
-        self._tap(model.vocabulary, "embed", embedded)
-        self._tap(model.vocabulary, "logits", scored)
-        self._tap_norm(model, "norm", ENDS, "final_norm")
-        for index, layer in enumerate(model.layers):
-            if index in self._layers:
-                self._tap_layer(index, layer)
-        if draft := model.draft:
-            self._tap_layer(last, draft.layer)
-            self._tap_norm(draft, "norm", last, "draft_norm")
-            self._tap(model, "draft", lambda _, states, *rest: self._record(last, "states", states))
-
-    def _tap_layer(self, index: int, layer: Layer) -> None:
-        def routed(result: tuple[Tensor, Tensor], *_: Any) -> None:
-            mesh = self.model.mesh
-            for name, tensor in zip(("router.ids", "router"), result, strict=True):
-                if (index, name) not in self._seen:  # a rank routes a section of its group's tokens, or all groups'
-                    exchanged = mesh.layout.all_to_all and mesh.world.size > 1
-                    own = self.tp.all_gather(tensor) if exchanged else tensor.chunk(mesh.dp.size)[mesh.dp.index]
-                    self._record(index, name, own)
-
-        if isinstance(layer.mlp, Moe):
-            self._tap(layer.mlp, "route", routed)
-        self._tap(layer, "mlp", lambda out, *_: self._record(index, "mlp", out))
-        for name in ("attention_norm", "mlp_norm"):
-            self._tap_norm(layer, name, index, name)
+    def _of_own_replica(self, routed: Tensor) -> Tensor:
+        """Under all-to-all a rank routes a section of its replica's tokens, and otherwise those of all replicas."""
+        mesh = self.model.mesh
+        if mesh.layout.all_to_all and mesh.world.size > 1:
+            return self.tp.all_gather(routed)
+        return routed.chunk(mesh.dp.size)[mesh.dp.index]
 
     def _run(self, kind: str, own: ReplicaPlan) -> None:
         runner = self.runner
-        groups = self.model.mesh.dp.size
+        replicas = self.model.mesh.dp.size
         tokens = sum(chunk.size for chunk in own.chunks) or runner.decode_len
         sequences = int(not own.chunks or own.chunks[-1].following == SAMPLE)
-        plan = Plan([own] * groups, [tokens] * groups, [sequences] * groups, None)
+        plan = Plan([own] * replicas, [tokens] * replicas, [sequences] * replicas, None)
+        run_copies(own.copies, runner.pools, self.model.device)
         runner.table.apply(own)
         inputs = runner.inputs(plan)
         start, count = (inputs.offsets[-1], own.chunks[-1].size) if own.chunks else (0, tokens)
@@ -139,7 +74,7 @@ class Trace:
         runner.step(inputs)
 
     def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, ReplicaPlan]]:
-        """A first chunk, a long and a short one with context, then decoding. The sequence has the pool's last pages."""
+        """A first chunk, a long and a short one with context, then decoding. The sequence has the pools' last places."""
         runner = self.runner
         limits = self.runner.limits
         page = self.runner.config.block_size
@@ -150,12 +85,14 @@ class Trace:
         cuts = {0, min(page + 6, length // 3 + 6, length), max(length - 15, 0), length}
         cuts |= set(range(0, length, limits.max_tokens))
         sampling = Sampling(max_tokens=limits.max_model_len - length, temperature=0.0)
+        slot = max(limits.state_slots - 1, 0)
         for start, stop in pairwise(sorted(cuts)):
             plan = ReplicaPlan(chunks=[])
             if start == 0:
-                plan.admits = [Admit(0, length, sampling, 0, b"")]
+                plan.admits = [Admit(0, length, sampling, 0, b"", slot)]
+                plan.copies = [Copy("state_slots", CLEAR, slot)] if limits.state_slots else []
                 plan.pages = np.array(pages, np.int32).tobytes()
-                if crowded and limits.max_seqs > 1 and limits.pages > count:
+                if crowded and limits.max_seqs > 1 and limits.pages > count and limits.state_slots != 1:
                     plan.chunks += self._filler(prompt, stop)
             following = SAMPLE if stop == length else int(prompt[stop])
             plan.chunks.append(Chunk(0, start, prompt[start:stop].tobytes(), following))
@@ -164,7 +101,7 @@ class Trace:
             yield "decode", ReplicaPlan(np.zeros(1, np.int32).tobytes())
 
     def _filler(self, prompt: np.ndarray, spare: int) -> list[Chunk]:
-        """Chunks that fill a step but for `spare` tokens. All of them share one row and page 0."""
+        """Chunks that fill a step but for `spare` tokens. All of them share one row, page 0 and state slot 0."""
         limits = self.runner.limits
         most = limits.max_tokens if self.model.device.type == "cuda" else min(limits.max_tokens, _CPU_TOKENS)
         tokens = np.resize(prompt[::-1], max(most - spare, 0))

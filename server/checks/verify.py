@@ -10,8 +10,8 @@ import torch
 
 from mlaserve.server.checks.deviation import Finding, exactly
 from mlaserve.server.checks.report import RANKS_FILE, Check, RankReport, package_versions
+from mlaserve.server.ipc.wire import Agree
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.worker.rendezvous import Agree
 
 
 def hand_in(runner: Runner, agree: Agree, self_check: list[Finding], model: list[Finding]) -> None:

@@ -69,7 +69,7 @@ def _matrices(linear: Linear, indices: Iterable[int], stored: StoredWeights, dty
         wanted = stored.matrix(part.module, _CPU, part.kept_rows.start + rows, part.within and part.within[0])
         wanted = wanted[:, part.kept_columns.start : part.kept_columns.stop]
         # A token whose embedding is stored as NaN is the sentinel's business.
-        sound = finite_rows(wanted) if part.module == "model.embed_tokens" else slice(None)
+        sound = finite_rows(wanted) if part.module == stored.names.embedding else slice(None)
         yield from _finding(part.module, got[sound], wanted[sound], dtype)
 
 

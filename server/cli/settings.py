@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from mlaserve.models.architectures import read_config
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import read_config
 from mlaserve.models.files import locate, read_json
 from mlaserve.server.cli.findings import Findings
 from mlaserve.server.cli.foreign import check_foreign_flags

@@ -3,11 +3,10 @@
 import logging
 from pathlib import Path
 
-from mlaserve.models.architectures import inspect_config
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import inspect_config
 from mlaserve.models.files import locate
-from mlaserve.models.layout import check_layout
 from mlaserve.server.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -23,12 +22,12 @@ def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
             "config.json and --hf-overrides" if config.hf_overrides else "config.json",
             ", ".join(unknown),
         )
-    check_layout(model, config.layout)
+    model.check_tp(config.tensor_parallel_size)
     if (config.max_model_len or 0) > model.max_positions:
         raise ConfigError(
             f"--max-model-len {config.max_model_len:,} exceeds the model's {model.max_positions:,} positions"
         )
-    if config.num_speculative_tokens and not model.draft_layers:
+    if config.num_speculative_tokens and not model.drafter:
         raise ConfigError("speculation needs a draft layer, and this model's num_nextn_predict_layers is 0")
     return folder, model
 

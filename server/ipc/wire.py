@@ -1,6 +1,7 @@
 """What the scheduler says to workers and to other nodes, and what they answer. Arrays are int32 bytes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -8,6 +9,9 @@ from mlaserve.server.ipc.messages import Fallback, Profile, Sampling, Stop, Toke
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
 GRAPH_CHUNKS = 32  # the most chunks of a replica in a step that replays a graph
+CLEAR = -1  # as `Copy.source`: fill the target with zeros
+KEPT_COUNT = 0  # columns of `Result.samples`, which are those of the kernels' `commit`
+KEPT_TOKENS = 2
 FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
 
@@ -32,6 +36,9 @@ class Limits(Struct, frozen=True, tag=True):
     token_buckets: tuple[int, ...] = ()  # the same for the tokens of steps with chunks
     graph_pairs: int = 0  # (query, key) pairs in a replica's chunks; past this many, an eager step is faster
     fallbacks: tuple[Fallback, ...] = ()
+    state_slots: int = 0  # for running requests and for snapshots; 0: no layer keeps a window or a recurrent state
+    draft_lookahead: int = 0  # the drafter's state at a position depends on this many following tokens
+    draft_positions: int = 0  # it writes state this far past a row's pending tokens
 
 
 class Admit(Struct, array_like=True):
@@ -42,6 +49,15 @@ class Admit(Struct, array_like=True):
     sampling: Sampling
     seed: int
     history: bytes  # all its tokens so far, if a penalty needs them
+    state_slot: int = 0  # where its windows and recurrent states are, if the model has any
+
+
+class Copy(Struct, array_like=True):
+    """All layers' state in one page or one state slot, to another. A step's copies run before it, in their order."""
+
+    pool: Literal["pages", "state_slots"]
+    source: int
+    target: int
 
 
 class Chunk(Struct, array_like=True):
@@ -67,6 +83,7 @@ class ReplicaPlan(Struct, array_like=True):
     pages: bytes = b""  # (row, index in the row, page) for each new entry of the page table
     masks: list[tuple[int, bytes | None]] = []  # (row, the tokens that it may sample)
     logprobs: list[tuple[int, int]] = []  # (sequence, alternatives)
+    copies: list[Copy] = []
 
 
 class Plan(Struct, tag=True):
@@ -99,6 +116,9 @@ class Vote(Struct, tag=True):
 
     rank: int
     value: int
+
+
+Agree = Callable[[int], int]  # a rank's side of a vote
 
 
 class Phase(Struct, tag=True):

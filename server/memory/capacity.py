@@ -7,17 +7,16 @@ import torch
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.builder import Builder
-from mlaserve.models.config import LatentAttention, ModelConfig
+from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.layout import Layout, tp_obstacle
+from mlaserve.models.layout import Layout
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import Limits
-from mlaserve.server.memory.sizing import GIB, batch_limits, choose_dtype
-from mlaserve.server.runner.inputs import CONTEXT_KEYS
-from mlaserve.server.worker.devices import check_node
+from mlaserve.server.memory.node import check_node
+from mlaserve.server.memory.sizing import GIB, batch_limits, choose_dtype, divide_memory, state_layout
 
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_CONTEXT = 4096  # a layout "fits" with this many KV tokens, unless --max-model-len asks for a number
@@ -30,7 +29,9 @@ class Fit(NamedTuple):
     weights: int
     working: int  # an estimate; a real start measures it
     per_token: int
-    kv_tokens: int  # per data-parallel replica
+    per_request: int  # of windows and recurrent states
+    state_slots: int  # per data-parallel replica, like the next
+    kv_tokens: int
 
     def describe(self) -> str:
         return f"{self.weights / GIB:.1f} GiB of weights and about {self.kv_tokens:,} KV tokens per GPU"
@@ -62,19 +63,21 @@ class Planner:
     def measure(self, layout: Layout) -> Fit:
         """By building the first rank, which is never smaller than another, without storage."""
         build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
-        rank = Model(build, positions=0, tokens=0, draft=self.config.num_speculative_tokens > 0)
+        weights = Model(build, drafting=self.config.num_speculative_tokens > 0).weight_bytes
+        state = state_layout(self.config, self.model, self.dtype, layout.tp)
         working = self._working_bytes(layout)
-        per_token = rank.kv_bytes_per_token(self.config.kv_cache_dtype == "fp8")
-        spare = max(self.budget - rank.weight_bytes - working, 0)
+        spare = max(self.budget - weights - working, 0)
         if self.kv_bytes:
             spare = self.kv_bytes if self.kv_bytes <= spare else 0
-        pages = spare // (per_token * self.config.block_size)
-        return Fit(layout, rank.weight_bytes, working, per_token, pages * self.config.block_size)
+        sizes = divide_memory(self.config, self.limits, state, spare)
+        page_size = self.config.block_size
+        per_token = -(-state.page_bytes // page_size)
+        return Fit(layout, weights, working, per_token, state.slot_bytes, sizes.state_slots, sizes.pages * page_size)
 
     def fitting(self, most_gpus: int = _GPU_COUNTS[-1]) -> Iterator[Fit]:
         """Fewest GPUs first, then the most tensor parallelism. That stays within a node of eight."""
         for gpus in (count for count in _GPU_COUNTS if count <= most_gpus):
-            for tp in (tp for tp in (8, 4, 2, 1) if tp <= gpus and not tp_obstacle(self.model, tp)):
+            for tp in (tp for tp in (8, 4, 2, 1) if tp <= gpus and not self.model.tp_obstacle(tp)):
                 whole = gpus > 8 or (self.config.enable_expert_parallel and gpus > 1)
                 fit = self.measure(Layout(tp, gpus // tp, whole, whole and self.config.all2all_backend == "all_to_all"))
                 if fit.kv_tokens >= self.context:
@@ -83,7 +86,7 @@ class Planner:
     def check(self) -> None:
         """Refuse a launch that cannot fit. Working memory is only an estimate, so it counts against no launch."""
         fit = self.measure(self.config.layout)
-        context_bytes = self.context * fit.per_token
+        context_bytes = self.context * fit.per_token + fit.per_request
         if self.kv_bytes and self.kv_bytes < context_bytes:
             raise ConfigError(
                 f"--kv-cache-memory-bytes {self.kv_bytes:,} is less than the {context_bytes:,} bytes "
@@ -108,25 +111,16 @@ class Planner:
     def _working_bytes(self, layout: Layout) -> int:
         """The largest step's tensors, the table of requests, and an allowance for libraries and graphs."""
         model = self.model
-        limits = self.limits
         size = self.dtype.itemsize
-        row = model.hidden_size * size
-        tokens = limits.max_tokens
-        spec = model.attention
-        gathered = tokens * layout.dp
-        choices = model.experts.top_k + model.experts.shared
-        width = model.experts.width // (1 if layout.expert_parallel else layout.world)
-        pairs = min(gathered * choices, 4 * GIB // row)
-        experts = pairs * (row + 2 * width * size) + gathered * row * (5 if layout.all_to_all else 3)
-        dense = 3 * tokens * model.dense_width // layout.tp * size
-        if isinstance(spec, LatentAttention):
-            per_head = tokens * (spec.nope_dim + spec.rope_dim + spec.value_dim)
-            per_head += max(tokens, CONTEXT_KEYS) * (spec.nope_dim + spec.value_dim)
-        else:
-            per_head = 3 * tokens * spec.head_dim
-        attention = per_head * spec.heads // layout.tp * size
-        sampling = limits.max_seqs * model.vocab_size * (4 + (1 + self.config.num_speculative_tokens) * (2 * size + 4))
-        return max(experts, dense, attention) + 4 * tokens * row + sampling + (GIB if layout.world == 1 else 3 * GIB)
+        tokens = self.limits.max_tokens
+        layers = set(model.all_layers())
+        mixer = max(layer.mixer.working_elements(tokens, layout.tp) for layer in layers)
+        feed_forward = max(layer.feed_forward.working_elements(tokens, model.hidden_size, layout) for layer in layers)
+        streams = 4 * tokens * model.hidden_size
+        per_logit = 2 * size + 4  # as computed, as a graph keeps it, and adjusted
+        sampling = self.limits.max_seqs * model.vocab_size * (4 + (1 + self.config.num_speculative_tokens) * per_logit)
+        libraries = GIB if layout.world == 1 else 3 * GIB
+        return (max(mixer, feed_forward) + streams) * size + sampling + libraries
 
 
 def planner_for(config: EngineConfig, model: ModelConfig, memory: int) -> Planner:

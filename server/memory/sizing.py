@@ -1,11 +1,13 @@
 """Settles the dtype, the batch limits and the size of the KV cache."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.state import StateLayout, StateSettings
 from mlaserve.server.config import FIT_MEMORY, EngineConfig
 from mlaserve.server.ipc.wire import Limits
 
@@ -13,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 CPU_KV_BYTES = 4 * GIB
-MOST_SLOTS = 2**31 - 1  # slots are int32
+_MOST_KV_SLOTS = 2**31 - 1  # they are int32
+_SNAPSHOTS_PER_REQUEST = 1
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -27,26 +30,79 @@ def choose_dtype(config: EngineConfig, model: ModelConfig, gpu: bool) -> torch.d
     return _DTYPES[name]
 
 
+class PoolSizes(NamedTuple):
+    pages: int
+    state_slots: int
+
+
+def state_layout(config: EngineConfig, model: ModelConfig, dtype: torch.dtype, tp: int) -> StateLayout:
+    settings = StateSettings(
+        tp=tp,
+        dtype=str(dtype).removeprefix("torch."),
+        fp8_cache=config.kv_cache_dtype == "fp8",
+        page_size=config.block_size,
+        drafts=config.num_speculative_tokens,
+    )
+    return model.state_layout(settings)
+
+
 def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
     """With one page, and the longest context that may be wanted: `fit_context` settles both."""
-    width = 1 + config.num_speculative_tokens
-    seqs = config.max_num_seqs or (1024 // width if gpu else 256)
-    tokens = config.max_num_batched_tokens or max(8192 if gpu else 2048, seqs * width)
-    if tokens < width:
-        raise ConfigError(f"--max-num-batched-tokens must be at least {width}, to hold one token and its drafts")
-    if config.max_num_seqs and seqs * width > tokens:
-        logger.warning("--max-num-batched-tokens %d lets only %d sequences run at once", tokens, tokens // width)
+    drafts = config.num_speculative_tokens
+    decode_len = 1 + drafts
+    seqs = config.max_num_seqs or (1024 // decode_len if gpu else 256)
+    tokens = config.max_num_batched_tokens or max(8192 if gpu else 2048, seqs * decode_len)
+    if tokens < decode_len:
+        raise ConfigError(f"--max-num-batched-tokens must be at least {decode_len}, to hold one token and its drafts")
+    if config.max_num_seqs and seqs * decode_len > tokens:
+        logger.warning("--max-num-batched-tokens %d lets only %d sequences run at once", tokens, tokens // decode_len)
     wanted = None if config.max_model_len == FIT_MEMORY else config.max_model_len
-    return Limits(wanted or model.max_positions, min(seqs, tokens // width), tokens, pages=1, buckets=())
+    drafter = model.drafter if drafts else None
+    return Limits(
+        max_model_len=wanted or model.max_positions,
+        max_seqs=min(seqs, tokens // decode_len),
+        max_tokens=tokens,
+        pages=1,
+        buckets=(),
+        draft_lookahead=drafter.lookahead() if drafter else 0,
+        draft_positions=drafter.positions_ahead(drafts) if drafter else 0,
+    )
 
 
-def cpu_pages(config: EngineConfig, limits: Limits, bytes_per_token: int) -> int:
+def divide_memory(config: EngineConfig, limits: Limits, state: StateLayout, nbytes: int) -> PoolSizes:
+    """State slots get what the running requests and their snapshots could use, up to half. Pages get the rest."""
+    slots = _wanted_slots(config, limits, state)
+    if slots:
+        slots = min(slots, max(nbytes // 2 // state.slot_bytes, 1))
+    if state.page_bytes:
+        pages = max(nbytes - slots * state.slot_bytes, 0) // state.page_bytes
+    else:  # pages then only name the prefixes of snapshots
+        pages = limits.max_seqs * _pages_per_request(config, limits)
+    return PoolSizes(pages, slots)
+
+
+def settle_pages(config: EngineConfig, pages: int) -> int:
+    return min(config.num_gpu_blocks_override or pages, _MOST_KV_SLOTS // config.block_size)
+
+
+def cpu_memory(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
     """What the flags could use, within the cap; but a context that was asked for by name gets its room."""
     if config.kv_cache_memory_bytes:
-        return config.kv_cache_memory_bytes // (bytes_per_token * config.block_size)
-    per_request = -(-limits.max_model_len // config.block_size)
-    pages = min(limits.max_seqs * per_request, CPU_KV_BYTES // (bytes_per_token * config.block_size))
-    return max(pages, per_request if config.max_model_len == limits.max_model_len else 1)
+        return config.kv_cache_memory_bytes
+    per_request = _pages_per_request(config, limits) * state.page_bytes
+    least = per_request if config.max_model_len == limits.max_model_len else state.page_bytes
+    for_pages = max(min(limits.max_seqs * per_request, CPU_KV_BYTES), least)
+    for_slots = min(_wanted_slots(config, limits, state) * state.slot_bytes, CPU_KV_BYTES)
+    return max(for_pages, for_slots) + for_slots
+
+
+def _pages_per_request(config: EngineConfig, limits: Limits) -> int:
+    return -(-limits.max_model_len // config.block_size)
+
+
+def _wanted_slots(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
+    snapshots = _SNAPSHOTS_PER_REQUEST if config.enable_prefix_caching else 0
+    return limits.max_seqs * (1 + snapshots) if state.slot_bytes else 0
 
 
 def fit_context(config: EngineConfig, limits: Limits, pages: int) -> int:

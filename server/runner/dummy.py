@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mlaserve.models.specs import CONTEXT_KEYS
 from mlaserve.server.ipc.messages import MAX_LOGPROBS, Sampling
 from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner.graphs import graph_shapes
-from mlaserve.server.runner.inputs import CONTEXT_KEYS
 from mlaserve.server.runner.runner import Runner
 
 

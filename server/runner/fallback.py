@@ -20,7 +20,7 @@ def fall_back(runner: Runner, reason: str) -> bool:
     runtime.tuning.fall_back()
     runtime.overlap_launches = False
     for linear in model.linears:
-        if linear.weight.activations == "mxfp4":  # the chip's MXFP4 instructions may be the fault
+        if linear.weight.activations.bits == 4:  # the chip's 4-bit instructions may be the fault
             linear.weight = model.ops.prepare(linear.weight, model.dtype)
     _record(runner, "kernels")
     return True

@@ -9,13 +9,27 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.models.batch import Expanded
 from mlaserve.models.model import Model
+from mlaserve.models.specs import CONTEXT_KEYS
 from mlaserve.server.ipc.wire import GRAPH_CHUNKS, SAMPLE, Chunk, Plan
 from mlaserve.server.runner.table import Table
 from mlaserve.server.runner.transfer import upload
 
-Segment = tuple[int, int, int, int]  # first query, queries, first key, keys
-CONTEXT_KEYS = 16384  # cached tokens that MLA expands at a time
 _LONGEST_ABSORBED = 128  # up to here, absorbing a chunk costs less than expanding its context
+
+
+class PromptInputs(NamedTuple):
+    """What a step with chunks needs beyond its decode rows."""
+
+    tokens: Tensor  # the fields of `TokenInputs`, [4, tokens + 1], with padding for the decode rows
+    following: Tensor  # [tokens + 1]: each prompt token's successor, where it is known
+    sample_indices: Tensor  # the tokens whose successors are sampled; padding names the spare last one
+    blocks: Tensor | None  # for paged attention
+    block_tokens: int  # the most in a block
+    paged_tokens: int
+    expanded: Expanded | None
+
+    def at_samples(self, per_token: Tensor) -> Tensor:
+        return per_token.index_select(0, self.sample_indices.clamp(max=len(per_token) - 1))
 
 
 class StepInputs(NamedTuple):
@@ -25,18 +39,31 @@ class StepInputs(NamedTuple):
     decoding: Tensor  # [1]: how many of them are real
     rows: Tensor  # the real decode rows, then the rows of chunks that sample, then -1; as many in every replica
     sampling: int  # of those rows, a graph's padding included
-    # The rest is absent from a graph of decode rows alone.
-    tokens: Tensor | None = None  # the fields of `TokenInputs`, [4, tokens + 1], with padding for the decode rows
-    following: Tensor | None = None  # [tokens + 1]: each prompt token's successor, where it is known
-    picks: Tensor | None = None  # the tokens whose successors are sampled; padding names the spare last one
-    prompt_blocks: tuple[Tensor, int] | None = None  # for paged attention, and the tokens in each
-    paged_tokens: int = 0
-    expanded: Expanded | None = None
+    prompts: PromptInputs | None = None  # None: a graph of decode rows alone
     offsets: tuple[int, ...] = ()  # of each chunk among the tokens
 
 
+class _Segment(NamedTuple):
+    """A row of `prefill_attention`'s segments."""
+
+    first_query: int
+    queries: int
+    first_key: int
+    keys: int
+
+
+class _Room(NamedTuple):
+    """The sizes that a mixed step's lists are padded to."""
+
+    decode_rows: int
+    rows: int
+    samples: int
+    blocks: int
+
+
 def expands_prompts(model: Model) -> bool:
-    return model.attention.latent and not model.ops.deterministic
+    shapes = model.paged_shapes
+    return bool(shapes) and all(shape.expands for shape in shapes) and not model.ops.deterministic
 
 
 def step_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: Tensor | None = None) -> StepInputs:
@@ -54,106 +81,141 @@ def _padded(values: ArrayLike, size: int, fill: int) -> np.ndarray:
     return np.concatenate([known, np.full((size - len(known), *known.shape[1:]), fill, np.int32)])
 
 
+class _Layout:
+    """Lays chunks out behind the decode rows' tokens: first all that attend through the pages, then the expanded."""
+
+    def __init__(self, size: int, decode_tokens: int, pages: np.ndarray, page_size: int, block_tokens: int) -> None:
+        self._pages = pages
+        self._page_size = page_size
+        self._block_tokens = block_tokens
+        self.tokens = np.zeros((len(t.TokenInputs._fields), size + 1), np.int32)
+        self._ids, self._positions, self._slots, self._rows = self.tokens
+        self._slots[:] = -1
+        self._rows[:] = -1
+        self.following = np.zeros(size + 1, np.int32)
+        self.end = decode_tokens
+        self.paged_tokens = decode_tokens
+        self.blocks = [np.zeros((0, t.BLOCK_FIELDS), np.int32)]
+        self.segments: list[_Segment] = []
+        self.passes: list[tuple[list[np.ndarray], list[_Segment]]] = []  # over contexts: their KV slots and segments
+        self._pass_keys = CONTEXT_KEYS  # in the last pass
+
+    def add_paged(self, chunk: Chunk) -> None:
+        self.blocks.append(_blocks(chunk, self.end, self._block_tokens))
+        self._add_tokens(chunk)
+        self.paged_tokens = self.end
+
+    def add_expanded(self, chunk: Chunk) -> None:
+        first = self.end - self.paged_tokens
+        self.segments.append(_Segment(first, chunk.size, first, chunk.size))
+        done = 0
+        while done < chunk.start:
+            if self._pass_keys == CONTEXT_KEYS:
+                self.passes.append(([], []))
+                self._pass_keys = 0
+            count = min(chunk.start - done, CONTEXT_KEYS - self._pass_keys)
+            slots, segments = self.passes[-1]
+            slots.append(self._kv_slots(chunk.row, done, done + count))
+            segments.append(_Segment(first, chunk.size, self._pass_keys, count))
+            done += count
+            self._pass_keys += count
+        self._add_tokens(chunk)
+
+    def _add_tokens(self, chunk: Chunk) -> None:
+        part = slice(self.end, self.end + chunk.size)
+        stop = chunk.start + chunk.size
+        self._ids[part] = np.frombuffer(chunk.tokens, np.int32)
+        self._positions[part] = np.arange(chunk.start, stop)
+        self._slots[part] = self._kv_slots(chunk.row, chunk.start, stop)
+        self._rows[part] = chunk.row
+        self.following[part] = np.append(self._ids[part][1:], chunk.following)
+        self.end = part.stop
+
+    def _kv_slots(self, row: int, start: int, stop: int) -> np.ndarray:
+        positions = np.arange(start, stop, dtype=np.int32)
+        return self._pages[row, positions // self._page_size] * self._page_size + positions % self._page_size
+
+
 def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: Tensor | None) -> StepInputs:
     """In a graph all chunks attend through the pages, the one way whose launches do not depend on the lengths."""
     own = plan.replicas[model.mesh.dp.index]
-    graph = plan.graph
-    pages = table.host_pages
-    chunks = own.chunks
     decode = np.frombuffer(own.decode, np.int32)
-    width = table.requests.pending.shape[1]
-    size = graph.size if graph else max(plan.tokens)
-
-    def slots(row: int, start: int, stop: int) -> np.ndarray:
-        positions = np.arange(start, stop, dtype=np.int32)
-        return pages[row, positions // page_size] * page_size + positions % page_size
+    decode_len = table.requests.pending.shape[1]
+    size = plan.graph.size if plan.graph else max(plan.tokens)
+    most_heads = max((shape.heads // shape.kv_heads for shape in model.paged_shapes), default=1)
+    block_tokens = model.ops.prompt_block_tokens(most_heads)
+    may_expand = expands_prompts(model) and not plan.graph
 
     def expands(chunk: Chunk) -> bool:
-        short_with_context = chunk.start > 0 and chunk.size <= _LONGEST_ABSORBED
-        return expands_prompts(model) and not graph and not short_with_context
+        return may_expand and (chunk.start == 0 or chunk.size > _LONGEST_ABSORBED)
 
-    tokens = np.zeros((4, size + 1), np.int32)
-    following = np.zeros(size + 1, np.int32)
-    ids, positions, token_slots, token_rows = tokens
-    tokens[2:] = -1
-    block_tokens = model.ops.prompt_block_tokens(model.attention.heads // model.attention.kv_heads)
-    offsets = [0] * len(chunks)
-    blocks = [np.zeros((0, t.BLOCK_FIELDS), np.int32)]
-    segments = list[Segment]()
-    passes: list[tuple[list[np.ndarray], list[Segment]]] = []
-    cursor = paged_tokens = len(decode) * width
-    pass_keys = CONTEXT_KEYS
-    for index, chunk in sorted(enumerate(chunks), key=lambda pair: expands(pair[1])):
-        part = slice(cursor, cursor + chunk.size)
-        end = chunk.start + chunk.size
-        ids[part] = np.frombuffer(chunk.tokens, np.int32)
-        positions[part] = np.arange(chunk.start, end)
-        following[part] = np.append(ids[part][1:], chunk.following)
-        token_slots[part] = slots(chunk.row, chunk.start, end)
-        token_rows[part] = chunk.row
-        if expands(chunk):
-            first = cursor - paged_tokens
-            done = 0
-            segments.append((first, chunk.size, first, chunk.size))
-            while done < chunk.start:
-                if pass_keys == CONTEXT_KEYS:
-                    passes.append(([], []))
-                    pass_keys = 0
-                count = min(chunk.start - done, CONTEXT_KEYS - pass_keys)
-                passes[-1][0].append(slots(chunk.row, done, done + count))
-                passes[-1][1].append((first, chunk.size, pass_keys, count))
-                done = done + count
-                pass_keys = pass_keys + count
-        else:
-            blocks.append(_blocks(chunk, cursor, block_tokens))
-            paged_tokens = part.stop
-        offsets[index] = cursor
-        cursor = part.stop
+    layout = _Layout(size, len(decode) * decode_len, table.host_pages, page_size, block_tokens)
+    offsets = [0] * len(own.chunks)
+    for index, chunk in sorted(enumerate(own.chunks), key=lambda pair: expands(pair[1])):
+        offsets[index] = layout.end
+        (layout.add_expanded if expands(chunk) else layout.add_paged)(chunk)
 
-    sampled = [
-        (chunk.row, at + chunk.size - 1) for chunk, at in zip(chunks, offsets, strict=True) if chunk.following == SAMPLE
-    ]
-    rows = [*decode.tolist(), *(row for row, _ in sampled)]
-    picks = [*range(len(decode) * width), *(last for _, last in sampled)]
-    all_blocks = np.concatenate(blocks)
-    decode_room = len(decode)
-    row_room = max(plan.sequences)
-    pick_room = len(picks)
-    block_room = len(all_blocks)
-    if graph:
-        most_rows = len(pages)
-        paged_tokens = size
-        block_room = size // block_tokens + GRAPH_CHUNKS
-        decode_room = min(size // width, most_rows)
-        row_room = min(decode_room + GRAPH_CHUNKS, most_rows, size)
-        pick_room = min(decode_room * width + GRAPH_CHUNKS, size)
-    uploaded = upload(
-        [
-            *(plan.tokens, plan.sequences, _padded(decode, decode_room, -1), [len(decode)]),
-            *(_padded(rows, row_room, -1), tokens, following, _padded(picks, pick_room, size)),
-            *(_padded(all_blocks, block_room, 0), segments),
-            *(array for keys, spans in passes for array in (np.concatenate(keys), spans)),
-        ],
-        model.device,
-        buffer,
+    rows = decode.tolist()
+    sample_indices = list(range(len(decode) * decode_len))
+    for chunk, offset in zip(own.chunks, offsets, strict=True):
+        if chunk.following == SAMPLE:
+            rows.append(chunk.row)
+            sample_indices.append(offset + chunk.size - 1)
+    blocks = np.concatenate(layout.blocks)
+    if plan.graph:
+        room = _graph_room(size, len(table.host_pages), decode_len, block_tokens)
+    else:
+        room = _Room(len(decode), max(plan.sequences), len(sample_indices), len(blocks))
+
+    arrays: dict[str, ArrayLike] = {
+        "valid": plan.tokens,
+        "valid_sequences": plan.sequences,
+        "decode_rows": _padded(decode, room.decode_rows, -1),
+        "decoding": [len(decode)],
+        "rows": _padded(rows, room.rows, -1),
+        "tokens": layout.tokens,
+        "following": layout.following,
+        "sample_indices": _padded(sample_indices, room.samples, size),
+        "blocks": _padded(blocks, room.blocks, 0),
+        "segments": layout.segments,
+    }
+    pass_arrays = [array for slots, segments in layout.passes for array in (np.concatenate(slots), segments)]
+    uploaded = upload([*arrays.values(), *pass_arrays], model.device, buffer)
+    device = dict(zip(arrays, uploaded, strict=False))
+    pass_tensors = uploaded[len(arrays) :]
+
+    expanded = None
+    if layout.segments:
+        contexts = list(zip(pass_tensors[::2], pass_tensors[1::2], strict=True))
+        expanded = Expanded(slice(layout.paged_tokens, layout.end), device["segments"], contexts)
+    prompts = PromptInputs(
+        tokens=device["tokens"],
+        following=device["following"],
+        sample_indices=device["sample_indices"],
+        blocks=device["blocks"] if room.blocks else None,
+        block_tokens=block_tokens,
+        paged_tokens=size if plan.graph else layout.paged_tokens,
+        expanded=expanded,
     )
-    valid, sequences, decode_rows, decoding, device_rows, device_tokens, device_following, *rest = uploaded
-    device_picks, device_blocks, device_segments, *rest = rest
-    contexts = list(zip(rest[::2], rest[1::2], strict=True))
     return StepInputs(
-        valid,
-        sequences,
-        decode_rows,
-        decoding,
-        device_rows,
-        sampling=row_room if graph else len(rows),
-        tokens=device_tokens,
-        following=device_following,
-        picks=device_picks,
-        prompt_blocks=(device_blocks, block_tokens) if block_room else None,
-        paged_tokens=paged_tokens,
-        expanded=Expanded(slice(paged_tokens, cursor), device_segments, contexts) if segments else None,
+        valid=device["valid"],
+        valid_sequences=device["valid_sequences"],
+        decode_rows=device["decode_rows"],
+        decoding=device["decoding"],
+        rows=device["rows"],
+        sampling=room.rows if plan.graph else len(rows),
+        prompts=prompts,
         offsets=tuple(offsets),
+    )
+
+
+def _graph_room(size: int, table_rows: int, decode_len: int, block_tokens: int) -> _Room:
+    decode_rows = min(size // decode_len, table_rows)
+    return _Room(
+        decode_rows=decode_rows,
+        rows=min(decode_rows + GRAPH_CHUNKS, table_rows, size),
+        samples=min(decode_rows * decode_len + GRAPH_CHUNKS, size),
+        blocks=size // block_tokens + GRAPH_CHUNKS,
     )
 
 

@@ -1,15 +1,19 @@
 """Runs plans on one rank. Launching a step and reading its result are separate, so that steps overlap."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.types import KEPT_COUNT, KEPT_TOKENS
+from mlaserve.models.cache import StatePools
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.ipc.wire import SAMPLE, Limits, Plan, ReplicaPlan, Result
+from mlaserve.server.memory.sizing import state_layout
+from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.graphs import Graphs
 from mlaserve.server.runner.inputs import StepInputs, step_inputs
 from mlaserve.server.runner.logprobs import batch_width, score, to_messages
@@ -40,22 +44,27 @@ class Runner:
         pages_per_row = -(-limits.max_model_len // config.block_size)
         self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
+        self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size)
         self.allocate(limits.pages)
 
-    def allocate(self, pages: int) -> None:
-        self.caches = self.model.new_caches(pages, self.config.block_size, self.config.kv_cache_dtype == "fp8")
+    def allocate(self, pages: int, state_slots: int = 1) -> None:
+        """Whatever the layers kept so far is lost."""
+        self.pools = StatePools(self.state_layout, pages, state_slots, self.model.device, self.model.ops.fp8_dtype)
+        self.caches: list[Any] = self.model.bind_caches(self.pools)
 
     def inputs(self, plan: Plan, buffer: Tensor | None = None) -> StepInputs:
         return step_inputs(plan, self.model, self.table, self.config.block_size, buffer)
 
     def step(self, inputs: StepInputs) -> StepOutputs:
-        return run_step(self.model, self.caches, self.table.requests, inputs)
+        return run_step(self.model, self.caches, self.table.requests, self.config.block_size, inputs)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
         """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
         own = plan.replicas[self.replica]
         graphs = self.graphs if plan.graph and self.limits.buckets else None
+        if own.copies:
+            run_copies(own.copies, self.pools, self.model.device)
         self.table.apply(own)
         inputs = self.inputs(plan, graphs.inputs if graphs else None)
         outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
@@ -85,7 +94,7 @@ class Runner:
             scores = np.nan_to_num(batch.numpy(), neginf=-np.inf).reshape(len(indexes), self.decode_len, -1)
             for index, rows in zip(indexes, scores, strict=True):
                 sequence, top = step.plan.logprobs[index]
-                logprobs[index] = to_messages(rows[: kept[sequence, 0]], top)
+                logprobs[index] = to_messages(rows[: kept[sequence, KEPT_COUNT]], top)
         prompt_logprobs = []
         faulty = []
         for chunk, at, scored in zip(step.plan.chunks, step.offsets, step.prompt_scores, strict=True):
@@ -108,7 +117,9 @@ class Runner:
         sequences = np.array([at for at, _ in wanted])[:, None]
         offset = np.arange(width)
         samples = sequences + np.minimum(sequences, decoding) * (width - 1) + np.where(sequences < decoding, offset, 0)
-        rows, places = upload([samples.ravel(), (sequences * (2 + width) + 2 + offset).ravel()], self.model.device)
+        rows, places = upload(
+            [samples.ravel(), (sequences * (KEPT_TOKENS + width) + KEPT_TOKENS + offset).ravel()], self.model.device
+        )
         tokens = outputs.kept.flatten().index_select(0, places)
         top = max(top for _, top in wanted)
         return score(
@@ -117,12 +128,12 @@ class Runner:
 
     def _score_prompts(self, plan: ReplicaPlan, inputs: StepInputs, states: Tensor) -> list[Tensor | None]:
         def of(rows: slice, top: int) -> Tensor:
-            assert inputs.following is not None
+            assert inputs.prompts
             logits = self.model.vocabulary.logits
             vocabulary = self.model.config.vocab_size
             return score(
                 lambda part: logits(states[rows][part]),
-                inputs.following[rows],
+                inputs.prompts.following[rows],
                 top,
                 vocabulary,
                 self.config.deterministic,

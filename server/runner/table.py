@@ -61,6 +61,7 @@ class Table:
         floats = np.zeros(t.FLOATS, np.float32)
         integers[t.LIMIT] = admit.prompt_length + sampling.max_tokens - 1
         integers[t.MIN_LENGTH] = admit.prompt_length + sampling.min_tokens
+        integers[t.STATE_SLOT] = admit.state_slot
         integers[t.TOP_K] = sampling.top_k if sampling.top_k < self.vocabulary else 0
         integers[[t.SEED_LOW, t.SEED_HIGH]] = np.array([admit.seed % 2**64], "<u8").view("<i4")
         if admit.history or sampling.logit_bias or (sampling.min_tokens and sampling.stop_token_ids):

@@ -7,13 +7,13 @@ import torch
 from msgspec.structs import replace
 
 from mlaserve.models.errors import ConfigError
+from mlaserve.server.ipc.wire import Agree
 from mlaserve.server.memory.sizing import GIB
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.fallback import give_up_graphs
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.inputs import expands_prompts
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.worker.rendezvous import Agree
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,6 @@ def capture_graphs(runner: Runner, agree: Agree) -> None:
             return
     torch.cuda.empty_cache()
     rows, tokens = (tuple(shape.size for shape in shapes if shape.mixed == mixed) for mixed in (False, True))
-    pairs = _ABSORBED_PAIRS // model.attention.heads if expands_prompts(model) else 2**62
+    pairs = _ABSORBED_PAIRS // max(shape.heads for shape in model.paged_shapes) if expands_prompts(model) else 2**62
     runner.limits = replace(runner.limits, buckets=rows, token_buckets=tokens, graph_pairs=pairs)
     logger.info("%d graphs captured in %.1f s", len(shapes), time.monotonic() - started)

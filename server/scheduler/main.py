@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from mlaserve.models.architectures import read_config
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import read_config
 from mlaserve.server.ipc.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
 from mlaserve.server.ipc.sockets import front_address, open_socket, readable
 from mlaserve.server.ipc.wire import Leave, Limits

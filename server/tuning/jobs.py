@@ -14,10 +14,11 @@ from mlaserve.kernels.tuning import Tuning
 from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Routing, Weight
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
-from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.runner import dummy
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
+from mlaserve.server.tuning.patching import replaced
 from mlaserve.server.tuning.search import Job
 from mlaserve.server.worker.startup import load_model
 
@@ -27,7 +28,7 @@ _CONTEXT, _MOST_KEYS = 2048, 2**21  # while paged attention is timed: the keys o
 def _form(weight: Weight) -> str:
     if weight.kind != "fp8":
         return weight.kind
-    return weight.activations if weight.column_group else "fp8_channel"
+    return weight.rounding if weight.column_group else "fp8_channel"
 
 
 class _Describer:
@@ -99,7 +100,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
     noted = {name: noting(name) for name in vars(_Describer) if not name.startswith("_")}
     if target.second_stream == "tuned":
         noted["on_side_stream"] = on_side_stream
-    with stand_in(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
+    with isolated(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
         for plan in dummy.every_variant(runner):
             runner.launch(plan)
     operations = sorted(_distinct(calls), key=lambda job: (job.method, repr(job.arguments[:3])))

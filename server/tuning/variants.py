@@ -22,12 +22,13 @@ from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
-from mlaserve.server.checks.standin import replaced, stand_in
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import Plan
 from mlaserve.server.memory.capacity import planner_for
 from mlaserve.server.runner import dummy, warmup
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
+from mlaserve.server.tuning.patching import replaced
 from mlaserve.server.worker.startup import load_model
 
 logger = logging.getLogger(__name__)
@@ -113,13 +114,13 @@ def warm_up(runner: Runner, recorder: Recorder) -> None:
         recorder.decoding = not (plan.graph or any(group.chunks for group in plan.replicas))
         return launch(plan)
 
-    with stand_in(runner), replaced(runner, launch=noting):
+    with isolated(runner), replaced(runner, launch=noting):
         warmup.compile_kernels(runner)
 
 
 def _fingerprint(runner: Runner, recorder: Recorder) -> Hashable:
     """Ranks differ where sizes do not divide. That shows in their weights, or in what one step asks for."""
-    with replaced(recorder, variants={}), replaced(recorder.tuning, picked={}), stand_in(runner), recorder.compiling():
+    with replaced(recorder, variants={}), replaced(recorder.tuning, picked={}), isolated(runner), recorder.compiling():
         runner.launch(dummy.dummy_plan(runner, 1))
         return runner.model.weight_bytes, frozenset(recorder.variants), frozenset(recorder.tuning.picked)
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from pathlib import Path
 
 import torch
@@ -13,11 +12,11 @@ from mlaserve.kernels.target import Target, detect_target
 from mlaserve.kernels.tuning import Tuning, read_tuning
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import EngineConfig
+from mlaserve.server.memory.node import check_node
 from mlaserve.server.process.versions import check_gpu_libraries
 
 logger = logging.getLogger(__name__)
 
-_SHARED_MEMORY_PER_RANK = 64 * 2**20
 _NUMA_BALANCING = Path("/proc/sys/kernel/numa_balancing")
 
 
@@ -37,21 +36,6 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
     torch.cuda.set_device(index)
     torch.set_num_threads(min(torch.get_num_threads(), 4))
     return torch.device("cuda", index)
-
-
-def check_node(ranks: int) -> None:
-    if (visible := torch.cuda.device_count()) < ranks:
-        hint = "" if torch.version.cuda or torch.version.hip else "; this build of torch is for CPUs only"
-        raise ConfigError(
-            f"this node is to run {ranks} rank(s), one on each GPU, but {visible} GPU(s) are visible{hint}"
-        )
-    # NCCL and RCCL keep their connections in shared memory, and die of a bus error when it fills.
-    needed = ranks * _SHARED_MEMORY_PER_RANK
-    if ranks > 1 and (total := shutil.disk_usage("/dev/shm").total) < needed:
-        raise ConfigError(
-            f"/dev/shm has {total >> 20} MiB, and {ranks} ranks need at least {needed >> 20} MiB. "
-            "Start the container with --shm-size=16g or --ipc=host"
-        )
 
 
 def _warn_of_numa_balancing() -> None:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 from datetime import timedelta
 
 import psutil
@@ -13,8 +12,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.mesh import Mesh, connected_mesh, unconnected_mesh
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.sockets import master_ip
-
-Agree = Callable[[int], int]  # waits for all ranks, and returns the least of their values
+from mlaserve.server.ipc.wire import Agree
 
 
 def connect(config: EngineConfig, rank: int, device: torch.device, agree: Agree) -> Mesh:

@@ -13,26 +13,25 @@ from rich.console import Console
 from rich.progress import Progress as Bar
 
 from mlaserve.kernels.ops import Ops
-from mlaserve.models.architectures import read_config
 from mlaserve.models.builder import Builder
 from mlaserve.models.checkpoint import Progress
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import read_config
 from mlaserve.models.loader import fill, open_checkpoint
 from mlaserve.models.mesh import Mesh
 from mlaserve.models.model import Model
 from mlaserve.server.checks.selfcheck import SelfCheck
-from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.checks.verify import hand_in
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.wire import Limits
+from mlaserve.server.ipc.wire import Agree, Limits
 from mlaserve.server.memory import sizing
 from mlaserve.server.memory.capacity import Planner
 from mlaserve.server.memory.sizing import GIB
 from mlaserve.server.runner import warmup
 from mlaserve.server.runner.fallback import fall_back
 from mlaserve.server.runner.graphs import Graphs
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.worker.rendezvous import Agree
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +54,9 @@ def load_model(
     checkpoint = open_checkpoint(folder, spec, draft) if real else None
     started = time.monotonic()
     allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-    build = Builder(spec, mesh, ops, device, dtype, checkpoint.headers if checkpoint else None)
-    model = Model(build, limits.max_model_len, limits.max_tokens, draft)
+    headers = checkpoint.headers if checkpoint else None
+    build = Builder(spec, mesh, ops, device, dtype, headers, limits.max_model_len, limits.max_tokens)
+    model = Model(build, draft)
     with _progress(announce, shown=mesh.world.index == config.first_rank) as progress:
         stored = fill(build, checkpoint, progress, config.safetensors_load_strategy)
     # A GPU's own count, which takes in the rotary table and the dispatch buffers too.
@@ -109,16 +109,20 @@ def start(
 def _allocate_cache(runner: Runner, agree: Agree, free_at_start: int) -> None:
     config = runner.config
     limits = runner.limits
-    per_token = runner.model.kv_bytes_per_token(config.kv_cache_dtype == "fp8")
+    state = runner.state_layout
     if runner.model.device.type == "cuda":
-        pages = warmup.spare_memory(runner, free_at_start) // (per_token * config.block_size)
+        nbytes = warmup.spare_memory(runner, free_at_start)
     else:
-        pages = sizing.cpu_pages(config, limits, per_token)
-    pages = agree(min(config.num_gpu_blocks_override or pages, sizing.MOST_SLOTS // config.block_size))
-    runner.limits = replace(limits, pages=pages, max_model_len=sizing.fit_context(config, limits, pages))
-    runner.allocate(pages)
-    tokens = pages * config.block_size
-    logger.info("KV cache: %s tokens, %.2f GiB", f"{tokens:,}", tokens * per_token / GIB)
+        nbytes = sizing.cpu_memory(config, limits, state)
+    sizes = sizing.divide_memory(config, limits, state, nbytes)
+    pages = agree(sizing.settle_pages(config, sizes.pages))
+    slots = agree(sizes.state_slots)
+    max_model_len = sizing.fit_context(config, limits, pages)
+    runner.limits = replace(limits, pages=pages, state_slots=slots, max_model_len=max_model_len)
+    runner.allocate(pages, slots)
+    logger.info("KV cache: %s tokens, %.2f GiB", f"{pages * config.block_size:,}", pages * state.page_bytes / GIB)
+    if slots:
+        logger.info("state slots: %d, %.2f GiB", slots, slots * state.slot_bytes / GIB)
 
 
 def _compile(runner: Runner, agree: Agree, announce: Announce) -> None:
@@ -128,7 +132,7 @@ def _compile(runner: Runner, agree: Agree, announce: Announce) -> None:
     announce("compiling kernels")
     failure = None
     try:
-        with stand_in(runner):
+        with isolated(runner):
             warmup.compile_kernels(runner)
     except (torch.OutOfMemoryError, ConfigError):
         raise

@@ -6,12 +6,12 @@ import sys
 
 from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tuning
-from mlaserve.server.checks.standin import stand_in
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.plan import GPU_MEMORY
 from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.engine.preflight import read_model
 from mlaserve.server.runner.dummy import dummy_plan
+from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.tuning.variants import Recorder, meta_runner, most_pages, record
 
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     known = len(record(config, folder, model, recorder, memory))
     runner, missed = meta_runner(config, folder, config.world_size - 1, recorder), []
     runner.allocate(most_pages(config, model, memory))
-    with stand_in(runner), recorder.compiling():
+    with isolated(runner), recorder.compiling():
         for step in steps(runner.limits, random.Random(0)):
             runner.launch(dummy_plan(runner, *step))
             new = list(recorder.variants.values())[known + len(missed) :]

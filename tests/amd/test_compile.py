@@ -10,7 +10,7 @@ import pytest
 from compile_deployments import DEPLOYMENTS
 
 from mlaserve.kernels.tuning import default_rules
-from mlaserve.models.architectures import read_config
+from mlaserve.models.families import read_config
 from mlaserve.models.loader import expected_tensors
 
 ROOT = Path(__file__).parents[2]

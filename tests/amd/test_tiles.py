@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.formats import FP8
 from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.packing import decode, to_fnuz
@@ -90,7 +91,7 @@ def test_every_fp8_number_survives_the_conversion_to_fnuz():
     codes = [code for code in range(256) if code & 0x7F != 0x7F]  # but for the two NaNs
     data = torch.tensor([[codes]], dtype=torch.uint8).view(torch.float8_e4m3fn)
     expected = data[0].float() * 0.375
-    converted = to_fnuz(Weight("fp8", data, torch.full((1, 1, 1), 0.375), activations="fp8"))
+    converted = to_fnuz(Weight(FP8, data, torch.full((1, 1, 1), 0.375), activations=FP8))
     assert converted.data.dtype == torch.float8_e4m3fnuz and decode(converted, 0).equal(expected)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from mlaserve.kernels import packing
 from mlaserve.kernels import types as t
+from mlaserve.kernels.formats import FP8, INT4, UNQUANTIZED
 from mlaserve.kernels.ops import Ops
 from mlaserve.server.runner import warmup
 from support.graphs import capture_eager_graphs
@@ -15,7 +16,7 @@ class PackedOps(Ops):
     """Keeps weights quantized, as a GPU does, and unpacks them in every product."""
 
     def prepare(self, weight, dtype):
-        return replace(weight, activations="none")
+        return replace(weight, activations=UNQUANTIZED)
 
 
 class ChipLikeOps(Ops):
@@ -24,9 +25,9 @@ class ChipLikeOps(Ops):
     fp8_dtype = torch.float8_e4m3fnuz
 
     def prepare(self, weight, dtype):
-        if weight.kind == "fp8":
+        if weight.format is FP8:
             return packing.to_fnuz(weight)
-        return replace(weight, data=packing.shuffle(weight.data), shuffled=True) if weight.kind == "int4" else weight
+        return replace(weight, data=packing.shuffle(weight.data), shuffled=True) if weight.format is INT4 else weight
 
 
 def wrap(ops, name, fault):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.formats import FP8
 from mlaserve.kernels.types import Activations
 
 
@@ -89,7 +90,7 @@ def the_last_columns_are_dropped(run, x, *rest):
 
 @mutant("matmul", "fp8")
 def fp8_products_are_4_percent_small(run, x, weight, *rest):
-    return run(x, scaled(weight, 0.96) if weight.kind == "fp8" else weight, *rest)
+    return run(x, scaled(weight, 0.96) if weight.format is FP8 else weight, *rest)
 
 
 @mutant("matmul")

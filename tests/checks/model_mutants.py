@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
 import torch
 from checks import faults
 
 from mlaserve.kernels import packing
-from mlaserve.models import architectures
+from mlaserve.kernels.formats import INT4
 from mlaserve.models.builder import Builder
+from mlaserve.models.families import deepseek
 from mlaserve.models.formats import fp8, nibbles
 from mlaserve.models.layers import gqa, mla, moe, norm, vocabulary
 from mlaserve.models.mesh import RankGroup
-from mlaserve.server.worker import startup
 from support.graphs import EagerGraphs
 
 
@@ -89,7 +88,7 @@ def one_layers_nibbles_change_places(patch):
 @mutant("loading", "int4")
 def nibbles_are_marked_as_shuffled_but_are_not(patch):
     def prepare(original, self, weight, dtype):
-        return replace(weight, shuffled=True) if weight.kind == "int4" else original(self, weight, dtype)
+        return replace(weight, shuffled=True) if weight.format is INT4 else original(self, weight, dtype)
 
     around(patch, faults.ChipLikeOps, "prepare", prepare)
 
@@ -176,7 +175,11 @@ def the_vocabularys_sections_change_places(patch):
 
 @mutant("sharding", "tp2")
 def a_norm_forgets_its_all_reduce(patch):
-    patch.setattr(norm.Norm, "__call__", norm.Norm.of_sum)
+    def build(original, self, *arguments):
+        original(self, *arguments)
+        self.tp = RankGroup()
+
+    around(patch, norm.AddNorm, "__init__", build)
 
 
 # Collectives
@@ -240,16 +243,11 @@ def a_graphs_sums_are_10_percent_off_among_four_ranks(patch):
 # Configuration, which only `verify` reads a second time
 
 
-def misreading(patch, change):
-    patch.setattr(startup, "read_config", lambda *arguments: change(architectures.read_config(*arguments)))
-
-
 @mutant("configuration", "bf16")
 def the_softmax_scale_lacks_yarns_factor(patch):
-    misreading(patch, lambda config: msgspec.structs.replace(config, softmax_scale=48**-0.5))
+    around(patch, deepseek, "read_rope", lambda read, *arguments: (read(*arguments)[0], 1.0, read(*arguments)[2]))
 
 
 @mutant("configuration", "bf16")
 def rotary_pairs_are_taken_from_the_two_halves(patch):
-    replaced = msgspec.structs.replace
-    misreading(patch, lambda config: replaced(config, rope=replaced(config.rope, adjacent_pairs=False)))
+    around(patch, deepseek, "read_rope", lambda read, keys, dim, adjacent: read(keys, dim, False))

@@ -69,7 +69,7 @@ def test_the_same_fault_around_a_real_kernel(name, monkeypatch):
     operation, where, fault = kernel_mutants.MUTANTS[name]
     runner = gpu_runner(where)
     assert not runner.limits.fallbacks
-    ops = runner.model.ops
+    ops = runner.model.backend
     monkeypatch.setattr(ops, operation, functools.partial(fault, getattr(ops, operation)))
     findings = check_kernels(runner, every_variant=False)
     assert operation in {finding.operation for finding in findings if not finding.deviation.ok}

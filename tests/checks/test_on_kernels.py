@@ -11,6 +11,7 @@ from checks.rigs import verified
 from make_checkpoint import make_checkpoint, preset_config
 from msgspec.structs import replace
 
+from mlaserve.kernels.formats import MXFP4
 from mlaserve.kernels.ops import Ops
 from mlaserve.server.checks import report
 from mlaserve.server.checks.operations import COMPARISONS
@@ -45,7 +46,7 @@ def test_no_false_alarm_from_quantized_activations(arch, recipe):
 @pytest.mark.skipif(GPU, reason="needs gfx950's number formats")
 def test_a_fallback_leaves_gfx950s_mxfp4_instructions():
     def wrong_if_native(run, x, ids, weights, held, *valid):
-        return run(x, ids, weights * (1.2 if held.down.activations == "mxfp4" else 1), held, *valid)
+        return run(x, ids, weights * (1.2 if held.down.activations is MXFP4 else 1), held, *valid)
 
     shape = {"hidden_size": 128, "num_hidden_layers": 1, "first_k_dense_replace": 0, "num_attention_heads": 2}
     folder, model = stock("moonlight", "mxfp4", **shape, n_routed_experts=4)
@@ -54,7 +55,7 @@ def test_a_fallback_leaves_gfx950s_mxfp4_instructions():
         setattr(ops, name, getattr(Ops, name))
     engine = LocalEngine(folder, ops, max_model_len=8, max_num_seqs=4)
     assert engine.runner.limits.fallbacks == ("kernels",)
-    assert not any(linear.weight.activations == "mxfp4" for linear in engine.runner.model.linears)
+    assert not any(linear.weight.activations is MXFP4 for linear in engine.runner.model.linears)
     assert_matches(model, engine.generate(random_prompts([4]), max_tokens=2))
 
 

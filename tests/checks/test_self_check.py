@@ -294,6 +294,6 @@ def test_a_gpu_tries_every_step_of_its_warm_up():
 
     flags = {"max_model_len": 200, "max_num_batched_tokens": 256, "max_num_seqs": 5, "num_speculative_tokens": 1}
     runner = LocalEngine(stock("deepseek_v3", draft=True)[0], self_check=False, **flags).runner
-    faults.wrap(runner.model.ops, "experts", only_at_33_to_64)
+    faults.wrap(runner.model.backend, "experts", only_at_33_to_64)
     (fault,) = [finding for finding in check_kernels(runner, every_variant=True) if not finding.deviation.ok]
     assert fault.operation == "experts" and fault.shape.startswith("float32[61, 96]")

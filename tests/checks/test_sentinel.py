@@ -77,7 +77,7 @@ def test_an_expert_that_starts_to_answer_with_zeros_on_one_rank(layout):
     folder, model = stock("deepseek_v3", **ALIGNED)
     engine = ThreadEngine(folder, **layout_flags(layout))
     assert_matches(model, engine.generate(prompts([40, 40])))
-    moe = engine.runners[-1].model.layers[1].mlp
+    moe = engine.runners[-1].model.layers[1].feed_forward
     down, favourite = moe.held.down.data, moe.bias[moe.held.first :].argmax()
     saved, down[favourite] = down[favourite].clone(), 0
     assert_failed(engine, engine.generate(later := prompts([100, 100], seed=1)))

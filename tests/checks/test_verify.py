@@ -5,17 +5,13 @@ import subprocess
 
 import pytest
 import torch
-from checks import faults
+from checks import faults, model_mutants
 from checks.rigs import ALIGNED, random_deployment, start_ranks, verified
-from msgspec.structs import replace
 
 from mlaserve.kernels.ops import Ops
-from mlaserve.models import architectures
+from mlaserve.models.drafters.mtp import MtpDrafter
 from mlaserve.models.formats import nibbles
-from mlaserve.models.layers.moe import Moe
-from mlaserve.models.model import Draft
 from mlaserve.server.checks import report
-from mlaserve.server.worker import startup
 from support.checkpoints import edit_config, write_checkpoint
 from support.engines import LocalEngine
 from support.nodes import free_port
@@ -55,23 +51,13 @@ def test_a_stale_graph_input(monkeypatch):
 
 @pytest.mark.parametrize("flags", [{}, {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "load_format": "dummy"}])
 def test_a_softmax_scale_without_yarns_factor(flags, monkeypatch):
-    def misread(*arguments):
-        return replace(architectures.read_config(*arguments), softmax_scale=48**-0.5)
-
-    monkeypatch.setattr(startup, "read_config", misread)
+    model_mutants.the_softmax_scale_lacks_yarns_factor(monkeypatch)
     assert located(verified(stock("deepseek_v3", **ALIGNED)[0], **flags)) == ((0, "attention"), {"attention"})
 
 
 @DTYPES
 def test_a_shared_expert_that_every_rank_adds(dtype, monkeypatch):
-    build = Moe.__init__
-
-    def uncut(self, builder, *arguments):
-        mesh, builder.mesh = builder.mesh, builder.mesh._replace(tp=type(builder.mesh.tp)())
-        build(self, builder, *arguments)
-        builder.mesh = self.mesh = mesh
-
-    monkeypatch.setattr(Moe, "__init__", uncut)
+    model_mutants.every_rank_adds_the_shared_expert(monkeypatch)
     ranks = verified(stock("deepseek_v3", **ALIGNED)[0], start_ranks, dtype=dtype, **layout_flags("tp2-ep"))
     assert located(ranks) == ((1, "experts"), {"experts"})
 
@@ -91,22 +77,22 @@ def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
     assert [(check.layer, check.operation) for check in report.faults(ranks)] == [(2, "experts"), *[(2, "weights")] * 2]
 
 
-def test_a_router_that_ignores_its_groups_spoils_only_the_selection(monkeypatch):
-    def ungrouped(self, x, valid):
-        return self.ops.route(x, self.router.weight, self.bias, self.routing._replace(groups=1, top_groups=1), valid)
+def test_a_router_that_ignores_its_groups_spoils_only_the_selection():
+    def ungrouped(run, x, router, bias, routing, valid):
+        return run(x, router, bias, routing._replace(groups=1, top_groups=1), valid)
 
-    monkeypatch.setattr(Moe, "route", ungrouped)
-    assert located(verified(stock("deepseek_v3", **ALIGNED)[0])) == ((1, "selection"), {"selection"})
+    ranks = verified(stock("deepseek_v3", **ALIGNED)[0], ops=faults.wrap(Ops(), "route", ungrouped))
+    assert located(ranks) == ((1, "selection"), {"selection"})
 
 
 def test_a_draft_layer_with_its_norms_swapped(monkeypatch):
-    build = Draft.__init__
+    build = MtpDrafter.__init__
 
     def swapped(self, *arguments):
         build(self, *arguments)
         self.token_norm, self.state_norm = self.state_norm, self.token_norm
 
-    monkeypatch.setattr(Draft, "__init__", swapped)
+    monkeypatch.setattr(MtpDrafter, "__init__", swapped)
     ranks = verified(stock("deepseek_v3", draft=True)[0], num_speculative_tokens=2)
     assert located(ranks) == ((2, "draft_input"), {"draft_input"})
 

@@ -7,7 +7,6 @@ from mlaserve.server.ipc.messages import Sampling
 from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.runner import dummy, logprobs
 from mlaserve.server.runner.graphs import graph_shapes
-from mlaserve.server.scheduler import replica
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from support.checkpoints import oracle_logprobs
 from support.engines import LocalEngine, random_prompts

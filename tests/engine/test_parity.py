@@ -33,7 +33,10 @@ def test_yarn_scales_the_softmax_by_the_query_width_and_leaves_the_rotation_alon
     folder, model = stock("deepseek_v2_lite", **shape, num_hidden_layers=1)  # factor 40, both mscales 0.707
     engine = LocalEngine(folder, self_check=False)
     config = engine.runner.model.config
-    assert config.softmax_scale == pytest.approx(192**-0.5 * 1.59, rel=1e-3) and config.rope.magnitude == 1
+    assert (
+        config.layers[0].mixer.softmax_scale == pytest.approx(192**-0.5 * 1.59, rel=1e-3)
+        and config.layers[0].mixer.rope.magnitude == 1
+    )
     assert_matches(model, engine.generate(random_prompts([64]), prompt_logprobs=0))
 
 

@@ -12,7 +12,7 @@ import time
 
 import openai
 
-from mlaserve.models.architectures import parse_config
+from mlaserve.models.families import parse_config
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.listener import claim_port
 from mlaserve.server.api.server import HttpServer

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mlaserve.kernels import packing
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import experts as fused
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import random_weight
@@ -174,7 +175,7 @@ def test_the_bias_only_selects_and_excluded_groups_never_win(ops, implementation
     biases[8:12] += torch.tensor([0.02, 0.03, 0.01, 0])
     route = (ops if implementation == "kernel" else Ops).route
     routing = Routing(3, "sigmoid", True, 2.5, groups=4, top_groups=1)
-    ids, weights = route(logits[None], Weight("dense", torch.eye(16)[None]), biases, routing, ints([1]))
+    ids, weights = route(logits[None], Weight(UNQUANTIZED, torch.eye(16)[None]), biases, routing, ints([1]))
     scores = logits[[9, 8, 10]].double().sigmoid()
     assert ids.tolist() == [[9, 8, 10]]
     assert_rows_close(weights[0], 2.5 * scores / scores.sum())

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mlaserve.kernels import packing
+from mlaserve.kernels.formats import FP8
 from mlaserve.kernels.gpu.rounding import rounded
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import FORMS, random_weight
@@ -75,7 +76,7 @@ def test_every_nibble_lands_in_its_column(ops, form):
 def test_the_largest_value_negative_zero_and_tiny_negatives_in_both_fp8_encodings(arch):
     ops = kernel_ops(arch)
     data = torch.tensor([0x7E, 0x80, 0x81, 0xFE], dtype=torch.uint8).repeat(1, 16, 32).view(torch.float8_e4m3fn)
-    weight = ops.prepare(Weight("fp8", data, torch.ones(1, 1, 1), 128, 128, "fp8"), BF16)
+    weight = ops.prepare(Weight(FP8, data, torch.ones(1, 1, 1), 128, 128, FP8), BF16)
     fnuz = ops.runtime.target.arch == "gfx942"
     assert weight.data.dtype == (torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn)
     out = ops.matmul(Activations(torch.eye(4, 128, dtype=BF16)), weight)

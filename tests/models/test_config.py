@@ -5,8 +5,8 @@ import json
 import pytest
 import quantize
 
-from mlaserve.models.architectures import parse_config, read_config
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import parse_config, read_config
 from support.stock import stock
 
 
@@ -39,7 +39,7 @@ def test_numbers_as_other_tools_write_them(new):
 
 def test_overrides_reach_nested_keys(new):
     config = read_config(stock("deepseek_v3")[0], {"rope_parameters": {"factor": 80}})
-    assert config.max_positions == 80 * 64 and config.rope.theta == 10000
+    assert config.max_positions == 80 * 64 and config.layers[0].mixer.rope.theta == 10000
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import decode, to_fnuz
 from mlaserve.kernels.reference.cache import write_cache
 from mlaserve.kernels.types import KVCache
-from mlaserve.models.architectures import read_config
 from mlaserve.models.checkpoint import Checkpoint
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import read_config
 from mlaserve.models.formats import FORMATS
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.quantization import Quantization

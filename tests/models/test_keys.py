@@ -7,8 +7,8 @@ import pytest
 import quantize
 import transformers
 
-from mlaserve.models.architectures import inspect_config, parse_config
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import inspect_config, parse_config
 from mlaserve.models.loader import expected_tensors
 from support.checkpoints import COMMON, MODELS
 from support.server import COMMAND, serve

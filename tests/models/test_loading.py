@@ -19,9 +19,9 @@ from safetensors.torch import load_file, save_file
 from mlaserve.kernels.ops import Ops
 from mlaserve.models import checkpoint as source
 from mlaserve.models import storage
-from mlaserve.models.architectures import read_config
 from mlaserve.models.builder import Builder
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import read_config
 from mlaserve.models.files import locate
 from mlaserve.models.formats.base import Piece
 from mlaserve.models.layout import Layout
@@ -60,8 +60,8 @@ def folder(tmp_path, tensors):
 def load(folder, layout=None, rank=0, draft=False, strategy=None):
     config = read_config(folder)
     checkpoint, mesh = open_checkpoint(folder, config, draft), unconnected_mesh(layout, rank)
-    build = Builder(config, mesh, Ops(), torch.device("cpu"), torch.float32, checkpoint.headers)
-    Model(build, positions=8, tokens=8, draft=draft)
+    build = Builder(config, mesh, Ops(), torch.device("cpu"), torch.float32, checkpoint.headers, 8, 8)
+    Model(build, draft)
     fill(build, checkpoint, strategy=strategy)
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mlaserve.kernels.ops import Ops
-from mlaserve.models.architectures import ARCHITECTURES, inspect_config, read_config
 from mlaserve.models.builder import Builder
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import FAMILIES, inspect_config, read_config
 from mlaserve.models.formats.base import ITEM_BYTES
 from mlaserve.models.layout import Layout
 from mlaserve.models.loader import META, expected_tensors, stored_bytes
@@ -40,7 +40,7 @@ def gib(value, within=0.005):
 )
 def test_expected_tensors_add_up_to_the_published_totals(name, count, size):
     config = read_config(CONFIGS / name)
-    tensors = expected_tensors(config, draft=config.draft_layers > 0).values()
+    tensors = expected_tensors(config, draft=bool(config.drafter)).values()
     assert len(tensors) == count
     assert size is None or sum(math.prod(stored.shape) * ITEM_BYTES[stored.dtypes[0]] for stored in tensors) == size
 
@@ -60,15 +60,18 @@ def test_expected_tensors_add_up_to_the_published_totals(name, count, size):
 )
 def test_softmax_scales_and_yarn_ramps(name, scale, ramp):
     config = read_config(CONFIGS / name)
-    divisors = config.rope.divisors
-    assert config.softmax_scale == pytest.approx(scale, abs=1e-6) and config.rope.magnitude == 1
-    assert config.rope.adjacent_pairs == (name != "Hy3-preview")
+    divisors = config.layers[0].mixer.rope.divisors
+    assert (
+        config.layers[0].mixer.softmax_scale == pytest.approx(scale, abs=1e-6)
+        and config.layers[0].mixer.rope.magnitude == 1
+    )
+    assert config.layers[0].mixer.rope.adjacent_pairs == (name != "Hy3-preview")
     assert (divisors.count(1) - 1, divisors.index(divisors[-1])) == ramp if ramp else set(divisors) == {1}
 
 
 def test_no_published_config_of_a_supported_model_has_an_unknown_key():
     files = sorted(CONFIGS.glob("*/config.json"))
-    folders = [file.parent for file in files if json.loads(file.read_text())["model_type"] in ARCHITECTURES]
+    folders = [file.parent for file in files if json.loads(file.read_text())["model_type"] in FAMILIES]
     assert len(folders) >= 12
     assert {folder.name: keys for folder in folders if (keys := inspect_config(folder)[1])} == {}
 
@@ -110,11 +113,11 @@ def test_weights_stay_packed_on_a_gpu(name, layout, arch):
 
     config, ops = read_config(CONFIGS / name, {"num_hidden_layers": 5}), GpuOps(Runtime(TARGETS[arch], Tuning(arch)))
     build = Builder(config, unconnected_mesh(layout), ops, META, torch.bfloat16)
-    model = Model(build, positions=0, tokens=0, draft=False)
+    model = Model(build, drafting=False)
     stored = stored_bytes(build, [p for p in build.pieces() if p.put and "kv_b_proj" not in p.stored.name])
     build.finish()
     held = sum(tensor.nbytes for tensor in tensors_in(model, set()))
-    absorbed = sum(layer.attention.latent_up.weight.nbytes for layer in model.layers)
+    absorbed = sum(layer.mixer.latent_up.weight.nbytes for layer in model.layers)
     assert stored <= held - absorbed <= 1.03 * stored
     assert model.weight_bytes == pytest.approx(held, rel=1e-3)
 
@@ -134,5 +137,5 @@ def tensors_in(thing, seen):
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "Hy3-preview"])
 def test_fp8_kv_holds_at_least_1_7_times_the_tokens(name):
     build = Builder(read_config(CONFIGS / name), unconnected_mesh(Layout(8)), Ops(), META, torch.bfloat16)
-    model = Model(build, positions=0, tokens=0, draft=False)
+    model = Model(build, drafting=False)
     assert model.kv_bytes_per_token(fp8=False) >= 1.7 * model.kv_bytes_per_token(fp8=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference import attention
 from mlaserve.kernels.types import Activations, ExpertWeights, Weight
@@ -54,7 +55,7 @@ def decode_128_heads_at_tp4(spoil=lambda ops: None):
 
     folder, model = stock("deepseek_v3", num_attention_heads=128, hidden_size=128, num_hidden_layers=1)
     engine = ThreadEngine(folder, "tp4", ops)
-    assert engine.runners[0].model.attention.heads == 32
+    assert engine.runners[0].model.layers[0].mixer.heads == 32
     return errors_against(model, engine.generate(random_prompts([3, 70]), max_tokens=3)).mean()
 
 
@@ -120,7 +121,7 @@ class Dispatch:
             for tokens, routes in zip(exchange.tokens, exchange.routes, strict=True):
                 tokens.fill_(torch.nan)
                 routes.fill_(own.start + 1)  # would pass for a choice of one of this rank's experts
-            matrices = (Weight("dense", whole[own.start : own.stop]) for whole in (self.gate_up, self.down))
+            matrices = (Weight(UNQUANTIZED, whole[own.start : own.stop]) for whole in (self.gate_up, self.down))
             held = ExpertWeights(*matrices, own.start, self.EXPERTS, torch.ones(len(own), dtype=torch.int32))
             return exchange(
                 x[rank], ids[rank], weights[rank], lambda rows, *routes: Ops.experts(Activations(rows), *routes, held)

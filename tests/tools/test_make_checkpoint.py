@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from mlaserve.models.architectures import read_config
+from mlaserve.models.families import read_config
 
 
 def read_tensors(folder):

@@ -1,0 +1,35 @@
+"""The seam between a step and its drafter: states and kept tokens in, drafts out."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from mlaserve.models.batch import Batch
+from mlaserve.models.decoder import Layer
+
+
+class Proposal(Protocol):
+    """What a step offers its drafter, for the sequences that it has sampled. Drafts are numbered from 1."""
+
+    drafts: int
+
+    def at_last_kept(self, per_token: Tensor) -> Tensor:
+        """[sequences, ...]: the row of the token after which each sequence's last kept token was sampled."""
+
+    def choose(self, draft: int, logits: Tensor) -> None:
+        """Draw that draft of each sequence from [sequences, vocabulary], with the noise that will verify it."""
+
+    def batch_of(self, draft: int) -> Batch:
+        """One token a sequence: that draft, at the position of the token before it."""
+
+
+class Drafter(ABC):
+    layers: list[Layer]  # as `DrafterSpec.layers`. The cache of each is `caches[layer.index]`
+
+    @abstractmethod
+    def __call__(self, states: Tensor, batch: Batch, caches: list[Any], proposal: Proposal | None) -> None:
+        """Take in the step's tokens, and choose each draft of the `proposal`, which is None if nothing was sampled.
+
+        `states` are the model's final ones [tokens, hidden]. `batch.ids` holds the token that follows each.
+        """

@@ -1,0 +1,67 @@
+"""Multi-token prediction: from the state at position i and token i + 1, a state that predicts token i + 2."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.types import Activations
+from mlaserve.models.batch import Batch
+from mlaserve.models.builder import Builder
+from mlaserve.models.config import Mtp
+from mlaserve.models.decoder import Layer
+from mlaserve.models.drafters.base import Drafter, Proposal
+from mlaserve.models.formats.base import FLOATS, Matrix, Stored
+from mlaserve.models.layers.base import Site
+from mlaserve.models.layers.vocabulary import Vocabulary
+from mlaserve.models.parts import RESIDUALS
+
+
+class MtpDrafter(Drafter):
+    """Shows "ids" and "states", its inputs, and its last residual's points under "draft_norm."."""
+
+    def __init__(self, build: Builder, spec: Mtp, vocabulary: Vocabulary) -> None:
+        config = build.config
+        hidden = config.hidden_size
+        index = len(config.layers)
+        module = config.names.layer(index)
+        self._ops = build.ops
+        self._tp = build.mesh.tp
+        self._eps = config.norm_eps
+        self._vocabulary = vocabulary
+        self._show = build.hooks.show_at(index)
+
+        self.token_norm = build.vector(f"{module}.enorm.weight", hidden)
+        self.state_norm = build.vector(f"{module}.hnorm.weight", hidden)
+        columns = build.width_share(2 * hidden, self._tp, f"{module}.eh_proj")
+        self._columns = slice(columns.start, columns.stop)
+        self.eh_proj = build.plain(Matrix(f"{module}.eh_proj", hidden, 2 * hidden, own_columns=columns))
+        self.layers = [Layer(build, spec.layer, index)]
+        site = Site(f"{module}.{spec.norm}", build.hooks.show_at(index, "draft_norm."))
+        self.norm = RESIDUALS[type(spec.layer.residual)](build, spec.layer.residual, site)
+        for copy in ("embed_tokens", "shared_head.head"):  # the main model's serve in their place
+            stored = Stored(f"{module}.{copy}.weight", (config.vocab_size, hidden), FLOATS, torch.Tensor.bfloat16)
+            if spec.copies if build.headers is None else build.stored_dtype(stored.name):
+                build.expect(stored)
+
+    def __call__(self, states: Tensor, batch: Batch, caches: list[Any], proposal: Proposal | None) -> None:
+        states = self._forward(states, batch, caches)
+        if proposal is None:
+            return
+        states = proposal.at_last_kept(states)
+        for draft in range(1, proposal.drafts + 1):
+            proposal.choose(draft, self._vocabulary.logits(states))
+            if draft < proposal.drafts:
+                states = self._forward(states, proposal.batch_of(draft), caches)
+
+    def _forward(self, states: Tensor, batch: Batch, caches: list[Any]) -> Tensor:
+        self._show("ids", batch.ids)
+        self._show("states", states)
+        embedded = self._tp.all_reduce(self._vocabulary.embed(batch.ids))
+        joined = torch.cat([self._normed(embedded, self.token_norm), self._normed(states, self.state_norm)], 1)
+        (layer,) = self.layers
+        partial, stream = layer(self.eh_proj(Activations(joined[:, self._columns])), None, batch, caches[layer.index])
+        return self.norm(partial, stream)[0].values
+
+    def _normed(self, x: Tensor, gain: Tensor) -> Tensor:
+        return self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values

@@ -1,0 +1,54 @@
+"""From a publisher's `config.json` to a `ModelConfig`. Each family is one file of this package."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.families import deepseek, glm, granite, hy3, kimi
+from mlaserve.models.files import read_json
+from mlaserve.models.keys import Keys
+from mlaserve.models.quantization import refuse_formats_in_other_files
+from mlaserve.models.unread import unknown_keys
+
+FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
+    "deepseek_v2": deepseek.read_v2,
+    "deepseek_v3": deepseek.read_v3,
+    "kimi_k2": kimi.read_k2,
+    "kimi_k25": kimi.read_k25,
+    "glm4_moe_lite": glm.read_flash,
+    "hy_v3": hy3.read,
+    "granitemoe": granite.read,
+}
+
+
+def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
+    return inspect_config(folder, overrides)[0]
+
+
+def inspect_config(folder: Path, overrides: dict[str, Any] | None = None) -> tuple[ModelConfig, list[str]]:
+    """The model, and the names of the keys that were ignored without being known as harmless."""
+    config, unknown = _parse(_merge(read_json(folder / "config.json"), overrides or {}))
+    refuse_formats_in_other_files(folder, config.quantization)
+    return config, unknown
+
+
+def parse_config(values: dict[str, Any]) -> ModelConfig:
+    return _parse(values)[0]
+
+
+def _parse(values: dict[str, Any]) -> tuple[ModelConfig, list[str]]:
+    keys = Keys(values)
+    model_type = keys.get(str, "model_type")
+    if model_type not in FAMILIES:
+        raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+    config = FAMILIES[model_type](keys)
+    return config, list(unknown_keys(keys))
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    nested = {
+        k: _merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
+    }
+    return base | changes | nested

@@ -1,0 +1,80 @@
+"""The keys of `config.json` that families spell alike."""
+
+from collections.abc import Sequence
+
+from mlaserve.models.config import LayerSpec, ModelConfig, Mtp, Names
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.keys import Keys
+from mlaserve.models.quantization import read_quantization
+from mlaserve.models.specs import DenseMlp, Experts, MixerSpec, PreNorm
+
+
+def read_model(
+    keys: Keys, layers: Sequence[LayerSpec], positions: int, drafter: Mtp | None = None, names: Names | None = None
+) -> ModelConfig:
+    """Around layers that the family has put together. The final norm is of the last layer's kind."""
+    keys.require("hidden_act", "silu")
+    keys.require("attention_bias", False)
+    keys.require("mlp_bias", False)
+    keys.ignore("eos_token_id", "torch_dtype")  # read below, but not always through `keys`
+    eos = keys.values.get("eos_token_id", [])
+    eos_ids = Keys({"eos_token_id": eos if isinstance(eos, list) else [eos]}).get(list[int], "eos_token_id")
+    return ModelConfig(
+        model_type=keys.get(str, "model_type"),
+        vocab_size=keys.size("vocab_size"),
+        hidden_size=keys.size("hidden_size"),
+        layers=tuple(layers),
+        final_norm=layers[-1].residual,
+        drafter=drafter,
+        norm_eps=keys.number("rms_norm_eps"),
+        max_positions=positions,
+        dtype=keys.optional(str, "dtype") or keys.get(str, "torch_dtype", default="bfloat16"),
+        tied_head=keys.get(bool, "tie_word_embeddings", default=False),
+        names=names or Names(),
+        quantization=read_quantization(keys.child("quantization_config")),
+        eos_token_ids=tuple(eos_ids),
+    )
+
+
+def read_layers(keys: Keys, mixer: MixerSpec, experts: Experts, dense_default: int) -> list[LayerSpec]:
+    """Layers with one kind of mixer, of which some have a dense MLP and the others experts."""
+    dense = DenseMlp(keys.size("intermediate_size"))
+    return [LayerSpec(PreNorm(), mixer, experts if moe else dense) for moe in _has_experts(keys, dense_default)]
+
+
+def read_mtp(keys: Keys, layer: LayerSpec, norm: str = "shared_head.norm", copies: bool = True) -> Mtp | None:
+    stored = keys.size("num_nextn_predict_layers", "num_mtp_layers", default=0, least=0)
+    return Mtp(layer, stored, norm, copies) if stored else None
+
+
+def read_head_counts(keys: Keys) -> tuple[int, int, int]:
+    """Of grouped-query attention: query heads, KV heads, and the width of each."""
+    heads = keys.size("num_attention_heads")
+    kv_heads = keys.size("num_key_value_heads", default=heads)
+    if heads % kv_heads:
+        raise ConfigError(f"{keys.where}: {kv_heads} KV heads do not divide {heads} attention heads")
+    return heads, kv_heads, keys.size("head_dim", default=keys.size("hidden_size") // heads)
+
+
+def require_full_attention(keys: Keys, positions: int) -> None:
+    """A sliding window asks for nothing if it is switched off, no layer has it, or no context can outgrow it."""
+    kinds = keys.get(list[str], "layer_types", default=[])
+    if others := sorted(set(kinds) - {"full_attention", "attention"}):
+        raise ConfigError(f"{keys.where}: layer_types holds {others}, and only 'full_attention' is supported")
+    keys.ignore("max_window_layers", "sliding_window_pattern")
+    window = keys.get(int, "sliding_window", default=0)
+    switched_on = keys.get(bool, "use_sliding_window", default=True)
+    if switched_on and not kinds and 0 < window < positions:
+        keys.require("sliding_window")
+
+
+def _has_experts(keys: Keys, dense_default: int) -> tuple[bool, ...]:
+    layers = keys.size("num_hidden_layers")
+    if kinds := keys.optional(list[str], "mlp_layer_types"):
+        keys.ignore("first_k_dense_replace", "moe_layer_freq")
+        if len(kinds) < layers or not set(kinds) <= {"dense", "sparse"}:
+            raise ConfigError(f"{keys.where}: mlp_layer_types needs 'dense' or 'sparse' for each of {layers} layers")
+        return tuple(kind == "sparse" for kind in kinds[:layers])
+    dense = keys.size("first_k_dense_replace", default=dense_default, least=0)
+    period = keys.size("moe_layer_freq", default=1)
+    return tuple(layer >= dense and layer % period == 0 for layer in range(layers))

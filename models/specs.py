@@ -1,0 +1,147 @@
+"""The parts of a decoder layer, as plain data: a residual scheme, a mixer and a feed-forward part. Imports no torch.
+
+A spec says all that can be known without weights. `parts.py` names the class that runs it.
+"""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from mlaserve.models.errors import ConfigError
+from mlaserve.models.layout import SMALLEST_GROUP, Layout
+from mlaserve.models.rope import Rope
+from mlaserve.models.state import Buffer, Paged, State, StateSettings
+
+CONTEXT_KEYS = 16384  # cached tokens that MLA expands at a time
+_EXPERT_SCRATCH_ELEMENTS = 2**31  # the fused experts take a larger step in several rounds
+
+
+class ResidualSpec(Struct, frozen=True):
+    """How a part's output joins the residual stream, and how the next part's input is made from that."""
+
+
+class MixerSpec(Struct, frozen=True):
+    """The part that lets tokens see each other, and the only one with state."""
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """What one rank keeps for this layer."""
+        raise NotImplementedError
+
+    def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
+        """Why it cannot be cut over `tp` ranks. `quantized`: its output projection is."""
+        raise NotImplementedError
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        """About the activations that a step of `tokens` holds at once, for `plan`."""
+        raise NotImplementedError
+
+
+class FeedForwardSpec(Struct, frozen=True):
+    def working_elements(self, tokens: int, hidden: int, layout: Layout) -> int:
+        """About the activations that a step of `tokens` holds at once, for `plan`."""
+        raise NotImplementedError
+
+
+class PreNorm(ResidualSpec, frozen=True):
+    """One stream, to which each output is added. Each input is its RMSNorm."""
+
+    scale: float = 1.0  # of an output
+
+
+class LatentAttention(MixerSpec, frozen=True):
+    heads: int
+    query_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    value_dim: int
+    rope: Rope
+    softmax_scale: float
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """Every rank keeps the whole latent."""
+        return (_kv_pages(1, self.kv_rank + self.rope.dim, settings),)
+
+    def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
+        return _heads_obstacle(self.heads, self.value_dim, tp, quantized)
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        queries = tokens * (self.nope_dim + self.rope.dim + self.value_dim)
+        keys = max(tokens, CONTEXT_KEYS) * (self.nope_dim + self.value_dim)
+        return (queries + keys) * self.heads // tp
+
+
+class GroupedAttention(MixerSpec, frozen=True):
+    heads: int
+    kv_heads: int
+    rope: Rope  # over the whole head
+    softmax_scale: float
+    qk_norm: bool
+
+    @property
+    def head_dim(self) -> int:
+        return self.rope.dim
+
+    def heads_per_kv_copy(self, tp: int) -> int:
+        """Each run of this many of a rank's query heads lies within one KV head, and gets its own copy of that."""
+        return math.gcd(self.heads // tp, self.heads // self.kv_heads)
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        copies = self.heads // settings.tp // self.heads_per_kv_copy(settings.tp)
+        return (_kv_pages(copies, 2 * self.head_dim, settings),)
+
+    def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
+        return _heads_obstacle(self.heads, self.head_dim, tp, quantized)
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        return 3 * tokens * self.head_dim * self.heads // tp
+
+
+def _kv_pages(kv_heads: int, width: int, settings: StateSettings) -> Paged:
+    """The tensors of the kernels' `KVCache`."""
+    if settings.fp8_cache:
+        return Paged((Buffer((kv_heads, width), "fp8"), Buffer((kv_heads, 2), "float32", scales=True)))
+    return Paged((Buffer((kv_heads, width), settings.dtype),))
+
+
+def _heads_obstacle(heads: int, value_dim: int, tp: int, quantized: bool) -> str | None:
+    if heads % tp:
+        return f"it does not divide the model's {heads} attention heads"
+    columns = heads // tp * value_dim
+    if tp > 1 and quantized and columns % SMALLEST_GROUP:
+        return f"it cuts the quantized o_proj every {columns} columns, which is no multiple of {SMALLEST_GROUP}"
+    return None
+
+
+class DenseMlp(FeedForwardSpec, frozen=True):
+    width: int
+
+    def working_elements(self, tokens: int, hidden: int, layout: Layout) -> int:
+        return 3 * tokens * self.width // layout.tp
+
+
+class Experts(FeedForwardSpec, frozen=True):
+    count: int
+    top_k: int
+    width: int
+    shared: int  # always-on experts, stored as one MLP of `shared * width`
+    scoring: Literal["softmax", "sigmoid"]
+    biased: bool  # a learned bias takes part in the selection
+    renormalize: bool
+    scaling: float
+    groups: int = 1
+    top_groups: int = 1
+
+    def __post_init__(self) -> None:
+        per_group, spare = divmod(self.count, self.groups)
+        if spare or self.top_groups > self.groups or self.top_k > self.top_groups * per_group:
+            raise ConfigError(
+                f"config.json: cannot choose {self.top_k} of {self.count} experts "
+                f"from the best {self.top_groups} of {self.groups} equal groups"
+            )
+
+    def working_elements(self, tokens: int, hidden: int, layout: Layout) -> int:
+        gathered = tokens * layout.dp
+        width = self.width // (1 if layout.expert_parallel else layout.world)
+        pairs = min(gathered * (self.top_k + self.shared), _EXPERT_SCRATCH_ELEMENTS // hidden)
+        return pairs * (hidden + 2 * width) + gathered * hidden * (5 if layout.all_to_all else 3)

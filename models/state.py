@@ -1,0 +1,108 @@
+"""What a layer keeps from one step to the next, as plain data. Imports no torch.
+
+Allocation, `plan`, the scheduler's limits and the self-check's made-up contents all follow from these declarations.
+
+| Kind      | Lives in                   | A buffer's tensor                                     |
+|-----------|----------------------------|-------------------------------------------------------|
+| Paged     | the request's pages        | [pages, page size / tokens an entry, *shape]          |
+| Window    | the request's state slot   | [state slots, tokens + drafts, *shape]                |
+| Recurrent | the request's state slot   | [state slots, *shape]                                 |
+| Shared    | another layer's tensors    | those                                                 |
+
+Rejecting a draft only moves a row's length back. So a layer either stores its state by position, or applies a token
+to a recurrent state only once a later step shows that the token was kept.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mlaserve.models.errors import ConfigError
+
+ITEM_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+
+
+class Buffer(Struct, frozen=True):
+    """One tensor of a state, on one rank."""
+
+    shape: tuple[int, ...]  # for one entry, token or request
+    dtype: str  # a key of ITEM_BYTES; "fp8" is the chip's own kind
+    scales: bool = False  # it holds the scales of the FP8 buffer before it
+
+
+class Paged(Struct, frozen=True):
+    """Grows with the context. A prefix hit shares its pages."""
+
+    buffers: tuple[Buffer, ...]
+    tokens_per_entry: int = 1
+
+
+class Window(Struct, frozen=True):
+    """The last tokens, in a ring by position that is longer by the drafts. A prefix hit needs a snapshot."""
+
+    buffers: tuple[Buffer, ...]
+    tokens: int
+
+
+class Recurrent(Struct, frozen=True):
+    """One value for the whole context, zero at its start. A prefix hit needs a snapshot."""
+
+    buffers: tuple[Buffer, ...]
+
+
+class Shared(Struct, frozen=True):
+    """Another layer's state, which takes no memory of its own."""
+
+    layer: int  # an earlier one
+    index: int = 0  # among that layer's states
+
+
+Owned = Paged | Window | Recurrent
+State = Owned | Shared
+
+
+class StateSettings(NamedTuple):
+    """All that a declaration may depend on, apart from the layer's own spec."""
+
+    tp: int
+    dtype: str  # of the activations
+    fp8_cache: bool
+    page_size: int
+    drafts: int
+
+
+class StateLayout(NamedTuple):
+    """The declarations of a rank's layers, the drafter's last."""
+
+    layers: tuple[tuple[State, ...], ...]
+    settings: StateSettings
+
+    def owned(self) -> Iterator[Owned]:
+        return (state for layer in self.layers for state in layer if not isinstance(state, Shared))
+
+    def unit_shape(self, state: Owned, buffer: Buffer) -> tuple[int, ...]:
+        """Of one page or one state slot."""
+        if isinstance(state, Recurrent):
+            return buffer.shape
+        if isinstance(state, Window):
+            return state.tokens + self.settings.drafts, *buffer.shape
+        entries, spare = divmod(self.settings.page_size, state.tokens_per_entry)
+        if spare:
+            raise ConfigError(
+                f"this model keeps an entry for every {state.tokens_per_entry} tokens, "
+                f"so --block-size must be a multiple of that, not {self.settings.page_size}"
+            )
+        return entries, *buffer.shape
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(self._unit_bytes(state) for state in self.owned() if isinstance(state, Paged))
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(self._unit_bytes(state) for state in self.owned() if not isinstance(state, Paged))
+
+    def _unit_bytes(self, state: Owned) -> int:
+        return sum(math.prod(self.unit_shape(state, buffer)) * ITEM_BYTES[buffer.dtype] for buffer in state.buffers)

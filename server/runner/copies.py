@@ -1,0 +1,35 @@
+"""A plan's copies of pages and state slots."""
+
+from collections.abc import Iterator
+
+import torch
+
+from mlaserve.models.cache import StatePools
+from mlaserve.server.ipc.wire import CLEAR, Copy
+from mlaserve.server.runner.transfer import upload
+
+
+def run_copies(copies: list[Copy], pools: StatePools, device: torch.device) -> None:
+    """With the result of running them one by one, in a few launches for each tensor."""
+    for batch in _independent(copies):
+        sources, targets = upload([[copy.source for copy in batch], [copy.target for copy in batch]], device)
+        if batch[0].source == CLEAR:
+            pools.clear(batch[0].pool, targets)
+        else:
+            pools.copy(batch[0].pool, sources, targets)
+
+
+def _independent(copies: list[Copy]) -> Iterator[list[Copy]]:
+    """Runs of copies of one sort, none of which reads or writes what an earlier one of the run wrote."""
+    batch: list[Copy] = []
+    written: set[int] = set()
+    for copy in copies:
+        alike = not batch or (copy.pool, copy.source == CLEAR) == (batch[0].pool, batch[0].source == CLEAR)
+        if not alike or written & {copy.source, copy.target}:
+            yield batch
+            batch = []
+            written = set()
+        batch.append(copy)
+        written.add(copy.target)
+    if batch:
+        yield batch
