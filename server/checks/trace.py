@@ -74,7 +74,7 @@ class Trace:
         runner.step(inputs)
 
     def _steps(self, prompt: np.ndarray, crowded: bool) -> Iterator[tuple[str, ReplicaPlan]]:
-        """A first chunk, a long and a short one with context, then decoding. The sequence has the pools' last places."""
+        """A first chunk, a long and a short one with context, then decoding, in the last places of the pools."""
         runner = self.runner
         limits = self.runner.limits
         page = self.runner.config.block_size

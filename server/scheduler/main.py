@@ -100,7 +100,7 @@ class Service:
         if (now := time.monotonic()) > self._beaten + PULSE_SECONDS:
             self._beaten = now
             tell_parent(Heartbeat(None if self.ranks.limits else self.ranks.phases.describe()))
-        commands = []
+        commands: list[Command] = []
         if self.commands in dict(self.poller.poll(milliseconds)):
             while readable(self.commands):
                 command = self.decoder.decode(self.commands.recv())

@@ -104,7 +104,7 @@ def test_prompt_logprobs_of_8192_tokens_over_163840_never_hold_all_the_logits(mo
 
 
 def test_many_prompt_logprobs_come_in_parts_and_none_twice_after_a_preemption(monkeypatch):
-    monkeypatch.setattr(group, "LOGPROBS_AT_ONCE", 50)
+    monkeypatch.setattr("mlaserve.server.scheduler.replica.LOGPROBS_AT_ONCE", 50)
     engine, model = engine_of(max_num_batched_tokens=16)
     (prompt,) = random_prompts([100])
     choice, parts = Choice(Prompt(prompt), Sampling(max_tokens=1), Decoding([b""] * 331), None), []

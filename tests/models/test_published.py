@@ -16,6 +16,7 @@ from mlaserve.models.layout import Layout
 from mlaserve.models.loader import META, expected_tensors, stored_bytes
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
+from mlaserve.models.state import StateSettings
 
 CONFIGS = Path(__file__).parents[3] / "shared/data/configs"
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"the publishers' configs are not in {CONFIGS}")
@@ -136,6 +137,6 @@ def tensors_in(thing, seen):
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "Hy3-preview"])
 def test_fp8_kv_holds_at_least_1_7_times_the_tokens(name):
-    build = Builder(read_config(CONFIGS / name), unconnected_mesh(Layout(8)), Ops(), META, torch.bfloat16)
-    model = Model(build, drafting=False)
-    assert model.kv_bytes_per_token(fp8=False) >= 1.7 * model.kv_bytes_per_token(fp8=True)
+    config = read_config(CONFIGS / name)
+    plain, fp8 = (config.state_layout(StateSettings(8, "bfloat16", fp8, 64, 0)).page_bytes for fp8 in (False, True))
+    assert plain >= 1.7 * fp8

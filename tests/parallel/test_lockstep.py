@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.wire import GraphShape
-from mlaserve.server.worker import devices
+from mlaserve.server.memory import node
 from parallel.workloads import assert_agrees
 from support.checkpoints import write_checkpoint
 from support.engines import random_prompts
@@ -80,9 +80,9 @@ def test_the_first_ranks_samples_and_drafts_bind_the_others():
 def test_a_containers_default_shared_memory_is_refused_naming_the_flag(monkeypatch):
     usage = namedtuple("usage", "total")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(devices.shutil, "disk_usage", lambda folder: usage(64 << 20))
-    devices.check_node(1)
+    monkeypatch.setattr(node.shutil, "disk_usage", lambda folder: usage(64 << 20))
+    node.check_node(1)
     with pytest.raises(ConfigError, match=r"64 MiB.*--shm-size"):
-        devices.check_node(2)
+        node.check_node(2)
     with pytest.raises(ConfigError, match=r"4 rank\(s\).*2 GPU\(s\) are visible"):
-        devices.check_node(4)
+        node.check_node(4)
