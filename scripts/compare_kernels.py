@@ -23,7 +23,7 @@ from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import detect_target
 from mlaserve.kernels.tuning import Tuning, read_tuning
-from mlaserve.server.tuning.search import Job
+from mlaserve.server.tuning.search import KernelCall
 from mlaserve.server.tuning.timing import Timer
 
 # (experts, top-k, hidden, width): V2-Lite, R1 at TP8, Kimi-K2 at TP4
@@ -35,8 +35,8 @@ R1_MATRICES = (2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 230
 class Row(NamedTuple):
     group: str
     label: str
-    job: Job
-    against: Job | None = None  # another case of ours, in place of a peer
+    job: KernelCall
+    against: KernelCall | None = None  # another case of ours, in place of a peer
 
 
 def _decode_rows() -> Iterator[Row]:
@@ -50,9 +50,11 @@ def _decode_rows() -> Iterator[Row]:
     for heads, tokens, name in shapes:
         label = f"{heads} heads{f' × {tokens} tokens' * (tokens > 1)}, {name}"
         yield Row(
-            "decode" if heads * tokens <= 32 else "decode-wide", label, Job("paged", (heads, batches[name], tokens))
+            "decode" if heads * tokens <= 32 else "decode-wide",
+            label,
+            KernelCall("paged", (heads, batches[name], tokens)),
         )
-    plain = Job("paged", (16, [4096] * 128))
+    plain = KernelCall("paged", (16, [4096] * 128))
     yield Row("decode-fp8", "16 heads, 128 × 4,096", plain._replace(keywords={"fp8": True}), plain)
 
 
@@ -64,24 +66,26 @@ def _expert_rows(form: str) -> Iterator[Row]:
         *((f"{n:,}, 32 of 256 experts", (32, 8, 7168, 2048, n), {"total": 256}) for n in (128, 4096)),
     ]
     for label, shape, options in loads:
-        against = Job("experts", ("int4", *shape), options) if form == "mxfp4" else None
-        yield Row(f"moe-{'bf16' if form == 'dense' else form}", label, Job("experts", (form, *shape), options), against)
+        against = KernelCall("experts", ("int4", *shape), options) if form == "mxfp4" else None
+        yield Row(
+            f"moe-{'bf16' if form == 'dense' else form}", label, KernelCall("experts", (form, *shape), options), against
+        )
         if label == "16" and form != "mxfp4":
-            tight = Job("experts", (form, *shape))
+            tight = KernelCall("experts", (form, *shape))
             yield Row("moe-padded", form, tight._replace(keywords={"capacity": 65536}), tight)
 
 
 def rows() -> list[Row]:
     return [
         *_decode_rows(),
-        *(Row("prefill", f"{heads} heads, 8,192", Job("prefill", (heads, [8192]))) for heads in (16, 128)),
-        Row("prefill-short", "16 heads, 8 × 1,024", Job("prefill", (16, [1024] * 8))),
+        *(Row("prefill", f"{heads} heads, 8,192", KernelCall("prefill", (heads, [8192]))) for heads in (16, 128)),
+        Row("prefill-short", "16 heads, 8 × 1,024", KernelCall("prefill", (16, [1024] * 8))),
         *(row for form in ("dense", "fp8", "int4", "mxfp4") for row in _expert_rows(form)),
         *(
             Row(
                 "dense-fp8",
                 f"{columns} → {size}, {tokens}",
-                Job("matmul", ("fp8", size, columns, tokens), {"normed": True}),
+                KernelCall("matmul", ("fp8", size, columns, tokens), {"normed": True}),
             )
             for size, columns in R1_MATRICES
             for tokens in (1, 16, 64, 256)
@@ -130,7 +134,7 @@ def measure(chosen: list[Row], tuning: Path | None) -> dict[str, Any]:
             case.plan()
             case.run()
 
-    def ours(job: Job) -> tuple[Case, tuple[torch.Tensor, torch.Tensor]]:
+    def ours(job: KernelCall) -> tuple[Case, tuple[torch.Tensor, torch.Tensor]]:
         case = job.build(cases)
         if (error := case.error(*(expected := case.expected()))) > 1:
             print(f"{job.method} {job.arguments[:6]} is wrong: {error:.1f} times the tolerance", file=sys.stderr)

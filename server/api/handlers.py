@@ -18,7 +18,7 @@ from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.protocol import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS, read_generation
 from mlaserve.server.api.replies import Json, Reply, encode, json_array
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.grammars import Check
+from mlaserve.server.text.grammars import GrammarTrial
 from mlaserve.server.text.params import Conversation, Scheduling, convert
 from mlaserve.server.text.translator import Translator
 
@@ -80,10 +80,10 @@ class Handlers:
             raise RequestError(f"The model `{asked[:200]}` does not exist; this is {self._names[0]}", "model", 404)
         return asked or self._names[0]
 
-    async def _generate(self, request: Request, prepare: Callable[[Json, str, list[Check]], Reply]) -> Response:
+    async def _generate(self, request: Request, prepare: Callable[[Json, str, list[GrammarTrial]], Reply]) -> Response:
         self._dispatcher.check_room(1)
         record = request.scope["record"]
-        checks: list[Check] = []
+        checks: list[GrammarTrial] = []
 
         def work(fields: Json) -> Reply:
             scheduling = convert(fields, Scheduling)
@@ -97,7 +97,7 @@ class Handlers:
         reply = await self._process(request, work, checks)
         return Answer(self._dispatcher, self._dispatcher.submit(reply, record.arrived))
 
-    async def _process(self, request: Request, work: Callable[[Json], T], checks: Iterable[Check] = ()) -> T:
+    async def _process(self, request: Request, work: Callable[[Json], T], checks: Iterable[GrammarTrial] = ()) -> T:
         """`work` may start `checks`. They are awaited here, where a slow one holds no thread that others need."""
         _check_size(int(request.headers.get("content-length", 0)))
         parts = []
@@ -128,7 +128,7 @@ class Handlers:
         finally:
             self._unread -= size
 
-    def _complete(self, fields: Json, id: str, checks: list[Check]) -> Reply:
+    def _complete(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_generation(fields, protocol.CompletionRequest)
         name = self.model_name(request.model)
         prompts = request.prompts()
@@ -154,7 +154,7 @@ class Handlers:
         )
         return CompletionReply(id, name, request, choices, self._translator.tokenizer)
 
-    def _chat(self, fields: Json, id: str, checks: list[Check]) -> Reply:
+    def _chat(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_generation(fields, protocol.ChatRequest)
         name = self.model_name(request.model)
         request.settle()

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from mlaserve.server.bench.results import Level, Reply, Workload, summarize
+from mlaserve.server.bench.results import Level, TimedReply, Workload, summarize
 from mlaserve.server.client.remote import Remote, RemoteError, error_message
 
 # The warm-up opens every connection and reaches the full batch, but only a few of its prompts have the full length.
@@ -28,7 +28,7 @@ class _Usage(Struct):
     prompt_tokens_details: _Details | None = None
 
 
-class _Chunk(Struct, gc=False):
+class _CountedChunk(Struct, gc=False):
     choices: list[msgspec.Raw] | None = None  # left unparsed: only their presence matters
     usage: _Usage | None = None
     error: Any = None
@@ -40,11 +40,11 @@ class _Request(Struct):
     output_len: int
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_CountedChunk).decode
 
 
-async def _send(remote: Remote, request: _Request) -> Reply:
-    reply = Reply(perf_counter())
+async def _send(remote: Remote, request: _Request) -> TimedReply:
+    reply = TimedReply(perf_counter())
     usage: _Usage | None = None
 
     def on_event(data: bytes) -> None:
@@ -76,7 +76,7 @@ async def _send(remote: Remote, request: _Request) -> Reply:
 
 async def _send_all(
     remote: Remote, requests: list[_Request], clients: int, on_reply: Callable[[], None]
-) -> list[Reply]:
+) -> list[TimedReply]:
     waiting = iter(requests)
     replies = []
 

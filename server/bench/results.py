@@ -21,7 +21,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     top_p: float = 1.0
 
 
-class Reply(Struct):
+class TimedReply(Struct):
     sent: float  # seconds on the `perf_counter` clock, like the next two
     chunks: list[float] = []  # when each chunk with tokens arrived
     ended: float = 0.0
@@ -57,7 +57,7 @@ class Level(Struct, frozen=True, kw_only=True):
     client_cpu_share: float  # of one core
 
 
-class Report(Struct, kw_only=True):
+class BenchReport(Struct, kw_only=True):
     version: int = 1
     url: str
     model: str
@@ -72,7 +72,7 @@ def _spread(seconds: Sequence[float]) -> Spread | None:
     return Spread(float(ms.mean()), *np.percentile(ms, (50, 90, 99)).tolist())
 
 
-def summarize(workload: Workload, replies: Sequence[Reply], cpu_seconds: float) -> Level:
+def summarize(workload: Workload, replies: Sequence[TimedReply], cpu_seconds: float) -> Level:
     whole = [reply for reply in replies if reply.error is None]
     duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     inputs = sum(reply.input_tokens for reply in whole)

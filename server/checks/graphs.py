@@ -56,7 +56,7 @@ def check_graph(stage: Stage, shape: GraphShape) -> Finding:
     runner = stage.runner
     order_matters = runner.model.mesh.world.size > 2 and not runner.config.deterministic
     for _ in range(_ATTEMPTS):
-        step = _Step(stage, shape)
+        step = _RepeatableStep(stage, shape)
         replayed = step.replay()  # first, or it could read keys that only the eager step wrote
         eager = step.eager()
         deviation = _compare(replayed, eager)
@@ -70,7 +70,7 @@ def check_graph(stage: Stage, shape: GraphShape) -> Finding:
     return Finding("graph", str(shape), deviation)
 
 
-class _Step:
+class _RepeatableStep:
     """A made-up step that can be run several times from the same state."""
 
     def __init__(self, stage: Stage, shape: GraphShape) -> None:

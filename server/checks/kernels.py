@@ -22,7 +22,7 @@ _CPU_TOKENS = 140  # enough for a chunk to be expanded
 _CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operations are the reference
 
 
-class _Step(NamedTuple):
+class _StepShape(NamedTuple):
     graph: GraphShape | None = None
     chunks: tuple[tuple[int, int], ...] = ()  # (start, size), without a graph
     settings: tuple[Settings, ...] = ()  # of its first rows
@@ -47,7 +47,7 @@ def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
     return [*probe.findings, *(Finding(name, "no finite input", starved) for name in probe.called - compared)]
 
 
-def _run(step: _Step, stage: Stage, probe: "_Probe") -> None:
+def _run(step: _StepShape, stage: Stage, probe: "_Probe") -> None:
     runner = stage.runner
     graph = step.graph
     rows = _real_rows(graph) if graph else 0
@@ -76,45 +76,45 @@ def _longest_context(runner: Runner) -> int:
     return runner.limits.max_model_len if on_kernels else min(runner.limits.max_model_len, _CPU_CONTEXT)
 
 
-def _few_steps(runner: Runner) -> Iterator[_Step]:
+def _few_steps(runner: Runner) -> Iterator[_StepShape]:
     """Enough to reach every operation, for the CPU's, which have no variants."""
     limits = runner.limits
     start = min(runner.config.block_size + 3, limits.max_model_len // 2)
-    yield _Step(GraphShape(min(limits.max_seqs, 4)))
+    yield _StepShape(GraphShape(min(limits.max_seqs, 4)))
     if size := min(limits.max_tokens, limits.max_model_len - 1 - start, _CPU_TOKENS):
-        yield _Step(chunks=((start, size),))
+        yield _StepShape(chunks=((start, size),))
 
 
-def _all_steps(runner: Runner) -> Iterator[_Step]:
+def _all_steps(runner: Runner) -> Iterator[_StepShape]:
     """Warm-up's steps, a little short of their round sizes."""
     limits = runner.limits
-    seen = set[_Step]()
+    seen = set[_StepShape]()
     for plan in dummy.every_variant(runner):
         own = plan.replicas[runner.replica]
         chunks = tuple(
             (chunk.start, chunk.size - 3 * (chunk.size % 16 == 0)) for chunk in own.chunks[: limits.max_seqs]
         )
-        step = _Step(chunks=chunks) if chunks else _Step(plan.graph or GraphShape(len(own.decode) // 4))
+        step = _StepShape(chunks=chunks) if chunks else _StepShape(plan.graph or GraphShape(len(own.decode) // 4))
         if step not in seen:
             seen.add(step)
             yield step
 
 
-def _far_steps(runner: Runner) -> Iterator[_Step]:
+def _far_steps(runner: Runner) -> Iterator[_StepShape]:
     """A prompt's last chunk at the end of the longest context: a short one, which is absorbed, and a longer one."""
     end = _longest_context(runner) - 1
     for size in (5, _CPU_TOKENS):
         if size <= runner.limits.max_tokens and end - size > 2 * _CPU_TOKENS:  # or the other steps get about as far
             by_position = "rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"
-            yield _Step(chunks=((end - size, size),), again=by_position)
+            yield _StepShape(chunks=((end - size, size),), again=by_position)
 
 
-def _sampling_steps(runner: Runner) -> Iterator[_Step]:
+def _sampling_steps(runner: Runner) -> Iterator[_StepShape]:
     """As few as give each kind of sampling settings a row."""
     graph = GraphShape(min(runner.limits.max_seqs, 16))
     rows = _real_rows(graph)
     for first in range(0, len(SETTINGS), rows):
-        yield _Step(graph, settings=SETTINGS[first : first + rows], again=("sample", "commit"))
+        yield _StepShape(graph, settings=SETTINGS[first : first + rows], again=("sample", "commit"))
 
 
 def _ragged(runner: Runner, count: int) -> list[int]:

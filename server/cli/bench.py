@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from mlaserve.server.bench.display import caveats, latency_table, save_plot, throughput_table
 from mlaserve.server.bench.load import measure
-from mlaserve.server.bench.results import Report, Workload
+from mlaserve.server.bench.results import BenchReport, Workload
 from mlaserve.server.cli.connect import add_server_arguments, bounded, choose_model, open_remote
 from mlaserve.server.client.remote import RemoteError
 
@@ -80,12 +80,12 @@ def _allow_connections(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
-async def _sweep(args: argparse.Namespace, workloads: list[Workload]) -> Report:
+async def _sweep(args: argparse.Namespace, workloads: list[Workload]) -> BenchReport:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     async with open_remote(args) as remote:
         seed = secrets.randbits(32) if args.seed is None else args.seed
-        report = Report(url=remote.url, model=await choose_model(args, remote), seed=seed)
+        report = BenchReport(url=remote.url, model=await choose_model(args, remote), seed=seed)
         print(f"{report.model} at {report.url}: {args.input_len} tokens in, {args.output_len} out, seed {seed}")
         try:
             with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False) as progress:

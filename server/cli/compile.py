@@ -16,7 +16,7 @@ from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.engine.preflight import read_model
 
 if TYPE_CHECKING:
-    from mlaserve.server.tuning.resources import Report
+    from mlaserve.server.tuning.resources import ResourceReport
     from mlaserve.server.tuning.variants import Variant
 
 _CARDS = {"gfx942": ("mi300x", "mi325x"), "gfx950": ("mi355x",), "sm90": ("h100", "h200")}  # the first is the default
@@ -89,9 +89,9 @@ def _describe(variant: "Variant") -> tuple[str, str, str]:
     return variant.kernel, variant.choice, shape
 
 
-def _table(results: list[tuple["Variant", "Report"]]) -> Table:
+def _table(results: list[tuple["Variant", "ResourceReport"]]) -> Table:
     """Variants with the same tiles share a row, which has their largest figures."""
-    rows: dict[tuple[str, ...], list[Report]] = {}
+    rows: dict[tuple[str, ...], list[ResourceReport]] = {}
     for variant, report in results:
         rows.setdefault((*_describe(variant), "decode" if variant.decode else "prefill"), []).append(report)
     numbers = (Column(title, justify="right") for title in ("variants", "LDS", "registers", "spills"))

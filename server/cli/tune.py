@@ -20,7 +20,7 @@ from mlaserve.server.cli.settings import engine_config
 from mlaserve.server.engine.preflight import read_model
 
 if TYPE_CHECKING:
-    from mlaserve.server.tuning.search import Finding
+    from mlaserve.server.tuning.search import SearchResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +86,7 @@ def save(path: Path, arch: str, source: str, rules: Sequence[Rule]) -> None:
         raise ConfigError(f"cannot save to the tuning file {path}: {error}") from error
 
 
-def _table(findings: list["Finding"]) -> Table:
+def _table(findings: list["SearchResult"]) -> Table:
     times = (Column(title, justify="right") for title in ("before, µs", "after, µs"))
     table = Table("kernel", "shape", *times, box=None, pad_edge=False)
     for finding in findings:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
-class Vocabulary:
+class GrammarTokenizer:
     """A tokenizer as llguidance wants it. Grammars match a control token only where they name its id."""
 
     bos_token_id = None
@@ -40,7 +40,7 @@ class Guide:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        vocabulary: GrammarTokenizer,
         matchers: "list[LLMatcher]",
         reasoning: Reasoning | None,
         stop_ids: tuple[int, ...],
@@ -141,7 +141,7 @@ class Guides:
     def __init__(self, model_folder: Path, vocab_size: int) -> None:
         self._model_folder = model_folder
         self._vocab_size = vocab_size
-        self._vocabularies: dict[Path, Vocabulary] = {}
+        self._vocabularies: dict[Path, GrammarTokenizer] = {}
         self._loading = threading.Lock()
         self._compiler: Compiler[list[LLMatcher]] = Compiler()
         if has_tokenizer(model_folder):
@@ -174,7 +174,7 @@ class Guides:
         def build() -> "list[LLMatcher]":
             with self._loading:
                 if folder not in self._vocabularies:
-                    self._vocabularies[folder] = Vocabulary(folder, self._vocab_size)
+                    self._vocabularies[folder] = GrammarTokenizer(folder, self._vocab_size)
             matchers = [new_matcher(self._vocabularies[folder].trie, grammar) for grammar in grammars]
             for matcher in matchers:
                 _check(matcher)

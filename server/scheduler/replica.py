@@ -33,7 +33,7 @@ SLOW_MASKS_SECONDS = 0.02
 LOGPROBS_AT_ONCE = 2**18  # of a prompt; more than these are sent ahead of its first token
 
 
-class _Step:
+class _PlanDraft:
     """A step while it is being planned."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class Replica:
 
     def plan(self) -> tuple[ReplicaPlan, int, int]:
         """The next step, with its numbers of tokens and of sequences. If it is sent, call `launched`."""
-        step = _Step()
+        step = _PlanDraft()
         if self.waiting.first:
             self._admit_overtakers(step)  # first, because it may take a row from a request that decodes
         preemptions = self.stats.preemptions
@@ -137,7 +137,7 @@ class Replica:
         self.stats.steps += 1
         self.stats.graph_steps += graph
 
-    def _decode_rows(self, step: _Step, resting: list[int]) -> np.ndarray:
+    def _decode_rows(self, step: _PlanDraft, resting: list[int]) -> np.ndarray:
         """Give every decoding request room for its step. Where pages run out, some request yields."""
         ready = self._decoding & (self._least < self._limit)
         if resting:
@@ -160,7 +160,7 @@ class Replica:
         self._most[rows] += self.decode_len
         return rows
 
-    def _divide_budget(self, step: _Step, admits: bool) -> dict[Request, int]:
+    def _divide_budget(self, step: _PlanDraft, admits: bool) -> dict[Request, int]:
         """The size of each chunk: first what is reserved for overtakers, then the rest in the order of the line."""
         budget = self.limits.max_tokens - step.tokens
         cap = self._policy.chunk_cap(self.load)
@@ -183,7 +183,7 @@ class Replica:
             budget -= sizes[request] - reserved
         return sizes
 
-    def _admit_overtakers(self, step: _Step) -> None:
+    def _admit_overtakers(self, step: _PlanDraft) -> None:
         for line in self.waiting.lines():  # small fanouts come first, so none of these is another's victim
             while line and self.waiting.first:
                 request = line[0]
@@ -192,7 +192,7 @@ class Replica:
                 if not self._admit_out_of_turn(request, self.waiting.first, step):
                     break
 
-    def _admit_out_of_turn(self, request: Request, first: Request, step: _Step) -> bool:
+    def _admit_out_of_turn(self, request: Request, first: Request, step: _PlanDraft) -> bool:
         crowded = self._policy.is_crowded_out(request)
         if not (self._free_rows or crowded):
             return False
@@ -216,7 +216,7 @@ class Replica:
         """Pages that an admission leaves free, or the running requests would soon evict it again."""
         return -(-len(self.running) // 4)
 
-    def _admit(self, request: Request, step: _Step, victim: Request | None = None) -> bool:
+    def _admit(self, request: Request, step: _PlanDraft, victim: Request | None = None) -> bool:
         """Start a request, with pages for all its known tokens, if it fits. `victim` yields if that makes it fit."""
         if not (self._free_rows or victim):
             return False
@@ -249,7 +249,7 @@ class Replica:
         self._occupy(request, step)
         return True
 
-    def _occupy(self, request: Request, step: _Step) -> None:
+    def _occupy(self, request: Request, step: _PlanDraft) -> None:
         request.row = row = self._free_rows.pop()
         self.running[row] = self._prefilling[row] = request
         self._policy.started(request)
@@ -276,7 +276,7 @@ class Replica:
             request.planned = len(self.pool.find(request.page_keys())) * self.page_size  # so it may be short after all
         self.waiting.add(request)
 
-    def _chunk(self, request: Request, size: int, step: _Step) -> None:
+    def _chunk(self, request: Request, size: int, step: _PlanDraft) -> None:
         start = request.planned
         end = start + size
         row = request.row
@@ -295,7 +295,7 @@ class Replica:
         step.tokens += size
         request.planned = end
 
-    def _mask_decoding(self, step: _Step) -> list[int]:
+    def _mask_decoding(self, step: _PlanDraft) -> list[int]:
         """Returns the rows that sit this step out. They are the first to get their masks for the next."""
         resting = []
         for row, request in list(self.guided.items()):
@@ -309,10 +309,10 @@ class Replica:
         step.slow_masks.clear()  # first tokens have an allowance of their own, or they would never get a turn
         return resting
 
-    def _must_rest(self, request: Request, step: _Step) -> bool:
+    def _must_rest(self, request: Request, step: _PlanDraft) -> bool:
         return step.slow_masks.get(request.grammar, 0) > SLOW_MASKS_SECONDS
 
-    def _mask(self, request: Request, step: _Step) -> bool:
+    def _mask(self, request: Request, step: _PlanDraft) -> bool:
         """False if the guide failed, which ends the request."""
         assert request.guide
         began = time.thread_time()

@@ -32,7 +32,7 @@ class Grammar(NamedTuple):
     trials: tuple[Trial, ...]
 
 
-class Check(NamedTuple):
+class GrammarTrial(NamedTuple):
     """A trial under way."""
 
     problem: Future[str | None]
@@ -47,8 +47,10 @@ class Checker:
     def __init__(self) -> None:
         self._compiler = Compiler[str | None]()
 
-    def start(self, trial: Trial) -> Check:
-        return Check(self._compiler.submit(trial.lark, len(trial.lark), lambda: _checked(trial.lark)), trial.param)
+    def start(self, trial: Trial) -> GrammarTrial:
+        return GrammarTrial(
+            self._compiler.submit(trial.lark, len(trial.lark), lambda: _checked(trial.lark)), trial.param
+        )
 
 
 def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> Grammar:

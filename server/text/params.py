@@ -110,7 +110,7 @@ class Message(Struct):
 ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+$", max_length=256)]
 
 
-class Definition(Struct, omit_defaults=True):
+class FunctionDefinition(Struct, omit_defaults=True):
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
@@ -118,7 +118,7 @@ class Definition(Struct, omit_defaults=True):
 
 class Tool(Struct, kw_only=True):
     type: Literal["function"] | None = None
-    function: Definition
+    function: FunctionDefinition
 
 
 class Conversation(Struct, kw_only=True):

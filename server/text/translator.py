@@ -18,7 +18,7 @@ from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
-from mlaserve.server.text.grammars import Check, Checker, Grammar, call_grammar, either, output_grammar
+from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial, call_grammar, either, output_grammar
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
@@ -127,7 +127,7 @@ class Translator:
         logprobs: int | None,
         default_max_tokens: int | None = None,
         add_special_tokens: bool | None = None,
-        checks: list[Check] | None = None,
+        checks: list[GrammarTrial] | None = None,
     ) -> list[Choice]:
         """`n` choices for each prompt, in order. Given `checks`, it leaves the wait for a grammar's to the caller."""
         grammar = output_grammar(options.structured_outputs, False) if options.structured_outputs else None
@@ -147,7 +147,7 @@ class Translator:
         *,
         logprobs: int | None,
         raw: bool = False,
-        checks: list[Check] | None = None,
+        checks: list[GrammarTrial] | None = None,
     ) -> list[Choice]:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
         keep = self._tokens_to_keep(options, None)
@@ -189,7 +189,7 @@ class Translator:
             lambda: ReplyParser(reasoning, format, schemas, parallel) if parses else None,
         )
 
-    def _check(self, grammar: Grammar | None, checks: list[Check] | None) -> tuple[str, ...]:
+    def _check(self, grammar: Grammar | None, checks: list[GrammarTrial] | None) -> tuple[str, ...]:
         if grammar is None:
             return ()
         for check in [self._checker.start(trial) for trial in grammar.trials]:

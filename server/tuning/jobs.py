@@ -19,7 +19,7 @@ from mlaserve.server.runner import dummy
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
 from mlaserve.server.tuning.patching import replaced
-from mlaserve.server.tuning.search import Job
+from mlaserve.server.tuning.search import KernelCall
 from mlaserve.server.worker.startup import load_model
 
 _CONTEXT, _MOST_KEYS = 2048, 2**21  # while paged attention is timed: the keys of a block, and of all blocks
@@ -37,42 +37,44 @@ class _Describer:
     def __init__(self) -> None:
         self._always = 0
 
-    def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Job:
+    def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> KernelCall:
         normed = x.quantized_for(weight) is not None
-        return Job("matmul", (_form(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32))
+        return KernelCall("matmul", (_form(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32))
 
-    def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> Job:
+    def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> KernelCall:
         self._always = routing.always
-        return Job("route", (router.rows, router.columns, routing, len(x)))
+        return KernelCall("route", (router.rows, router.columns, routing, len(x)))
 
-    def experts(self, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, *_: Any) -> Job:
+    def experts(self, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, *_: Any) -> KernelCall:
         sizes = held.down.stack, ids.shape[1] - self._always, held.down.rows, held.down.columns, len(ids)
-        return Job("experts", (_form(held.down), *sizes), {"total": held.total, "always": self._always})
+        return KernelCall("experts", (_form(held.down), *sizes), {"total": held.total, "always": self._always})
 
-    def paged_attention(self, query: Tensor, cache: KVCache, plan: PagedPlan, *_: Any) -> Job:
+    def paged_attention(self, query: Tensor, cache: KVCache, plan: PagedPlan, *_: Any) -> KernelCall:
         page, kv_heads, width = cache.data.shape[1:]
         layout = {"dims": (cache.value_dim, width - cache.value_dim), "kv_heads": 0 if cache.latent else kv_heads}
         context = max(min(_CONTEXT, _MOST_KEYS // len(plan.blocks)), plan.block_tokens)
         rows = query.shape[1], [context] * len(plan.blocks), plan.block_tokens, cache.scales is not None
-        return Job("paged", rows, layout | {"page": page})
+        return KernelCall("paged", rows, layout | {"page": page})
 
-    def prefill_attention(self, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, *_: Any) -> Job:
-        return Job("prefill", (query.shape[1], [len(query)], (key.shape[2], shared_key.shape[1], value.shape[2])))
+    def prefill_attention(self, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, *_: Any) -> KernelCall:
+        return KernelCall(
+            "prefill", (query.shape[1], [len(query)], (key.shape[2], shared_key.shape[1], value.shape[2]))
+        )
 
-    def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> Job:
+    def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> KernelCall:
         heads, nope, latent = key_up.shape
-        return Job("absorb", (heads, len(query), nope, query.shape[2] - nope, latent))
+        return KernelCall("absorb", (heads, len(query), nope, query.shape[2] - nope, latent))
 
-    def expand_values(self, mixed: Tensor, value_up: Tensor, out: Tensor) -> Job:
-        return Job("expand", (len(value_up), len(mixed), *value_up.shape[1:]))
+    def expand_values(self, mixed: Tensor, value_up: Tensor, out: Tensor) -> KernelCall:
+        return KernelCall("expand", (len(value_up), len(mixed), *value_up.shape[1:]))
 
 
-def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[Job], torch.dtype]:
+def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[KernelCall], torch.dtype]:
     """Those of the first rank. Jobs that share weights stand together, so that these are made once."""
     runtime = Runtime(target, Tuning(target.arch))
     describer = _Describer()
-    calls: list[Job] = []
-    layers: list[Job] = []
+    calls: list[KernelCall] = []
+    layers: list[KernelCall] = []
     ops = GpuOps(runtime)
     model, limits = load_model(config, folder, META, unconnected_mesh(config.layout), ops)
     runner = Runner(model, config, limits)
@@ -92,7 +94,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
         result = work()
 
         def join() -> Tensor:
-            layers.append(Job("shared_expert", tuple(calls[first:])))
+            layers.append(KernelCall("shared_expert", tuple(calls[first:])))
             return result
 
         return join
@@ -107,5 +109,5 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
     return operations + _distinct(layers), model.dtype  # a layer comes after its parts, whose tiles it uses
 
 
-def _distinct(jobs: list[Job]) -> list[Job]:
+def _distinct(jobs: list[KernelCall]) -> list[KernelCall]:
     return list({repr(job): job for job in jobs}.values())

@@ -23,7 +23,7 @@ _FP8_INSTRUCTION = re.compile(r"fp8|f8f6f4|e4m3")
 MOST_SECONDS = 120.0  # for one variant; some of the AMD passes take exponential time and memory in unrolled code
 
 
-class Report(NamedTuple):
+class ResourceReport(NamedTuple):
     faults: list[str]
     key: str = ""  # in Triton's cache; empty if the variant does not compile
     cached: bool = False
@@ -34,7 +34,7 @@ class Report(NamedTuple):
     loads: tuple[int, int] = (0, 0)  # on AMD, 16-byte loads through a buffer descriptor, and from 64-bit addresses
 
 
-def build_all(variants: Sequence[Variant], target: Target, jobs: int = 0) -> Iterator[tuple[Variant, Report]]:
+def build_all(variants: Sequence[Variant], target: Target, jobs: int = 0) -> Iterator[tuple[Variant, ResourceReport]]:
     """In the order in which they finish.
 
     Each gets a process, because half of a compilation is Python, and the other half may abort or never end. It is
@@ -67,18 +67,18 @@ def _report_to(writer: Connection, variant: Variant, target: Target) -> None:
     writer.send(_build(variant, target))
 
 
-def _receive(reader: Connection, process: Any) -> Report:
+def _receive(reader: Connection, process: Any) -> ResourceReport:
     with reader, contextlib.suppress(EOFError):
         report = reader.recv()
         process.join()
         return report
     process.join()
     if process.exitcode == -signal.SIGPROF:
-        return Report([f"does not compile: the compiler was stopped after {MOST_SECONDS:g} s of CPU time"])
-    return Report([f"does not compile: the compiler crashed with status {process.exitcode}"])
+        return ResourceReport([f"does not compile: the compiler was stopped after {MOST_SECONDS:g} s of CPU time"])
+    return ResourceReport([f"does not compile: the compiler crashed with status {process.exitcode}"])
 
 
-def _build(variant: Variant, target: Target) -> Report:
+def _build(variant: Variant, target: Target) -> ResourceReport:
     hits: list[bool] = []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
     try:
@@ -87,9 +87,11 @@ def _build(variant: Variant, target: Target) -> Report:
         cause: BaseException = error
         while cause.__cause__:  # the outer ones only quote the calling functions
             cause = cause.__cause__
-        return Report([f"does not compile: {type(cause).__name__}: {str(cause).strip()[-600:]}"])
+        return ResourceReport([f"does not compile: {type(cause).__name__}: {str(cause).strip()[-600:]}"])
     registers, spills, instructions = _read_amd(kernel) if target.amd else _read_nvidia(kernel)
-    report = Report([], kernel.hash, all(hits), kernel.metadata.shared, registers, spills, sorted(set(instructions)))
+    report = ResourceReport(
+        [], kernel.hash, all(hits), kernel.metadata.shared, registers, spills, sorted(set(instructions))
+    )
     if target.amd:
         report = report._replace(loads=(_count_loads(kernel, "buffer"), _count_loads(kernel, "global")))
     return report._replace(faults=list(_faults(report, kernel, target, variant)))
@@ -116,7 +118,7 @@ def _read_nvidia(kernel: Any) -> tuple[int, int, list[str]]:
     return int(registers), int(stack) // 4, [".".join(parts) for parts in found]
 
 
-def _faults(report: Report, kernel: Any, target: Target, variant: Variant) -> Iterator[str]:
+def _faults(report: ResourceReport, kernel: Any, target: Target, variant: Variant) -> Iterator[str]:
     for found in find_miscompiles(kernel.asm):
         yield explain(found, variant.origin)
     if report.shared > target.shared_bytes:

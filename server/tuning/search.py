@@ -30,7 +30,7 @@ Candidates = list[tuple[Tiles, Future[Verdict]]]
 _LEAST_GAIN = 0.99  # a candidate has to beat the noise
 
 
-class Job(NamedTuple):
+class KernelCall(NamedTuple):
     """A call of a method of `Cases`, which any process can repeat."""
 
     method: str
@@ -43,8 +43,8 @@ class Job(NamedTuple):
 
 
 @dataclass
-class Finding:
-    job: Job
+class SearchResult:
+    job: KernelCall
     question: Question
     best: Tiles
     before: float = 0  # microseconds of the whole operation, like the next one
@@ -64,7 +64,7 @@ def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tup
     return runtime, LayerCases(GpuOps(runtime), torch.device("meta"), dtype)
 
 
-def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[Question, Tiles]:
+def _questions(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[Question, Tiles]:
     runtime, cases = _offline_cases(target, rules, dtype)
     runtime.launch = lambda *_, **__: None  # type: ignore[method-assign]
     case = job.build(cases)
@@ -73,7 +73,7 @@ def _questions(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) 
     return runtime.tuning.picked
 
 
-def _builds(job: Job, target: Target, rules: list[Rule], dtype: torch.dtype) -> Verdict:
+def _builds(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> Verdict:
     """Leaves the kernels in Triton's cache on disk."""
     runtime, cases = _offline_cases(target, rules, dtype)
     try:
@@ -95,26 +95,26 @@ def _start_compiler(target: Target) -> None:
 
 
 class Search:
-    def __init__(self, target: Target, jobs: list[Job], dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(self, target: Target, jobs: list[KernelCall], dtype: torch.dtype = torch.bfloat16) -> None:
         """Each choice of tiles is judged by the first job that makes it."""
         self.target = target
         self.dtype = dtype
         self.runtime = Runtime(target, Tuning(target.arch))
-        self._work: list[tuple[Job, list[Finding]]] = [(job, []) for job in jobs]
+        self._work: list[tuple[KernelCall, list[SearchResult]]] = [(job, []) for job in jobs]
         self._picked = self.runtime.tuning.picked
         for job, findings in self._work:
             self._follow(job, findings)
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[SearchResult]:
         return [finding for _, findings in self._work for finding in findings]
 
-    def _follow(self, job: Job, findings: list[Finding]) -> None:
+    def _follow(self, job: KernelCall, findings: list[SearchResult]) -> None:
         """One kernel's tiles can change the next one's shape: those of attention decide how many parts are merged."""
         known = {finding.question: finding.rule for finding in self.findings}
         asked = _questions(job, self.target, list(known.values()), self.dtype)
         findings[:] = [finding for finding in findings if finding.question in asked]
-        findings += (Finding(job, question, tiles) for question, tiles in asked.items() if question not in known)
+        findings += (SearchResult(job, question, tiles) for question, tiles in asked.items() if question not in known)
         self._picked.update(asked)
 
     def run(self, rounds: int, seconds: float, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -151,8 +151,10 @@ class Search:
                 process.kill()
             pool.shutdown(cancel_futures=True)
 
-    def _candidates(self, pool: ProcessPoolExecutor, findings: list[Finding]) -> list[tuple[Finding, Candidates]]:
-        def of(finding: Finding) -> Candidates:
+    def _candidates(
+        self, pool: ProcessPoolExecutor, findings: list[SearchResult]
+    ) -> list[tuple[SearchResult, Candidates]]:
+        def of(finding: SearchResult) -> Candidates:
             kernel, facts = finding.question
             known = [tiles for tiles, _ in finding.tried]
             near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
@@ -165,7 +167,7 @@ class Search:
         return [(finding, of(finding)) for finding in findings if not finding.settled]
 
     def _improve(
-        self, case: Case, timer: Timer, findings: list[Finding], queued: list[tuple[Finding, Candidates]]
+        self, case: Case, timer: Timer, findings: list[SearchResult], queued: list[tuple[SearchResult, Candidates]]
     ) -> None:
         expected = case.expected()
         for finding, candidates in queued:

@@ -8,11 +8,13 @@ from torch import Tensor
 from mlaserve.kernels.cases import Case, Cases
 
 if TYPE_CHECKING:
-    from mlaserve.server.tuning.search import Job
+    from mlaserve.server.tuning.search import KernelCall
 
 
 class LayerCases(Cases):
-    def shared_expert(self, gate_up: "Job", down: "Job", route: "Job", experts: "Job") -> Case:
+    def shared_expert(
+        self, gate_up: "KernelCall", down: "KernelCall", route: "KernelCall", experts: "KernelCall"
+    ) -> Case:
         """In the order of `Moe.__call__`, without its collectives. The result is the routed experts'."""
         first, second, router, routed = (job.build(self) for job in (gate_up, down, route, experts))
 

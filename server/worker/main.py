@@ -46,7 +46,7 @@ class Line:
         return verdict.value
 
 
-class Tracer:
+class Profiler:
     def __init__(self, folder: str | None, rank: int) -> None:
         self.folder = Path(folder or ".")
         self.rank = rank
@@ -69,7 +69,7 @@ class Tracer:
                 logger.error("cannot write %s: %s", path, error)
 
 
-def run_plans(runner: Runner, line: Line, tracer: Tracer) -> None:
+def run_plans(runner: Runner, line: Line, tracer: Profiler) -> None:
     """While a step runs, watch both for its end and for the next plan. When idle, sleep."""
     reports = runner.model.mesh.tp.index == 0
     flying = deque[Launched]()
@@ -100,7 +100,7 @@ def work(launch: Launch) -> None:
     mesh = connect(config, rank, device, line.agree)
     runner = start(config, Path(launch.model_folder), device, mesh, ops, line.agree, line.announce)
     line.send(runner.limits)
-    run_plans(runner, line, Tracer(config.profile_dir, rank))
+    run_plans(runner, line, Profiler(config.profile_dir, rank))
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ from mlaserve.server.worker.devices import gpu_ops
 
 GFX942 = TARGETS["gfx942"]
 PACKED = {"matrix_instr_nonkdim": 16, "kpack": 2}
-SHALLOW = search.Job("prefill", (1, [40], (16, 16, 32)))  # the test model's sizes
+SHALLOW = search.KernelCall("prefill", (1, [40], (16, 16, 32)))  # the test model's sizes
 # Other sizes, since what a Recorder has noted can no longer be compiled in this process.
-SERVED = search.Job("prefill", (1, [40], (16, 16, 16)))
+SERVED = search.KernelCall("prefill", (1, [40], (16, 16, 16)))
 SHALLOW_RULE = Rule("prefill", Tiles(m=16, n=32, warps=1, stages=1, options=PACKED))
 
 
@@ -98,13 +98,13 @@ if __name__ == "__main__":
     # Each dot of each kernel at its least depth, which is where kpack bites.
     smallest = [
         SHALLOW,
-        search.Job("prefill", (1, [40], (256, 16, 256))),
-        search.Job("prefill", (1, [40], (16, 32, 16))),
-        search.Job("paged", (4, [40]), {"dims": (16, 16), "page": 16}),
-        search.Job("paged", (4, [40]), {"dims": (16, 256), "page": 16}),
-        search.Job("absorb", (1, 4, 16, 16, 16)),
-        search.Job("expand", (1, 4, 16, 16)),
-        *(search.Job("matmul", (form, 32, 32, 4), {"float32": True}) for form in ("dense", "fp8", "int4")),
+        search.KernelCall("prefill", (1, [40], (256, 16, 256))),
+        search.KernelCall("prefill", (1, [40], (16, 32, 16))),
+        search.KernelCall("paged", (4, [40]), {"dims": (16, 16), "page": 16}),
+        search.KernelCall("paged", (4, [40]), {"dims": (16, 256), "page": 16}),
+        search.KernelCall("absorb", (1, 4, 16, 16, 16)),
+        search.KernelCall("expand", (1, 4, 16, 16)),
+        *(search.KernelCall("matmul", (form, 32, 32, 4), {"float32": True}) for form in ("dense", "fp8", "int4")),
     ]
     found = {"defaults": compiled(smallest), "compile": compiled([SHALLOW], [SHALLOW_RULE])}
     found["dots"] = {

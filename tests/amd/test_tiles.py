@@ -96,7 +96,7 @@ def test_every_fp8_number_survives_the_conversion_to_fnuz():
 
 
 def test_a_search_never_runs_a_miscompiled_candidate_however_fast(monkeypatch):
-    tuner = search.Search(TARGETS["gfx942"], [search.Job("expand", (2, 4))])
+    tuner = search.Search(TARGETS["gfx942"], [search.KernelCall("expand", (2, 4))])
     (finding,) = tuner.findings
     default = finding.best
 
@@ -118,8 +118,10 @@ def pretend(monkeypatch, microseconds, submit=None):
     built = Future()
     built.set_result("built")
     case = SimpleNamespace(expected=tuple, error=float, run=None)
-    build = search.Job.build
-    monkeypatch.setattr(search.Job, "build", lambda job, cases: build(job, cases) if cases.device == META else case)
+    build = search.KernelCall.build
+    monkeypatch.setattr(
+        search.KernelCall, "build", lambda job, cases: build(job, cases) if cases.device == META else case
+    )
     monkeypatch.setattr(search, "Timer", lambda: SimpleNamespace(microseconds=microseconds))
     monkeypatch.setattr(search.ProcessPoolExecutor, "submit", submit or (lambda *_: built))
 
@@ -184,7 +186,7 @@ def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(cra
         built.set_exception(BrokenExecutor())
     monkeypatch.setattr(search, "Timer", lambda: None)
     monkeypatch.setattr(search.ProcessPoolExecutor, "submit", lambda *_: built)
-    tuner = search.Search(TARGETS["gfx942"], [search.Job("expand", (2, 4))])
+    tuner = search.Search(TARGETS["gfx942"], [search.KernelCall("expand", (2, 4))])
     tuner.run(rounds=1, seconds=float("inf") if crashes else 0.1)
     assert [finding.tried for finding in tuner.findings] == [[]]
 
@@ -192,7 +194,7 @@ def test_a_search_for_better_tiles_outlives_a_compiler_that_hangs_or_crashes(cra
 @pytest.mark.parametrize(("rounds", "dtype"), [(1, torch.bfloat16), (3, torch.bfloat16), (3, torch.float32)])
 def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, monkeypatch):
     """Fewer parts of attention make the merge another shape. Here the clock favours them, and more warps there."""
-    target, job = TARGETS["gfx942"], search.Job("paged", (16, [2048]))
+    target, job = TARGETS["gfx942"], search.KernelCall("paged", (16, [2048]))
     tuner = search.Search(target, [job], dtype)
     at_first = [finding.question for finding in tuner.findings]
 

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from mlaserve.server.bench.display import caveats
-from mlaserve.server.bench.results import Reply, Workload, summarize
+from mlaserve.server.bench.results import TimedReply, Workload, summarize
 from mlaserve.server.cli import bench
 from support.mock_openai import DONE, completion, mock_server
 
@@ -63,9 +63,9 @@ def test_all_clients_are_in_flight_at_once():
 
 def test_figures_follow_from_the_times_of_whole_replies():
     replies = [
-        Reply(sent=10, chunks=[11, 12, 15], ended=15, input_tokens=7, output_tokens=5),  # 5 tokens in 3 chunks
-        Reply(sent=12, chunks=[15, 16, 17, 18, 27], ended=28, input_tokens=7, output_tokens=5),
-        Reply(sent=13, chunks=[29], ended=30, error="broke"),
+        TimedReply(sent=10, chunks=[11, 12, 15], ended=15, input_tokens=7, output_tokens=5),  # 5 tokens in 3 chunks
+        TimedReply(sent=12, chunks=[15, 16, 17, 18, 27], ended=28, input_tokens=7, output_tokens=5),
+        TimedReply(sent=13, chunks=[29], ended=30, error="broke"),
     ]
     level = summarize(Workload(concurrency=3, requests=3, input_len=7, output_len=5, vocab_size=9), replies, 5)
     assert (level.completed, level.errors, level.duration_s, level.client_cpu_share) == (2, {"broke": 1}, 20, 0.25)
@@ -98,7 +98,7 @@ def test_one_bad_reply_is_named_and_fails_the_run(tmp_path, capsys, fault, messa
 def test_many_kinds_of_failure_take_few_lines():
     causes = [f"cut after {length}" for length in range(50)] + ["refused"] * 10
     load = Workload(concurrency=2, requests=60, input_len=4, output_len=50, vocab_size=9)
-    notes = caveats(summarize(load, [Reply(0.0, ended=1.0, error=cause) for cause in causes], cpu_seconds=0.0))
+    notes = caveats(summarize(load, [TimedReply(0.0, ended=1.0, error=cause) for cause in causes], cpu_seconds=0.0))
     assert len(notes) == 4 and notes[0].endswith("10 of 60 requests failed: refused") and "48 more failed" in notes[3]
 
 
