@@ -4,6 +4,8 @@ from mlaserve.server.api.protocol import ChatRequest
 from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
 from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.text.choice import Choice
+from mlaserve.server.text.parser import CallDelta, join_calls
+from mlaserve.server.text.tools import Call
 
 
 class ChatReply(Reply):
@@ -30,7 +32,6 @@ class ChatReply(Reply):
         parser = choice.parser
         assert parser
         thought = parser.reasoning_tokens
-        called = parser.call_count
         last = end - 1 if entry["finish_reason"] else -1
         deltas = [parser.feed(choice.texts[at], at == last) for at in range(start, end)]
         self._reasoning_tokens += parser.reasoning_tokens - thought
@@ -38,11 +39,7 @@ class ChatReply(Reply):
         if (reasoning := "".join(delta.reasoning for delta in deltas)) and self._request.include_reasoning is not False:
             message["reasoning_content"] = message["reasoning"] = reasoning
         if calls := [call for delta in deltas for call in delta.calls]:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                | ({"index": index} if self.streams else {})
-                for index, call in enumerate(calls, called)
-            ]
+            message["tool_calls"] = list(map(_call_piece, calls) if self.streams else map(_call, join_calls(calls)))
         if (content := "".join(delta.content for delta in deltas)) or not self.streams:
             message["content"] = content or (None if calls else "")
         if parser.call_count and entry["finish_reason"] == "stop":
@@ -58,3 +55,13 @@ class ChatReply(Reply):
 
     def _about_prompt(self) -> Json:
         return self._prompt_fields(self.choices[0].prompt)
+
+
+def _call(call: Call) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_piece(piece: CallDelta) -> Json:
+    if piece.id is None or piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    return {"index": piece.index} | _call(Call(piece.name, piece.arguments, piece.id))

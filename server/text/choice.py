@@ -1,12 +1,17 @@
 """One reply in the making: its tokens become text, up to a stop."""
 
 from codecs import utf_8_decode
+from collections.abc import Callable
 
 from msgspec import Struct
 
 from mlaserve.server.ipc.messages import Output, Sampling, Start, TokenLogprob
 from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.parser import ReplyParser
+from mlaserve.server.text.parser import Delta, ReplyParser, join_calls
+from mlaserve.server.text.tools import Call
+
+# Given a finished reply's content and calls, it says how they break the request's schemas, or returns None.
+Validator = Callable[[str, list[Call]], str | None]
 
 
 class Prompt(Struct):
@@ -25,6 +30,7 @@ class Decoding(Struct, frozen=True):
     stops: Markers | None = None
     keeps_stop: bool = False
     own_stop_ids: frozenset[int] = frozenset()  # the caller's, as opposed to the model's
+    validator: Validator | None = None
 
 
 class Choice:
@@ -40,7 +46,8 @@ class Choice:
         self.offsets = [0]  # per token: where its own text starts; then the end of the last
         self.logprobs: list[TokenLogprob] = []
         self.finish: str | None = None
-        self.stop_reason: str | int | None = None
+        self.stop_reason: str | int | None = None  # the caller's stop string or stop id that ended it
+        self.schema_error: str | None = None  # set with `finish`, if the validator finds one
         self._decoding = decoding
         self._early_scores: list[TokenLogprob] = []  # of the prompt
         self._partial = b""  # the start of a character
@@ -60,7 +67,15 @@ class Choice:
             if output.logprobs:
                 self.logprobs.append(output.logprobs[count - 1])
             if self.finish:
+                self._validate()
                 return
+
+    def _validate(self) -> None:
+        """A reply that a limit has cut short says so already."""
+        if self._decoding.validator and self.finish == "stop":
+            text = "".join(self.texts)
+            reply = self.parser.read_whole(text) if self.parser else Delta(content=text)
+            self.schema_error = self._decoding.validator(reply.content, join_calls(reply.calls))
 
     def _text(self, token: int, finish: str | None) -> str:
         decoding = self._decoding

@@ -114,6 +114,7 @@ class FunctionDefinition(Struct, omit_defaults=True):
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool | None = None  # hold the arguments to `parameters` even where the model chooses to call
 
 
 class Tool(Struct, kw_only=True):

@@ -1,19 +1,38 @@
 """Splitting a chat reply into reasoning, content and tool calls. How the text is cut into pieces never matters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 
 from msgspec import Struct
 
 from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.params import Schema
-from mlaserve.server.text.tools import Call, ToolFormat
+from mlaserve.server.text.tools import Call, ToolUse
+
+
+class CallDelta(Struct):
+    """A piece of a call. One call's pieces are all given before the next call's first."""
+
+    index: int  # of the call, in its reply
+    id: str | None  # set in a call's first piece alone, as `name` is
+    name: str | None
+    arguments: str  # the next piece of their JSON text
 
 
 class Delta(Struct):
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = []
+    calls: list[CallDelta] = []
+
+
+def join_calls(pieces: Iterable[CallDelta]) -> list[Call]:
+    """Whole calls, from all of their pieces."""
+    calls = []
+    for _, group in groupby(pieces, lambda piece: piece.index):
+        first, *rest = group
+        assert first.id is not None and first.name is not None
+        calls.append(Call(first.name, "".join(piece.arguments for piece in (first, *rest)), first.id))
+    return calls
 
 
 class ReplyParser:
@@ -22,17 +41,14 @@ class ReplyParser:
     A call is held back until its end, because only then is it known not to be malformed.
     """
 
-    def __init__(
-        self, reasoning: Reasoning | None, format: ToolFormat | None, schemas: dict[str, Schema], parallel: bool = True
-    ) -> None:
+    def __init__(self, reasoning: Reasoning | None, tools: ToolUse | None) -> None:
         self._reasoning = reasoning
-        self._format = format
-        self._schemas = schemas
-        self._parallel = parallel
+        self._tools = tools
+        self._format = format = tools.format if tools else None
         self._text = ""
         self._last = False
         self._searched = 0  # this much of a call is known not to hold its end
-        self._openers = Markers([format.open.strip(), format.begin] if format else [])
+        self._openers = Markers(format.triggers if format else [])
         self._state: State = ReplyParser._content
         if reasoning:
             self._closers = Markers([reasoning.end, reasoning.interrupt])
@@ -52,6 +68,10 @@ class ReplyParser:
             state = state(self, delta)
         self.reasoning_tokens += thinking
         return delta
+
+    def read_whole(self, text: str) -> Delta:
+        """A finished reply, read apart from whatever `feed` has been given."""
+        return ReplyParser(self._reasoning, self._tools).feed(text, last=True)
 
     def _take(self, count: int, skip: int = 0) -> str:
         taken = self._text[:count]
@@ -93,7 +113,7 @@ class ReplyParser:
 
     def _call(self, delta: Delta) -> "State | None":
         format = self._format
-        assert format
+        assert format and self._tools
         at = self._text.find(format.end, self._searched) if format.end else len(self._text) if self._last else -1
         if at < 0:
             self._searched = max(len(self._text) - len(format.end), 0)
@@ -102,14 +122,13 @@ class ReplyParser:
         self._searched = 0
         markup = self._take(at + len(format.end))
         body = markup[:at].lstrip().removeprefix(format.open.strip()).lstrip()
-        calls = format.parse(body[len(format.begin) :], self._schemas) if body.startswith(format.begin) else []
+        calls = format.parse(body[len(format.begin) :], self._tools.schemas) if body.startswith(format.begin) else []
         if not calls:
             delta.content += markup
-        elif not self._parallel:
-            delta.calls += calls[: 0 if self.call_count else 1]
-        else:
-            delta.calls += calls
-        self.call_count += len(calls)
+        for call in calls:
+            if self._tools.several or not self.call_count:
+                delta.calls.append(CallDelta(self.call_count, call.id, call.name, call.arguments))
+                self.call_count += 1
         return None if not format.end else ReplyParser._after_call if calls else ReplyParser._content
 
     def _after_call(self, delta: Delta) -> "State | None":

@@ -35,6 +35,11 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
     tag_suffix: str | None = None  # not None: arguments are key and value tags, whose names end with this
     ends_reasoning: bool = False  # the model may start its calls without closing its reasoning
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The texts at which a reply's content ends and its calls start."""
+        return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin))))
+
     def parse(self, body: str, schemas: dict[str, Schema]) -> list[Call]:
         """The calls between `begin` and `end`; none if they are malformed."""
         if not self.body:
@@ -88,6 +93,16 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
             wanted = "string" not in types or kind in types or (kind == "integer" and "number" in types)
             values[key] = value if kind and wanted else raw
         return "" if rest.strip() else _dump(values)
+
+
+class ToolUse(msgspec.Struct, frozen=True, kw_only=True):
+    """The calls that a reply may make."""
+
+    format: ToolFormat
+    schemas: dict[str, Schema]  # each tool's parameters, by its name
+    strict: frozenset[str] = frozenset()  # the names of the tools that ask for it
+    forced: bool = False  # the reply must be calls
+    several: bool = True
 
 
 def _deepseek(head: str, tail: str, between: str, body: str) -> ToolFormat:

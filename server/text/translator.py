@@ -14,18 +14,19 @@ from mlaserve.models.files import read_json
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import MAX_LOGPROBS, Constraint, Ready, Reasoning, Sampling
 from mlaserve.server.text.chat import Chat
-from mlaserve.server.text.choice import Choice, Decoding, Prompt
+from mlaserve.server.text.choice import Choice, Decoding, Prompt, Validator
 from mlaserve.server.text.config import TextConfig
+from mlaserve.server.text.constraints import chat_rules, completion_rules
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
-from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial, call_grammar, either, output_grammar
+from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
 from mlaserve.server.text.prompts import collect
 from mlaserve.server.text.template import load_template
 from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
-from mlaserve.server.text.tools import JSON_LIST
+from mlaserve.server.text.tools import JSON_LIST, ToolUse
 
 
 class Translator:
@@ -130,9 +131,9 @@ class Translator:
         checks: list[GrammarTrial] | None = None,
     ) -> list[Choice]:
         """`n` choices for each prompt, in order. Given `checks`, it leaves the wait for a grammar's to the caller."""
-        grammar = output_grammar(options.structured_outputs, False) if options.structured_outputs else None
-        sampling = self._sampling(options, logprobs, self._check(grammar, checks), None)
-        decoding = self._decoding(options, self._text_pieces)
+        rules = completion_rules(options)
+        sampling = self._sampling(options, logprobs, self._check(rules.grammar, checks), None)
+        decoding = self._decoding(options, self._text_pieces, rules.validator)
         keep = self._tokens_to_keep(options, default_max_tokens)
         choices = []
         for given in prompts:
@@ -154,39 +155,43 @@ class Translator:
         ids, _ = collect(self.chat_windows(conversation, refuse_overlong=keep is None), keep, self.max_model_len)
         prompt = Prompt(ids)
         assert self._chat
-        schemas = {tool.function.name: tool.function.parameters or {} for tool in conversation.tools or []}
+        tools = self._tool_use(conversation, raw)
+        reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, tools is not None)
+        rules = chat_rules(options, tools, reasoning is not None, self.tokenizer)
+        parses = bool(reasoning or tools)
+        return self._choices(
+            prompt,
+            options,
+            None,
+            self._sampling(options, logprobs, self._check(rules.grammar, checks), reasoning),
+            self._decoding(options, self._chat_pieces if parses else self._text_pieces, rules.validator),
+            lambda: ReplyParser(reasoning, tools) if parses else None,
+        )
+
+    def _tool_use(self, conversation: Conversation, raw: bool) -> ToolUse | None:
+        """None if the reply may call no tool."""
+        assert self._chat
+        functions = [tool.function for tool in conversation.tools or []]
         wanted = conversation.tool_choice or "auto"
         forced = wanted not in ("auto", "none")
         if isinstance(wanted, Tool):
-            schemas = {name: schema for name, schema in schemas.items() if name == wanted.function.name}
-        if forced and not schemas:
+            functions = [function for function in functions if function.name == wanted.function.name]
+        if forced and not functions:
             raise RequestError("tool_choice asks for a tool that is not among the tools", "tool_choice")
-        format = (self._chat.format or JSON_LIST) if schemas and wanted != "none" else None
-        if format is JSON_LIST and not (forced or raw):
+        if not functions or wanted == "none":
+            return None
+        if not (self._chat.format or forced or raw):
             raise RequestError(
                 "this model has no known way to call tools: force a call with tool_choice, "
                 "or start the server with --tool-call-parser",
                 "tool_choice",
             )
-
-        reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, format is not None)
-        parallel = conversation.parallel_tool_calls is not False
-        grammar = None
-        if format and forced:
-            several = parallel and wanted == "required"
-            grammar = call_grammar(format, schemas, several, bool(reasoning), self.tokenizer)
-        elif options.structured_outputs:
-            grammar = output_grammar(options.structured_outputs, bool(reasoning))
-            if format:
-                grammar = either(grammar, call_grammar(format, schemas, parallel, bool(reasoning), self.tokenizer))
-        parses = bool(reasoning or format)
-        return self._choices(
-            prompt,
-            options,
-            None,
-            self._sampling(options, logprobs, self._check(grammar, checks), reasoning),
-            self._decoding(options, self._chat_pieces if parses else self._text_pieces),
-            lambda: ReplyParser(reasoning, format, schemas, parallel) if parses else None,
+        return ToolUse(
+            format=self._chat.format or JSON_LIST,
+            schemas={function.name: function.parameters or {} for function in functions},
+            strict=frozenset(function.name for function in functions if function.strict),
+            forced=forced,
+            several=conversation.parallel_tool_calls is not False and not isinstance(wanted, Tool),
         )
 
     def _check(self, grammar: Grammar | None, checks: list[GrammarTrial] | None) -> tuple[str, ...]:
@@ -263,7 +268,7 @@ class Translator:
             constraint=constraint,
         )
 
-    def _decoding(self, options: Options, pieces: list[bytes]) -> Decoding:
+    def _decoding(self, options: Options, pieces: list[bytes], validator: Validator | None) -> Decoding:
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
         if stops and not self.tokenizer.pieces:
             raise RequestError("stop strings need a tokenizer (--skip-tokenizer-init): use stop_token_ids", "stop")
@@ -272,6 +277,7 @@ class Translator:
             Markers(stops) if stops else None,
             bool(options.include_stop_str_in_output),
             frozenset(options.stop_token_ids or ()),
+            validator,
         )
 
     def _choices(

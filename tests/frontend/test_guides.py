@@ -12,6 +12,7 @@ from mlaserve.server.ipc.messages import Constraint, Output, Sampling
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import Conversation, Options, convert
+from mlaserve.server.text.parser import join_calls
 from support.tokenizers import END_OF_TURN, EOS, write_tiktoken, write_tokenizer
 
 VOCAB = 331
@@ -49,7 +50,11 @@ class Rig:
         if not choice.parser:
             return "", "".join(choice.texts), []
         delta = choice.parser.feed("".join(choice.texts), last=True)
-        return delta.reasoning, delta.content, [(call.name, json.loads(call.arguments)) for call in delta.calls]
+        return (
+            delta.reasoning,
+            delta.content,
+            [(call.name, json.loads(call.arguments)) for call in join_calls(delta.calls)],
+        )
 
 
 def is_weather(value):

@@ -12,7 +12,7 @@ from mlaserve.server.ipc.messages import Output, Reasoning, Sampling
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import ReplyParser
-from mlaserve.server.text.tools import FORMATS, Call
+from mlaserve.server.text.tools import FORMATS, Call, ToolUse
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 NAMES = [name for name in FAMILIES if name in FORMATS]
@@ -22,7 +22,7 @@ def parse(name, pieces, open=None, schema=WEATHER["parameters"]):
     format = FORMATS[name]
     interrupt = format.open if format.ends_reasoning else ""
     reasoning = None if open is None else Reasoning(start="<think>", end="</think>", open=open, interrupt=interrupt)
-    parser = ReplyParser(reasoning, format, {"weather": schema})
+    parser = ReplyParser(reasoning, ToolUse(format=format, schemas={"weather": schema}))
     deltas = [parser.feed(piece, index == len(pieces)) for index, piece in enumerate(pieces, 1)]
     calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls

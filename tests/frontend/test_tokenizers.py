@@ -12,6 +12,7 @@ from frontend.scripted import translator
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import Conversation, Options, convert
+from mlaserve.server.text.parser import join_calls
 from mlaserve.server.text.tokenizer import load_tokenizer
 from support.tokenizers import BOS, PLAIN, SPECIAL, TEMPLATE, write_tiktoken, write_tokenizer
 
@@ -81,7 +82,8 @@ def test_r1s_own_template_shows_tools_calls_and_results_and_opens_the_reasoning(
     assert "The forecast" in tools and rest.startswith(f"Hello<｜Assistant｜>{family.markup}") and "dry" in rest
     (choice,) = text.chat(convert({"messages": HELLO, "tools": TOOLS}, Conversation), Options(), logprobs=None)
     reply = choice.parser.feed(f"Hm</think>{family.markup}", last=True)
-    assert (reply.reasoning, [(call.name, json.loads(call.arguments)) for call in reply.calls]) == ("Hm", CALLS)
+    calls = join_calls(reply.calls)
+    assert (reply.reasoning, [(call.name, json.loads(call.arguments)) for call in calls]) == ("Hm", CALLS)
 
 
 def test_a_template_still_sees_the_assistants_own_reasoning_tags(tmp_path):
