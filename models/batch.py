@@ -6,14 +6,16 @@ from torch import Tensor
 
 from mlaserve.kernels.types import PagedPlan
 
+ANY_LENGTH = 2**31
+
 
 class PagedShape(NamedTuple):
     """Of a layer's attention through pages, on one rank. Layers of one shape share a step's plans."""
 
     heads: int
-    kv_heads: int
     entry_width: int
-    expands: bool  # it can take long chunks as `Expanded`
+    block_tokens: int  # how many tokens of a prompt it would have in a block
+    longest_expanded: int = 0  # it can take a chunk as `Expanded` if that ends by this position
 
 
 class Expanded(NamedTuple):
@@ -35,7 +37,7 @@ class Batch(NamedTuple):
     slots: Tensor  # in the pages; -1: writes no KV
     rows: Tensor  # in the table of requests; -1: padding. A row's tokens are neighbours, in their order
     state_slots: Tensor  # int32 [rows of the table]: where each keeps its windows and recurrent states
-    valid: Tensor  # int32 [data-parallel replicas]: how many of each group's tokens are real
+    valid: Tensor  # int32 [data-parallel replicas]: how many of each replica's tokens are real
     paged: tuple[dict[PagedShape, PagedPlan], ...]  # for the decode rows, then for chunks, where there are any
     paged_tokens: int
     expanded: Expanded | None = None

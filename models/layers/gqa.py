@@ -31,7 +31,7 @@ class Gqa(Mixer):
         self.eps = build.config.norm_eps
         self.rotary = shared_rotary(build, spec.rope)
         self.heads = len(heads)
-        self.paged_shape = PagedShape(len(heads), len(sources), 2 * dim, expands=False)
+        self.paged_shape = PagedShape(len(heads), 2 * dim, self.ops.prompt_block_tokens(len(heads) // len(sources)))
 
         own = range(heads.start * dim, heads.stop * dim)
         parts = [Matrix(f"{module}.q_proj", spec.heads * dim, hidden, own_rows=own)]

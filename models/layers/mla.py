@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.types import Activations, KVCache, Weight
-from mlaserve.models.batch import Batch, Expanded, PagedShape
+from mlaserve.models.batch import ANY_LENGTH, Batch, Expanded, PagedShape
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
@@ -34,7 +34,9 @@ class Mla(Mixer):
         self.rotary = shared_rotary(build, spec.rope)
         self.scale = spec.softmax_scale
         self.heads = spec.heads // tp.size
-        self.paged_shape = PagedShape(self.heads, 1, spec.kv_rank + spec.rope.dim, expands=True)
+        self.paged_shape = PagedShape(
+            self.heads, spec.kv_rank + spec.rope.dim, self.ops.prompt_block_tokens(self.heads), ANY_LENGTH
+        )
 
         def by_head(name: str, per_head: int, columns: int) -> Matrix:
             rows = spec.heads * per_head

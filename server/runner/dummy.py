@@ -8,6 +8,7 @@ from mlaserve.models.specs import CONTEXT_KEYS
 from mlaserve.server.ipc.messages import MAX_LOGPROBS, Sampling
 from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner.graphs import graph_shapes
+from mlaserve.server.runner.inputs import longest_expanded
 from mlaserve.server.runner.runner import Runner
 
 
@@ -46,6 +47,7 @@ def every_variant(runner: Runner) -> Iterator[Plan]:
     limits = runner.limits
     page = runner.config.block_size
     longest = limits.max_model_len - 1
+    expanded_end = longest_expanded(runner.model)
     for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.decode_len, 1) for e in range(14))}:
         if rows <= limits.max_seqs:
             yield dummy_plan(runner, rows)
@@ -55,6 +57,9 @@ def every_variant(runner: Runner) -> Iterator[Plan]:
             start = min(page, longest // 2)
             yield dummy_plan(runner, 0, _filling(tokens, start, min(128, longest - start))[: limits.max_seqs])
             yield dummy_plan(runner, 0, _filling(tokens, start, longest - start))
+        if 0 < expanded_end < longest:  # on either side of that position
+            yield dummy_plan(runner, 0, _filling(tokens, 0, expanded_end)[: limits.max_seqs])
+            yield dummy_plan(runner, 0, _filling(tokens, expanded_end, longest - expanded_end)[: limits.max_seqs])
     for tokens in _powers_of_two(min(CONTEXT_KEYS, limits.max_model_len)):
         if tokens + 129 <= longest and limits.max_tokens > 128:
             yield dummy_plan(runner, 0, [(tokens, 129)])

@@ -61,9 +61,11 @@ class _Room(NamedTuple):
     blocks: int
 
 
-def expands_prompts(model: Model) -> bool:
-    shapes = model.paged_shapes
-    return bool(shapes) and all(shape.expands for shape in shapes) and not model.ops.deterministic
+def longest_expanded(model: Model) -> int:
+    """A chunk may be expanded if it ends by this position."""
+    if model.ops.deterministic:
+        return 0
+    return min((shape.longest_expanded for shape in model.paged_shapes), default=0)
 
 
 def step_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer: Tensor | None = None) -> StepInputs:
@@ -142,12 +144,11 @@ def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer
     decode = np.frombuffer(own.decode, np.int32)
     decode_len = table.requests.pending.shape[1]
     size = plan.graph.size if plan.graph else max(plan.tokens)
-    most_heads = max((shape.heads // shape.kv_heads for shape in model.paged_shapes), default=1)
-    block_tokens = model.ops.prompt_block_tokens(most_heads)
-    may_expand = expands_prompts(model) and not plan.graph
+    block_tokens = min((shape.block_tokens for shape in model.paged_shapes), default=size)
+    expanded_end = 0 if plan.graph else longest_expanded(model)
 
     def expands(chunk: Chunk) -> bool:
-        return may_expand and (chunk.start == 0 or chunk.size > _LONGEST_ABSORBED)
+        return chunk.start + chunk.size <= expanded_end and (chunk.start == 0 or chunk.size > _LONGEST_ABSORBED)
 
     layout = _Layout(size, len(decode) * decode_len, table.host_pages, page_size, block_tokens)
     offsets = [0] * len(own.chunks)

@@ -6,13 +6,14 @@ import time
 import torch
 from msgspec.structs import replace
 
+from mlaserve.models.batch import ANY_LENGTH
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.wire import Agree
 from mlaserve.server.memory.sizing import GIB
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.fallback import give_up_graphs
 from mlaserve.server.runner.graphs import graph_shapes
-from mlaserve.server.runner.inputs import expands_prompts
+from mlaserve.server.runner.inputs import longest_expanded
 from mlaserve.server.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -90,6 +91,8 @@ def capture_graphs(runner: Runner, agree: Agree) -> None:
             return
     torch.cuda.empty_cache()
     rows, tokens = (tuple(shape.size for shape in shapes if shape.mixed == mixed) for mixed in (False, True))
-    pairs = _ABSORBED_PAIRS // max(shape.heads for shape in model.paged_shapes) if expands_prompts(model) else 2**62
+    pairs = 2**62
+    if longest_expanded(model) == ANY_LENGTH:  # otherwise an eager step would attend as the graph does
+        pairs = _ABSORBED_PAIRS // max(shape.heads for shape in model.paged_shapes)
     runner.limits = replace(runner.limits, buckets=rows, token_buckets=tokens, graph_pairs=pairs)
     logger.info("%d graphs captured in %.1f s", len(shapes), time.monotonic() - started)
