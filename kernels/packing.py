@@ -93,7 +93,7 @@ def to_fnuz(weight: Weight) -> Weight:
 
 
 def fake_quantize(x: Tensor, weight: Weight) -> Tensor:
-    """`x` in float32, after the quantization that a product with `weight` applies."""
+    """`x` in float32, after the quantization that a GEMM with `weight` applies."""
     x = x.float()
     if weight.rounding == "none":
         return x

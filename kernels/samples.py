@@ -12,7 +12,7 @@ FORMS = ("dense", "fp8", "fp8_power_of_two", "fp8_channel", "int4", "mxfp4")
 
 
 def random_weight(form: str, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Weight:
-    """As stored, so still to go through `Ops.prepare`. A product with it about keeps its input's size."""
+    """As stored, so still to go through `Ops.prepare`. A GEMM with it about keeps its input's size."""
     stack, rows, columns = shape
     size = columns**-0.5
 

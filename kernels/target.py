@@ -38,7 +38,7 @@ class Target(NamedTuple):
         return "tuned" if self.arch == "gfx950" else "never"
 
     @property
-    def overlaps_launches(self) -> bool:
+    def supports_pdl(self) -> bool:
         """Whether a kernel can be set up while its predecessor runs (programmatic dependent launch)."""
         return not self.amd and int(self.arch.removeprefix("sm")) >= 90
 

@@ -1,4 +1,4 @@
-"""Launch parameters as data: rules that map a kernel's shape to its tiles."""
+"""Launch parameters as data: rules that map a launch's key (its kernel, format and sizes) to its tiles."""
 
 import json
 import os
@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-Facts = dict[str, int | str]
-Question = tuple[str, tuple[tuple[str, int | str], ...]]  # a kernel, and its facts
+from mlaserve.kernels import tuning_v1
+
+KeyFields = dict[str, int | str]
 DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
 
 
@@ -19,17 +20,24 @@ def padded(size: int, least: int = 1) -> int:
     return max(1 << max(size - 1, 0).bit_length(), least)
 
 
-class Tiles(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Each kernel's module says what its fields mean."""
+class TuningKey(NamedTuple):
+    """All that a choice of tiles depends on."""
 
-    m: int = 16
-    n: int = 64
-    k: int = 64
-    warps: int = 4
-    stages: int = 2
-    programs: float = 0  # per processor: work is split until there are about this many
-    grid: int = 32  # the most programs per processor; further jobs are looped over
-    run: int = 1  # tiles in one job
+    kernel: str
+    fields: tuple[tuple[str, int | str], ...]
+
+
+class Tiles(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Each kernel's module says what its blocks span."""
+
+    block_m: int = 16
+    block_n: int = 64
+    block_k: int = 64
+    num_warps: int = 4
+    num_stages: int = 2
+    split_programs: float = 0  # per processor: split-K or split-KV cuts the work until there are about this many
+    max_programs: int = 32  # per processor; further jobs are looped over
+    tiles_per_job: int = 1
     variant: str = ""  # another implementation than the portable kernel's usual one
     options: dict[str, int] = {}  # for the compiler, such as waves_per_eu
 
@@ -37,13 +45,13 @@ class Tiles(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     kernel: str
     use: Tiles
-    when: Facts = {}  # facts that must equal these
-    upto: dict[str, int] = {}  # facts that must not exceed these
+    when: KeyFields = {}  # fields of the key that must equal these
+    upto: dict[str, int] = {}  # fields of the key that must not exceed these
 
-    def fits(self, facts: Facts) -> bool:
-        return all(facts.get(name) == value for name, value in self.when.items()) and all(
-            isinstance(fact := facts.get(name), int) and fact <= most for name, most in self.upto.items()
-        )
+    def fits(self, fields: KeyFields) -> bool:
+        equal = all(fields.get(name) == value for name, value in self.when.items())
+        within = all(isinstance(size := fields.get(name), int) and size <= most for name, most in self.upto.items())
+        return equal and within
 
 
 class Origin(NamedTuple):
@@ -56,7 +64,7 @@ class Origin(NamedTuple):
 
 
 class TuningFile(msgspec.Struct, frozen=True, kw_only=True):
-    version: Literal[1]
+    version: Literal[2]
     arch: str
     source: str = ""  # how the rules were arrived at
     rules: list[Rule]  # the first that fits wins
@@ -65,9 +73,9 @@ class TuningFile(msgspec.Struct, frozen=True, kw_only=True):
 def read_tuning(path: Path) -> TuningFile:
     """Raises OSError or ValueError."""
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), TuningFile)
+        return msgspec.convert(tuning_v1.upgrade(json.loads(path.read_bytes())), TuningFile)
     except (ValueError, msgspec.ValidationError) as error:
-        raise ValueError(f"not a version 1 tuning file: {error}") from error
+        raise ValueError(f"not a version 1 or 2 tuning file: {error}") from error
 
 
 def write_tuning(path: Path, file: TuningFile) -> None:
@@ -95,16 +103,16 @@ class Tuning:
         self._arch = arch
         self._source = source
         self.generic = False
-        self.picked: dict[Question, Tiles] = {}  # every question asked so far
-        self.untuned = 0  # how many of them the user's rules did not answer
+        self.picked: dict[TuningKey, Tiles] = {}  # every key looked up so far
+        self.untuned = 0  # how many of them the user's rules did not fit
 
-    def pick(self, kernel: str, **facts: int | str) -> Tiles:
-        key = kernel, tuple(facts.items())
+    def pick(self, kernel: str, **fields: int | str) -> Tiles:
+        key = TuningKey(kernel, tuple(fields.items()))
         if key not in self.picked:
             special = [] if self.generic else [*self._own, *default_rules(self._arch)]
-            if facts.get("bytes") == 4:  # float32 doubles every tile's memory, so a rule has to be meant for it
+            if fields.get("bytes") == 4:  # float32 doubles every tile's memory, so a rule has to be meant for it
                 special = [rule for rule in special if rule.when.get("bytes") == 4]
-            rule = next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(facts))
+            rule = next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(fields))
             self.picked[key] = rule.use
             self.untuned += rule not in self._own
         return self.picked[key]
@@ -116,7 +124,7 @@ class Tuning:
             Origin(rule, f"rule {number} of {source}", own=rules is self._own)
             for source, rules in [(self._source, self._own), *defaults]
             for number, rule in enumerate(rules, 1)
-            if rule.use.options is tiles.options  # which a copy of the tiles with another `grid` shares
+            if rule.use.options is tiles.options  # which a copy of the tiles with another `max_programs` shares
         ]
         return min(found, key=lambda origin: origin.rule.use is not tiles, default=None)
 

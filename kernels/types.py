@@ -56,7 +56,7 @@ class Weight:
 
 
 class Activations(NamedTuple):
-    """A matrix product's input, which its producer may have quantized on the way."""
+    """A GEMM's input, which its producer may have quantized on the way."""
 
     values: Tensor  # [tokens, columns]
     quantized: tuple[Tensor, Tensor] | None = None  # (data, scales [tokens, groups])
@@ -72,7 +72,7 @@ class ExpertWeights(NamedTuple):
     first: int  # the id of the first expert held here
     total: int  # how many experts there are on all ranks
     live: Tensor  # float32 [experts]: only a token with no larger element can rightly get an all-zero result
-    # For the self-check. A kernel calls it for each run of tokens, in order, with the values between its two products
+    # For the self-check. A kernel calls it for each run of tokens, in order, with the values between its two GEMMs
     # [rows, width], and with the row there of each (token, choice), or None where they lie in that order.
     observe: Callable[[Tensor, Tensor | None], None] | None = None
 
@@ -115,7 +115,7 @@ BLOCK_FIELDS = 8
 
 class Splits(NamedTuple):
     work: Tensor  # the blocks, cut along the keys
-    openings: Tensor  # int32 [work items, 2]: the pages of each item's first two tiles, which saves it a look-up
+    first_pages: Tensor  # int32 [work items, 2]: the pages of each item's first two tiles, which saves it a look-up
     merges: Tensor  # the blocks that were cut
     slots: int  # how many parts the scratch memory must hold
     wave: int  # how many work items run at once

@@ -12,7 +12,7 @@ from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.checkpoint import Header
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.formats import FORMATS, MARKS
+from mlaserve.models.formats import FORMATS, SIGNATURE_TENSORS
 from mlaserve.models.formats.base import FLOATS, Matrix, Piece, Stored
 from mlaserve.models.hooks import Hooks
 from mlaserve.models.layout import SMALLEST_GROUP, share
@@ -82,7 +82,10 @@ class Builder:
         if self.headers is None:
             return declared
         for name in (declared, *sorted(self.config.quantization.formats)):
-            if name in MARKS and self.stored_dtype(f"{module}.{MARKS[name][0]}") == MARKS[name][1]:
+            if (
+                name in SIGNATURE_TENSORS
+                and self.stored_dtype(f"{module}.{SIGNATURE_TENSORS[name][0]}") == SIGNATURE_TENSORS[name][1]
+            ):
                 return name
         return "dense" if self.stored_dtype(f"{module}.weight") in FLOATS else declared
 

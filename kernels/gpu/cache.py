@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlaserve.kernels import packing
 from mlaserve.kernels.gpu.norm import normalize
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, load_columns, store_columns
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, Rotary
 
@@ -66,7 +66,7 @@ def _normalized(rows, present, gain, eps, DIM: tl.constexpr, PADDED: tl.constexp
 def _store_latent(
     projected, query_norm, latent_norm, positions, table, slots, cache, scales, width, eps,
     QUERY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, ADJACENT: tl.constexpr,
-    PADDED_QUERY: tl.constexpr, PADDED_LATENT: tl.constexpr, PADDED_ROPE: tl.constexpr, OVERLAP: tl.constexpr,
+    PADDED_QUERY: tl.constexpr, PADDED_LATENT: tl.constexpr, PADDED_ROPE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     zero = tl.zeros((1,), tl.int64)
@@ -74,14 +74,14 @@ def _store_latent(
     always = zero == 0
     if tl.program_id(1) == 0:
         gain = load_columns(latent_norm + zero, always, LATENT, PADDED_LATENT)
-        await_inputs(OVERLAP)
+        pdl_wait(PDL)
         slot = tl.load(slots + token) + zero
         row = row + width - LATENT - ROPE
         latent = normalize(load_columns(row, always, LATENT, PADDED_LATENT), gain, eps, LATENT)
         store_columns(row, always, latent, LATENT)
         _write(cache, scales, slot, slot >= 0, latent, 0, 0, LATENT, LATENT + ROPE)
     elif tl.program_id(1) == 1:
-        await_inputs(OVERLAP)
+        pdl_wait(PDL)
         slot = tl.load(slots + token) + zero
         row = row + width - ROPE
         angles = table + tl.load(positions + token) * ROPE
@@ -90,7 +90,7 @@ def _store_latent(
         _write(cache, scales, slot, slot >= 0, key, 1, LATENT, ROPE, LATENT + ROPE)
     elif query_norm is not None:
         gains = load_columns(query_norm + zero, always, QUERY, PADDED_QUERY)
-        await_inputs(OVERLAP)
+        pdl_wait(PDL)
         store_columns(row, always, normalize(load_columns(row, always, QUERY, PADDED_QUERY), gains, eps, QUERY), QUERY)
 
 
@@ -110,11 +110,11 @@ def store_latent(
     latent = cache.value_dim
     rope = rotary.table.shape[1]
     runtime.launch(
-        _store_latent, (len(projected), 3 if query else 2), Tiles(warps=1),
+        _store_latent, (len(projected), 3 if query else 2), Tiles(num_warps=1),
         projected, query_norm, latent_norm, positions, rotary.table, slots, cache.data, cache.scales,
         projected.shape[1], eps, QUERY=query, LATENT=latent, ROPE=rope, ADJACENT=rotary.adjacent_pairs,
         PADDED_QUERY=padded(query), PADDED_LATENT=padded(latent), PADDED_ROPE=padded(rope),
-        brief=len(projected) == 1,
+        launch_next_early=len(projected) == 1,
     )  # fmt: skip
 
 
@@ -122,9 +122,9 @@ def store_latent(
 def _store_grouped(
     projected, query_norm, key_norm, positions, table, slots, cache, scales, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ADJACENT: tl.constexpr,
-    TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+    TILE: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * TILE
     row = projected + token * ((HEADS + 2 * KV_HEADS) * DIM)
@@ -160,7 +160,7 @@ def store_grouped(
     tile = 4
     heads = projected.shape[1] - 2 * kv_heads
     runtime.launch(
-        _store_grouped, (len(projected), cdiv(heads, tile) + cdiv(kv_heads, tile)), Tiles(warps=1),
+        _store_grouped, (len(projected), cdiv(heads, tile) + cdiv(kv_heads, tile)), Tiles(num_warps=1),
         projected, *(norms or (None, None)), positions, rotary.table, slots, cache.data, cache.scales, eps,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, ADJACENT=rotary.adjacent_pairs, TILE=tile, PADDED=padded(dim),
     )  # fmt: skip
@@ -169,9 +169,9 @@ def store_grouped(
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _rotate(
     x, positions, table, token_stride, head_stride, heads,
-    DIM: tl.constexpr, ADJACENT: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM: tl.constexpr, ADJACENT: tl.constexpr, TILE: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)
     rows = x + token * token_stride + head * head_stride
@@ -185,6 +185,6 @@ def rotate(runtime: Runtime, x: Tensor, positions: Tensor, rotary: Rotary) -> No
     tokens, heads, dim = x.shape
     tile = 16
     runtime.launch(
-        _rotate, (tokens, cdiv(heads, tile)), Tiles(warps=1), x, positions, rotary.table, x.stride(0), x.stride(1),
+        _rotate, (tokens, cdiv(heads, tile)), Tiles(num_warps=1), x, positions, rotary.table, x.stride(0), x.stride(1),
         heads, DIM=dim, ADJACENT=rotary.adjacent_pairs, TILE=tile, PADDED=padded(dim),
     )  # fmt: skip

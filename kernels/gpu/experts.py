@@ -1,4 +1,4 @@
-"""The fused experts: sort, two products, weighted sum. No launch waits for the host or walks over spare rows."""
+"""The fused experts: sort, two GEMMs, weighted sum. No launch waits for the host or walks over spare rows."""
 
 import torch
 import triton
@@ -6,11 +6,11 @@ import triton.language as tl
 from msgspec.structs import replace
 from torch import Tensor
 
+from mlaserve.kernels.gpu.gemm import launch_gemm, weight_key
 from mlaserve.kernels.gpu.jobs import Pairs
-from mlaserve.kernels.gpu.matmul import count_splits, split_product
-from mlaserve.kernels.gpu.product import launch_product, weight_facts
-from mlaserve.kernels.gpu.rounding import rounded
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.gpu.matmul import choose_split_k, split_k_gemm
+from mlaserve.kernels.gpu.quantize import quantized
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, ExpertWeights, Weight
 
@@ -21,10 +21,10 @@ _ALWAYS = range(2**31 - 1)
 
 @triton.jit(do_not_specialize=["tokens", "first"], do_not_specialize_on_alignment=["valid"])
 def _sort(
-    ids, valid, sources, places, starts, tokens, first, CHOICES: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr
+    ids, valid, sources, places, starts, tokens, first, CHOICES: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr
 ):
     """A counting sort with one program an expert. Each lane gets a run of places, so no loop has lanes meet."""
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     expert = tl.program_id(0)
     lane = tl.arange(0, SPAN)
     pairs = (tokens if valid is None else tl.minimum(tokens, tl.load(valid))) * CHOICES
@@ -47,9 +47,9 @@ def _sort(
 
 
 @triton.jit(do_not_specialize=["stack", "size", "least", "most"])
-def _cut(starts, table, stack, size, least, most, STACK: tl.constexpr, OVERLAP: tl.constexpr):
+def _cut(starts, table, stack, size, least, most, STACK: tl.constexpr, PDL: tl.constexpr):
     """Cut each expert's places into tiles; into none unless the sorted pairs number from `least` up to `most`."""
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     expert = tl.arange(0, STACK)
     held = tl.load(starts + stack)
     low = tl.load(starts + expert, expert < stack, 0)
@@ -77,9 +77,9 @@ def _largest(rows, present, width, SPAN: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens", "first"], do_not_specialize_on_alignment=["valid"])
 def _combine(
     results, places, x, ids, weights, live, valid, out, tokens, first, stack, width,
-    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     if valid is not None:
         tokens = tl.minimum(tokens, tl.load(valid))
     spans = tl.cdiv(width, SPAN)
@@ -141,59 +141,71 @@ def _round(
 ) -> None:
     tokens, choices = ids.shape
     stack = held.down.stack
-    band = runtime.band(tokens)
+    bucket = runtime.bucket(tokens)
     count = tokens * choices
     sources = places = starts = None
-    if band > 1 and 4 * band * choices > held.total:  # below that, two tokens seldom share an expert
+    if bucket > 1 and 4 * bucket * choices > held.total:  # below that, two tokens seldom share an expert
         sources = ids.new_empty(count)
         places = ids.new_empty(count)
         starts = ids.new_empty(stack + 1)
-        span = 512 if band <= 64 else 2048
+        span = 512 if bucket <= 64 else 2048
         runtime.launch(
-            _sort, (stack,), Tiles(warps=span // 256), ids, valid, sources, places, starts, tokens, held.first,
+            _sort, (stack,), Tiles(num_warps=span // 256), ids, valid, sources, places, starts, tokens, held.first,
             CHOICES=choices, SPAN=span,
         )  # fmt: skip
     tables: dict[tuple[int, range], Tensor] = {}
 
-    def prepare(name: str, weight: Weight, band: int, when: range = _ALWAYS) -> tuple[Tiles, Pairs]:
-        load = cdiv(band * choices, held.total)  # the tokens that an expert expects
-        tiles = runtime.tuning.pick(name, **weight_facts(runtime, out, weight), tokens=band, load=load)
+    def prepare(name: str, weight: Weight, bucket: int, when: range = _ALWAYS) -> tuple[Tiles, Pairs]:
+        load = cdiv(bucket * choices, held.total)  # the tokens that an expert expects
+        tiles = runtime.tuning.pick(name, **weight_key(runtime, out, weight), tokens=bucket, tokens_per_expert=load)
         if when.stop < count:  # its grid is sized by the buffer, and most of the programs would find no job
-            tiles = replace(tiles, grid=min(tiles.grid, 8))
-        if starts is not None and (tiles.m, when) not in tables:
-            table = tables[tiles.m, when] = ids.new_empty(1 + min(count, min(count, when.stop) // tiles.m + stack), 4)
-            runtime.launch(
-                _cut, (1,), Tiles(), starts, table, stack, tiles.m, when.start, when.stop, STACK=padded(stack, 512)
+            tiles = replace(tiles, max_programs=min(tiles.max_programs, 8))
+        if starts is not None and (tiles.block_m, when) not in tables:
+            table = tables[tiles.block_m, when] = ids.new_empty(
+                1 + min(count, min(count, when.stop) // tiles.block_m + stack), 4
             )
-        return tiles, Pairs(ids, held.first, valid, tables.get((tiles.m, when)), sources, name == "gate_up")
+            runtime.launch(
+                _cut,
+                (1,),
+                Tiles(),
+                starts,
+                table,
+                stack,
+                tiles.block_m,
+                when.start,
+                when.stop,
+                STACK=padded(stack, 512),
+            )
+        return tiles, Pairs(ids, held.first, valid, tables.get((tiles.block_m, when)), sources, name == "gate_up")
 
     # A huge buffer may be nearly empty, so it also gets launches with a small batch's tiles. The count picks one.
-    regimes = [(band, _ALWAYS)]
+    regimes = [(bucket, _ALWAYS)]
     sorted_count = None if starts is None else starts[stack:]
-    if band >= _HUGE and starts is not None:
-        regimes = [(_SMALL, range(_SMALL_LOAD * stack)), (band, _ALWAYS[_SMALL_LOAD * stack :])]
+    if bucket >= _HUGE and starts is not None:
+        regimes = [(_SMALL, range(_SMALL_LOAD * stack)), (bucket, _ALWAYS[_SMALL_LOAD * stack :])]
         hidden = out.new_empty(count, held.down.columns)
-        x = rounded(runtime, x, held.gate_up, valid)
+        x = quantized(runtime, x, held.gate_up, valid)
         for regime in regimes:
             tiles, pairs = prepare("gate_up", held.gate_up, *regime)
-            launch_product(runtime, x, held.gate_up, hidden[None], tiles, True, pairs)
-        activated = rounded(runtime, Activations(hidden), held.down, sorted_count)
+            launch_gemm(runtime, x, held.gate_up, hidden[None], tiles, True, pairs)
+        activated = quantized(runtime, Activations(hidden), held.down, sorted_count)
     else:
-        tiles, pairs = prepare("gate_up", held.gate_up, band)
-        expected = cdiv(band * choices * stack, held.total)
-        splits = 1 if runtime.deterministic else count_splits(runtime, held.gate_up, tiles, expected)
-        activated = Activations(split_product(runtime, x, held.gate_up, tiles, splits, True, out.dtype, pairs))
+        tiles, pairs = prepare("gate_up", held.gate_up, bucket)
+        expected = cdiv(bucket * choices * stack, held.total)
+        split_k = 1 if runtime.deterministic else choose_split_k(runtime, held.gate_up, tiles, expected)
+        activated = Activations(split_k_gemm(runtime, x, held.gate_up, tiles, split_k, True, out.dtype, pairs))
     if held.observe:
         held.observe(activated.values, places)
     results = out.new_empty(1, count, out.shape[1])
     for regime in regimes:
         tiles, pairs = prepare("down", held.down, *regime)
-        launch_product(runtime, activated, held.down, results, tiles, False, pairs, sorted_count)
+        launch_gemm(runtime, activated, held.down, results, tiles, False, pairs, sorted_count)
     width = out.shape[1]
     span = 512
-    tiles = Tiles(warps=4 if band <= 16 else 1)
+    tiles = Tiles(num_warps=4 if bucket <= 16 else 1)
     programs = min(tokens * cdiv(width, span), 32 * runtime.target.processors)
     runtime.launch(
         _combine, (programs,), tiles, results, places, x.values, ids, weights, held.live, valid, out, tokens,
-        held.first, stack, width, brief=tokens == 1, CHOICES=choices, PADDED_CHOICES=padded(choices), SPAN=span,
+        held.first, stack, width, launch_next_early=tokens == 1, CHOICES=choices, PADDED_CHOICES=padded(choices),
+        SPAN=span,
     )  # fmt: skip

@@ -1,6 +1,6 @@
-"""How a product is cut into jobs: a tile of tokens, a split of the columns and a run of weight rows.
+"""How a GEMM is cut into jobs: a tile of tokens, a split-K part and a run of weight rows.
 
-There are three kinds of token tile. One matrix: `count` tokens, M at a time. Sorted experts: a row of `table`.
+There are three kinds of token tile. One matrix: `count` tokens, BLOCK_M at a time. Sorted experts: a row of `table`.
 Unsorted experts, where two tokens seldom share one: each (token, choice) pair is a tile.
 """
 
@@ -38,24 +38,24 @@ def most_token_tiles(pairs: Pairs | None, count: int, tile: int) -> int:
 
 
 @triton.jit
-def count_token_tiles(table, ids, valid, count, choices, M: tl.constexpr):
+def count_token_tiles(table, ids, valid, count, choices, BLOCK_M: tl.constexpr):
     if table is not None:
         return tl.load(table)
     elif ids is not None:
         return count if valid is None else tl.minimum(count, tl.load(valid) * choices)
     else:
-        return (count + M - 1) // M
+        return (count + BLOCK_M - 1) // BLOCK_M
 
 
 @triton.jit
-def locate(job, token_tiles, splits, runs, table, ids, first, stack, count, M: tl.constexpr):
+def locate(job, token_tiles, split_k, runs, table, ids, first, stack, count, BLOCK_M: tl.constexpr):
     """The job's matrix, its places from `low` up to `high`, which may be none, its split and its run."""
     # Eight token tiles take turns on each weight tile, so that both stay in the L2 cache.
     cluster = job // (8 * runs) * 8
-    turns = tl.minimum(token_tiles * splits - cluster, 8)
+    turns = tl.minimum(token_tiles * split_k - cluster, 8)
     tile = cluster + (job - cluster * runs) % turns
     run = (job - cluster * runs) // turns
-    tile, split = tile // splits, tile % splits
+    tile, split = tile // split_k, tile % split_k
     if table is not None:
         entry = table + 4 + tile * 4
         matrix = tl.load(entry)
@@ -67,7 +67,7 @@ def locate(job, token_tiles, splits, runs, table, ids, first, stack, count, M: t
         high = tl.where((matrix >= 0) & (matrix < stack), low + 1, low)
     else:
         matrix = 0
-        low = tile * M
+        low = tile * BLOCK_M
         high = count
     return matrix, low, high, split, run
 

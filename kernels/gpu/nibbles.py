@@ -9,13 +9,13 @@ import triton.language as tl
 
 
 @triton.jit
-def load_scales(rows, step, columns, stride, K: tl.constexpr):
-    """[rows, K / 32] for a step, if possible as 32-bit words: narrower loads are not pipelined. Zero past `columns`.
+def load_scales(rows, step, columns, stride, BLOCK_K: tl.constexpr):
+    """[rows, BLOCK_K / 32] for a step, if possible as 32-bit words: narrower loads are not pipelined.
 
-    `stride` is None where a row's scales are neighbours.
+    Zero past `columns`. `stride` is None where a row's scales are neighbours.
     """
     dtype: tl.constexpr = rows.dtype.element_ty
-    groups: tl.constexpr = K // 32
+    groups: tl.constexpr = BLOCK_K // 32
     per_word: tl.constexpr = 32 // dtype.primitive_bitwidth
     if stride is not None or per_word == 1 or groups < per_word:
         group = step * groups + tl.arange(0, groups)[None, :]

@@ -5,19 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.rounding import rounded_buffers, store_rounded
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.gpu.quantize import quantized_buffers, store_quantized
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, Rounding, Weight
 
 
 def _row_tiles(width: int) -> Tiles:
-    return Tiles(warps=min(padded(width, 256) // 256, 16))
+    return Tiles(num_warps=min(padded(width, 256) // 256, 16))
 
 
 @triton.jit
-def _embed(ids, table, out, first, held, scale, WIDTH: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr):
-    await_inputs(OVERLAP)
+def _embed(ids, table, out, first, held, scale, WIDTH: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
     local = tl.load(ids + token).to(tl.int64) - first
@@ -45,14 +45,14 @@ def normalize(x, gain, eps, WIDTH: tl.constexpr):
 @triton.jit
 def _add_rmsnorm(
     x, residual, weight, out, total, data, scales, eps, scale,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, ROUNDING: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     start = row * WIDTH
     gain = tl.load(weight + columns, inside, 0.0)
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     values = tl.load(x + start + columns, inside, 0.0)
     if residual is not None:
         before = tl.load(residual + start + columns, inside, 0.0).to(tl.float32)
@@ -61,7 +61,7 @@ def _add_rmsnorm(
     values = normalize(values, gain, eps, WIDTH)
     tl.store(out + start + columns, values, inside)
     if data is not None:
-        store_rounded(values, data, scales, row, 0, WIDTH, GROUP, ROUNDING)
+        store_quantized(values, data, scales, row, 0, WIDTH, GROUP, ACTIVATIONS)
 
 
 def add_rmsnorm(
@@ -78,23 +78,23 @@ def add_rmsnorm(
     out = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
     rounding: Rounding = "none"
-    rounded = None
+    quantized = None
     group = 1
     if feeds is not None and feeds.rounding != "none":
-        rounded = rounded_buffers(x, feeds)
+        quantized = quantized_buffers(x, feeds)
         group = feeds.activation_group
         rounding = feeds.rounding
     runtime.launch(
-        _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(rounded or (None, None)),
-        eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ROUNDING=rounding,
-        brief=rows == 1 and rounded is None,  # a quantized product is slower for an early start
+        _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(quantized or (None, None)),
+        eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ACTIVATIONS=rounding,
+        launch_next_early=rows == 1 and quantized is None,  # a quantized GEMM is slower for an early start
     )  # fmt: skip
-    return Activations(out, rounded, (rounding, group)), total
+    return Activations(out, quantized, (rounding, group)), total
 
 
 @triton.jit
-def _add(x, other, WIDTH: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr):
-    await_inputs(OVERLAP)
+def _add(x, other, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     inside = columns < WIDTH
@@ -106,5 +106,7 @@ def add(runtime: Runtime, x: Tensor, other: Tensor) -> Tensor:
     rows, width = x.shape
     span = 1024
     assert x.is_contiguous() and other.is_contiguous()
-    runtime.launch(_add, (rows, cdiv(width, span)), Tiles(), x, other, brief=rows == 1, WIDTH=width, SPAN=span)
+    runtime.launch(
+        _add, (rows, cdiv(width, span)), Tiles(), x, other, launch_next_early=rows == 1, WIDTH=width, SPAN=span
+    )
     return x

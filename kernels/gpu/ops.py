@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step
-from mlaserve.kernels.gpu.product import fits_hopper
+from mlaserve.kernels.gpu.gemm import fits_hopper
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import shuffle, to_fnuz
@@ -92,7 +92,7 @@ class GpuOps(Ops):
         if len(rows) > _MOST_ROWS_BESIDE or runtime.tuning.generic:
             return False
         if runtime.target.second_stream == "tuned":
-            tiles = runtime.tuning.pick("shared_expert", tokens=runtime.band(len(rows)), hidden=rows.shape[1])
+            tiles = runtime.tuning.pick("shared_expert", tokens=runtime.bucket(len(rows)), hidden=rows.shape[1])
             return tiles.variant == "second_stream"
         return runtime.target.second_stream == "always"
 

@@ -1,7 +1,8 @@
 """Attention over pages, for absorbed MLA and for grouped queries, split along the keys.
 
-Tiles: `m` query rows (tokens x heads of one KV head) by `n` keys. `grid` programs fit a processor at once.
-Keys that do not share out evenly over those are cut finer, into about `programs` per processor.
+Tiles: `block_m` query rows (tokens x heads of one KV head) by `block_n` keys.
+`max_programs` programs fit a processor at once.
+Keys that do not share out evenly over those are cut finer, into about `split_programs` per processor.
 """
 
 import math
@@ -12,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, dot, load_columns, program_number, store_columns
-from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, program_number, store_columns
+from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
 from mlaserve.kernels.gpu.splits import UNIT, merge, plan_splits
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, PagedPlan
@@ -24,10 +25,10 @@ def _attend_pages(
     query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_TOKENS: tl.constexpr, PAGE: tl.constexpr,
     VALUE: tl.constexpr, KEY: tl.constexpr, LATENT: tl.constexpr, PADDED_VALUE: tl.constexpr, PADDED_KEY: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, STAGES: tl.constexpr, DIES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, DIES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
-    tiles: tl.constexpr = (BLOCK_TOKENS * GROUP + M - 1) // M
+    pdl_wait(PDL)
+    tiles: tl.constexpr = (BLOCK_TOKENS * GROUP + BLOCK_M - 1) // BLOCK_M
     number = program_number(DIES)
     tile = number % tiles
     kv_head = number // tiles % KV_HEADS
@@ -40,9 +41,9 @@ def _attend_pages(
     page_table += tl.load(work + t.ROW) * table_row
     slot = tl.load(work + t.SLOT)
     splits = tl.load(work + t.SPLITS)
-    if tile * M >= tokens * GROUP:
+    if tile * BLOCK_M >= tokens * GROUP:
         return
-    row = tile * M + tl.arange(0, M)
+    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     token = row // GROUP
     head = kv_head * GROUP + row % GROUP
     present = row < tokens * GROUP
@@ -53,17 +54,17 @@ def _attend_pages(
     query_key = load_columns(query, present, KEY, PADDED_KEY)
     visible = tl.minimum(position + token + 1, end)
 
-    total = tl.zeros((M, PADDED_VALUE), tl.float32)
-    top = tl.full((M,), -float("inf"), tl.float32)
-    mass = tl.zeros((M,), tl.float32)
+    total = tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
+    row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
     # Page numbers come 32 at a time, ahead of the inner loop, whose loads then depend on no other load.
     lane = tl.arange(0, 32)
-    offsets = tl.arange(0, N)
+    offsets = tl.arange(0, BLOCK_N)
     for first_page in range(start // PAGE, tl.cdiv(end, PAGE), 32):
         pages = tl.load(page_table + first_page + lane, (first_page + lane) * PAGE < end, 0)
         low = tl.maximum(start, first_page * PAGE)
         high = tl.minimum(end, (first_page + 32) * PAGE)
-        for key in tl.range(low, high, N, num_stages=STAGES):
+        for key in tl.range(low, high, BLOCK_N, num_stages=STAGES):
             page = tl.sum(tl.where(lane == key // PAGE - first_page, pages, 0))
             entry = (page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head
             rows = cache + entry * (VALUE + KEY) + offsets * (KV_HEADS * (VALUE + KEY))
@@ -79,21 +80,21 @@ def _attend_pages(
             elif LATENT:
                 scores = dot(query_latent, values.T, scores)
             scores = tl.where((key + offsets)[None, :] < visible[:, None], scores, -float("inf"))
-            weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+            weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
             if scales is not None:
                 weights *= value_scale
             total = dot(weights.to(values.dtype), values, total * decay[:, None])
 
-    total, log_mass = conclude(total, top, mass)
+    total, row_lse = online_softmax_finish(total, row_max, row_sum)
     heads: tl.constexpr = KV_HEADS * GROUP
     if splits > 1:
         place = (slot * BLOCK_TOKENS + token) * heads + head
         store_columns(part_out + place * VALUE, present, total.to(out.dtype.element_ty), VALUE)
-        tl.store(part_lse + place, log_mass, present)
+        tl.store(part_lse + place, row_lse, present)
     else:
         target = (first + token).to(tl.int64) * heads + head
         store_columns(out + target * VALUE, present, total.to(out.dtype.element_ty), VALUE)
-        tl.store(lse + target, log_mass, present)
+        tl.store(lse + target, row_lse, present)
 
 
 def _suits_hopper(runtime: Runtime, cache: KVCache) -> bool:
@@ -107,10 +108,11 @@ def _tiles(runtime: Runtime, blocks: int, block_tokens: int, heads: int, cache: 
     rows = block_tokens * heads // kv_heads
     judged = heads // kv_heads if runtime.deterministic else rows  # there, drafts must not change the tiles
     tiles = runtime.tuning.pick(
-        "paged", kind="dense" if cache.scales is None else "fp8", bytes=cache.dtype.itemsize,
-        width=cache.data.shape[3], rows=judged, blocks=runtime.band(blocks), hopper=int(_suits_hopper(runtime, cache)),
+        "paged", format="dense" if cache.scales is None else "fp8", bytes=cache.dtype.itemsize,
+        width=cache.data.shape[3], rows=judged, blocks=runtime.bucket(blocks),
+        hopper=int(_suits_hopper(runtime, cache)),
     )  # fmt: skip
-    return tiles, kv_heads * cdiv(rows, tiles.m)
+    return tiles, kv_heads * cdiv(rows, tiles.block_m)
 
 
 def plan_paged(
@@ -135,22 +137,22 @@ def paged_attention(
     parts = out.new_empty(part_rows, value), lse.new_empty(part_rows)
     grid = (len(work) * per_item,)
     rest = table, work, out, lse, *parts, scale * math.log2(math.e), query.stride(0), table.stride(0)
-    sizes: dict[str, Any] = {"BLOCK_TOKENS": plan.block_tokens, "PAGE": page, "M": tiles.m}
+    sizes: dict[str, Any] = {"BLOCK_TOKENS": plan.block_tokens, "PAGE": page, "BLOCK_M": tiles.block_m}
     sizes |= {"VALUE": value, "KEY": width - value}
     if tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.paged import attend_pages
 
-        assert _suits_hopper(runtime, cache) and tiles.n == UNIT
-        openings = splits and splits.openings
+        assert _suits_hopper(runtime, cache) and tiles.block_n == UNIT
+        first_pages = splits and splits.first_pages
         runtime.launch(
-            attend_pages, grid, tiles, query, cache.data, cache.scales, *rest, openings, HEADS=heads, **sizes
+            attend_pages, grid, tiles, query, cache.data, cache.scales, *rest, first_pages, HEADS=heads, **sizes
         )
     else:
         runtime.launch(
             _attend_pages, grid, tiles, query, cache.data, cache.scales, *rest,
             KV_HEADS=kv_heads, GROUP=heads // kv_heads, LATENT=cache.latent,
             PADDED_VALUE=padded(value, 16), PADDED_KEY=padded(width - value, 16),
-            N=min(tiles.n, page), STAGES=tiles.stages, DIES=runtime.target.dies, **sizes,
+            BLOCK_N=min(tiles.block_n, page), STAGES=tiles.num_stages, DIES=runtime.target.dies, **sizes,
         )  # fmt: skip
     if splits:
         merge(runtime, splits, len(plan.blocks), plan.block_tokens, parts, out, lse)

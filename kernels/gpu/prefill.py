@@ -1,4 +1,4 @@
-"""Expanded MLA over ragged batches. Tiles: `m` queries of one head by `n` keys."""
+"""Expanded MLA over ragged batches. Tiles: `block_m` queries of one head by `block_n` keys."""
 
 import math
 from typing import Any
@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, dot, load_columns, store_columns
+from mlaserve.kernels.gpu.runtime import Runtime, dot, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.gpu.segments import count_programs, find_queries
-from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
 from mlaserve.kernels.tuning import padded
 
 
 @triton.jit
-def _load_keys(base, stride, start, end, WIDTH: tl.constexpr, PADDED: tl.constexpr, N: tl.constexpr):
-    offsets = tl.arange(0, N)
+def _load_keys(base, stride, start, end, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK_N: tl.constexpr):
+    offsets = tl.arange(0, BLOCK_N)
     return load_columns(
         base + tl.cast(start, tl.int64) * stride + offsets * stride, offsets < end - start, WIDTH, PADDED
     )
@@ -26,13 +26,14 @@ def _attend_rows(
     query, key, shared_key, value, segments, out, lse, scale, count, tiles, heads,
     query_token, key_token, key_head, shared_token, value_token, value_head,
     NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, PADDED_NOPE: tl.constexpr,
-    PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
+    PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
-    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, M)
+    pdl_wait(PDL)
+    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, BLOCK_M)
     if (corner >= tokens) | (head >= heads):
         return
-    row = corner + tl.arange(0, M)
+    row = corner + tl.arange(0, BLOCK_M)
     present = row < tokens
     token = (first + row).to(tl.int64)
     query += token * query_token + head * (NOPE + ROPE)
@@ -46,30 +47,30 @@ def _attend_rows(
 
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
         total = load_columns(out, present, VALUE, PADDED_VALUE).to(tl.float32)
-        top = tl.load(lse, present, 0.0) * 1.4426950408889634
-        mass = tl.where(top == -float("inf"), 0.0, 1.0)
-        whole = keys // N * N
+        row_max = tl.load(lse, present, 0.0) * 1.4426950408889634
+        row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
+        whole = keys // BLOCK_N * BLOCK_N
         end = keys
-        visible = tl.full((M,), 0, tl.int32) + keys
+        visible = tl.full((BLOCK_M,), 0, tl.int32) + keys
     else:
-        total = tl.zeros((M, PADDED_VALUE), tl.float32)
-        top = tl.full((M,), -float("inf"), tl.float32)
-        mass = tl.zeros((M,), tl.float32)
-        whole = tl.minimum(corner, keys) // N * N
-        end = tl.minimum(corner + M, keys)
+        total = tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
+        row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        whole = tl.minimum(corner, keys) // BLOCK_N * BLOCK_N
+        end = tl.minimum(corner + BLOCK_M, keys)
         visible = tl.minimum(row + 1, keys)
-    for start in range(0, end, N):
-        scores = dot(query_nope, _load_keys(key, key_token, start, end, NOPE, PADDED_NOPE, N).T)
-        scores = dot(query_rope, _load_keys(shared_key, shared_token, start, end, ROPE, PADDED_ROPE, N).T, scores)
-        values = _load_keys(value, value_token, start, end, VALUE, PADDED_VALUE, N)
+    for start in range(0, end, BLOCK_N):
+        scores = dot(query_nope, _load_keys(key, key_token, start, end, NOPE, PADDED_NOPE, BLOCK_N).T)
+        scores = dot(query_rope, _load_keys(shared_key, shared_token, start, end, ROPE, PADDED_ROPE, BLOCK_N).T, scores)
+        values = _load_keys(value, value_token, start, end, VALUE, PADDED_VALUE, BLOCK_N)
         if start >= whole:  # before it, every query sees every key
-            scores = tl.where(tl.arange(0, N)[None, :] < (visible - start)[:, None], scores, -float("inf"))
-        weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < (visible - start)[:, None], scores, -float("inf"))
+        weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         total = dot(weights.to(values.dtype), values, total * decay[:, None])
-    total, log_mass = conclude(total, top, mass)
+    total, row_lse = online_softmax_finish(total, row_max, row_sum)
     tl.debug_barrier()  # every warp has read the earlier result
     store_columns(out, present, total.to(query_nope.dtype), VALUE)
-    tl.store(lse, log_mass, present)
+    tl.store(lse, row_lse, present)
 
 
 def prefill_attention(
@@ -91,26 +92,26 @@ def prefill_attention(
     width = value.shape[2]
     sizes = [padded(size, 16) for size in (nope, rope, width)]
     usual = runtime.hopper and query.element_size() == 2 and (nope, rope, width) == (128, 64, 128)
-    facts = {
+    key_fields = {
         "bytes": query.element_size(),
         "width": sum(sizes),
-        "tokens": runtime.band(len(query)),
+        "tokens": runtime.bucket(len(query)),
         "hopper": int(usual),
         "rope": sizes[1],  # the depth of the second dot, which limits kpack: see `miscompiles`
     }
-    tiles = runtime.tuning.pick("prefill", **facts)
-    programs, count = count_programs(len(query), len(segments), heads, tiles.m)
+    tiles = runtime.tuning.pick("prefill", **key_fields)
+    programs, count = count_programs(len(query), len(segments), heads, tiles.block_m)
     kernel = _attend_rows
     padding: dict[str, Any] = dict(zip(("PADDED_NOPE", "PADDED_ROPE", "PADDED_VALUE"), sizes, strict=True))
     if usual and tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.prefill import attend_rows
 
-        assert tiles.warps == 4
+        assert tiles.num_warps == 4
         kernel = attend_rows
         padding = {}
     runtime.launch(
         kernel, (programs,), tiles,
         query, key, shared_key, value, segments, out, lse, scale * math.log2(math.e), len(segments), count, heads,
         query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
-        NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, M=tiles.m, N=tiles.n, **padding,
+        NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, **padding,
     )  # fmt: skip

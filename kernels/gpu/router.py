@@ -1,22 +1,22 @@
-"""Routing: from the router's partial products to expert ids and weights, one warp a token."""
+"""Routing: from the router's partial GEMMs to expert ids and weights, one warp a token."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.matmul import MOST_SPLITS, partial_products, sum_splits
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, ordered_bits
+from mlaserve.kernels.gpu.matmul import MAX_SPLIT_K, split_k_partials, sum_split_k
+from mlaserve.kernels.gpu.runtime import Runtime, ordered_bits, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Routing, Weight
 
 
-@triton.jit(do_not_specialize=["splits", "section"], do_not_specialize_on_alignment=["valid"])
+@triton.jit(do_not_specialize=["split_k", "section"], do_not_specialize_on_alignment=["valid"])
 def _route(
-    parts, bias, valid, ids, weights, splits, section, scaling,
+    parts, bias, valid, ids, weights, split_k, section, scaling,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALWAYS: tl.constexpr, SIGMOID: tl.constexpr,
-    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPLITS: tl.constexpr,
-    PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr, OVERLAP: tl.constexpr,
+    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPLIT_K: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     size: tl.constexpr = EXPERTS // GROUPS
     group = tl.arange(0, PADDED_GROUPS)
@@ -24,10 +24,10 @@ def _route(
     expert = group[:, None] * size + member
     exists = (group[:, None] < GROUPS) & (member < size)
     favour = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     real = tl.program_id(0) % section < tl.load(valid + tl.program_id(0) // section)
-    logits = sum_splits(parts + token * EXPERTS + expert, exists, splits, tl.num_programs(0) * EXPERTS, SPLITS)
+    logits = sum_split_k(parts + token * EXPERTS + expert, exists, split_k, tl.num_programs(0) * EXPERTS, SPLIT_K)
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:
@@ -71,15 +71,15 @@ def _route(
 def route(
     runtime: Runtime, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor
 ) -> tuple[Tensor, Tensor]:
-    parts = partial_products(runtime, x, router)
+    parts = split_k_partials(runtime, x, router)
     shape = len(x), routing.top_k + routing.always
     ids = runtime.new_indices(valid, *shape)
     weights = x.new_empty(shape, dtype=torch.float32)
     runtime.launch(
-        _route, (len(x),), Tiles(warps=1), parts, bias, valid, ids, weights, len(parts), len(x) // len(valid),
+        _route, (len(x),), Tiles(num_warps=1), parts, bias, valid, ids, weights, len(parts), len(x) // len(valid),
         routing.scaling, EXPERTS=router.rows, TOP_K=routing.top_k, ALWAYS=routing.always,
         SIGMOID=routing.scoring == "sigmoid", RENORMALIZE=routing.renormalize, GROUPS=routing.groups,
-        TOP_GROUPS=routing.top_groups, SPLITS=MOST_SPLITS if len(parts) > 1 else 1,
+        TOP_GROUPS=routing.top_groups, SPLIT_K=MAX_SPLIT_K if len(parts) > 1 else 1,
         PADDED_GROUPS=padded(routing.groups), PADDED_SIZE=padded(router.rows // routing.groups),
         PADDED_CHOICES=padded(shape[1]),
     )  # fmt: skip

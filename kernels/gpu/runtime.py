@@ -36,12 +36,12 @@ class Runtime:
         self.deterministic = deterministic
         self.ptx = not target.amd and not triton.knobs.runtime.interpret  # whether kernels may hold NVIDIA assembly
         self.hopper = self.ptx and target.arch == "sm90"  # whether those of the `hopper` package can run
-        self.overlap_launches = self.ptx and target.overlaps_launches
+        self.pdl = self.ptx and target.supports_pdl
         self._user_error = user_error
         self._pending: list[tuple[Any, Tiles]] | None = None
         self._inspected: set[str] = set()  # the hashes of the variants that hold no known fault
 
-    def band(self, count: int) -> int:
+    def bucket(self, count: int) -> int:
         """All that a choice of kernel may know about a per-step count, so that warm-up can try every choice."""
         return _DETERMINISTIC_TOKENS if self.deterministic else padded(count)
 
@@ -50,25 +50,31 @@ class Runtime:
         return like.new_empty(shape) if self._pending is None else like.new_zeros(shape)
 
     def launch(
-        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: Any, brief: bool = False, **constants: Any
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        tiles: Tiles,
+        *arguments: Any,
+        launch_next_early: bool = False,
+        **constants: Any,
     ) -> None:
         """Only axis 0 of a grid may pass 65,535.
 
-        The next launch starts once this one has its inputs, or at once if this one is `brief`. So a product can load
+        The next launch starts once this one has its inputs, or at once under `launch_next_early`. So a GEMM can load
         its weights while several small kernels run ahead of it.
         """
         if 0 in grid:
             return
-        if self.overlap_launches:
+        if self.pdl:
             constants["launch_pdl"] = True
         compiled = kernel.run(
             *arguments,
             grid=grid,
             warmup=self._pending is not None,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            num_warps=tiles.num_warps,
+            num_stages=tiles.num_stages,
             enable_fp_fusion=True,  # the default only up to Triton 3.9
-            OVERLAP=self.overlap_launches * (1 + brief),
+            PDL=self.pdl * (1 + launch_next_early),
             **tiles.options,
             **constants,
         )
@@ -117,13 +123,13 @@ _CONSTANTS = tl.constexpr(
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """In every kernel. With overlapped launches, only weights and the like may be read before it."""
     tl.static_assert(_CONSTANTS != "")
-    if OVERLAP:
+    if PDL:
         early: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; mov.u32 $0, 0;"
         late: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(early if OVERLAP == 2 else late, "=r,~{memory}", [], tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise(early if PDL == 2 else late, "=r,~{memory}", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

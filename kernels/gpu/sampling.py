@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv, ordered_bits
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, ordered_bits, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Requests
 
@@ -56,9 +56,9 @@ def _is_filtered(integers, floats):
 @triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
 def _adjust(
     logits, rows, positions, length, pending, integers, floats, token_stats, biases, allowed, adjusted, tops, winners,
-    vocabulary, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    vocabulary, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
     position = tl.load(positions + index)
@@ -149,9 +149,9 @@ def _kth_largest(x, vocabulary, k, SWEEP: tl.constexpr):
 @triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
 def _choose(
     rows, positions, integers, floats, adjusted, tops, winners, out, vocabulary, spans,
-    SPANS: tl.constexpr, SWEEP: tl.constexpr, OVERLAP: tl.constexpr,
+    SPANS: tl.constexpr, SWEEP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index)
     position = tl.load(positions + index)
@@ -200,7 +200,8 @@ def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, posi
         vocabulary, logits.stride(0), table.biases.shape[1], WIDTH=table.pending.shape[1], SPAN=_SPAN,
     )  # fmt: skip
     runtime.launch(
-        _choose, (count,), Tiles(warps=16), rows, positions, table.integers, table.floats, adjusted, tops, winners, out,
+        _choose, (count,), Tiles(num_warps=16), rows, positions, table.integers, table.floats, adjusted, tops, winners,
+        out,
         vocabulary, spans, SPANS=padded(spans), SWEEP=min(_SWEEP, padded(vocabulary)),
     )  # fmt: skip
     return out

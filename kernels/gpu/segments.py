@@ -13,7 +13,7 @@ def count_programs(tokens: int, segments: int, heads: int, tile: int) -> tuple[i
 
 
 @triton.jit
-def find_queries(segments, count, tiles, M: tl.constexpr):
+def find_queries(segments, count, tiles, BLOCK_M: tl.constexpr):
     """The head, the segment's four fields and the tile's first query in it. Head or query may be past the last.
 
     Eight heads go at a time, so that their keys stay cached and each keeps to one die. Long tiles go first.
@@ -25,13 +25,13 @@ def find_queries(segments, count, tiles, M: tl.constexpr):
     high = count
     while low + 1 < high:
         middle = (low + high) // 2
-        reached = tl.load(segments + middle * 4) // M + middle <= tile
+        reached = tl.load(segments + middle * 4) // BLOCK_M + middle <= tile
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     entry = segments + low * 4
     first = tl.load(entry)
     tokens = tl.load(entry + 1)
-    corner = (tile - first // M - low) * M
+    corner = (tile - first // BLOCK_M - low) * BLOCK_M
     return (
         head,
         first,

@@ -5,17 +5,17 @@ import triton.language as tl
 
 
 @triton.jit
-def absorb_scores(scores, scale, top, mass):
-    """Take in a tile [queries, keys]. Returns its weights, the factor for earlier sums, and the new top and mass."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # a query may have seen no key yet
+def online_softmax_step(scores, scale, row_max, row_sum):
+    """Take in a tile [queries, keys]. Returns its weights, the factor for earlier sums, and the new max and sum."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    shift = tl.where(new_max == -float("inf"), 0.0, new_max)  # a query may have seen no key yet
     weights = tl.exp2(scores * scale - shift[:, None])
-    decay = tl.exp2(top - shift)
-    return weights, decay, new_top, mass * decay + tl.sum(weights, 1)
+    decay = tl.exp2(row_max - shift)
+    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
 
 
 @triton.jit
-def conclude(total, top, mass):
+def online_softmax_finish(total, row_max, row_sum):
     """The output and its natural log-sum-exp: 0 and -inf for a query without keys."""
-    safe = tl.where(mass == 0, 1.0, mass)
-    return total * (1 / safe)[:, None], (top + tl.log2(safe)) * 0.6931471805599453
+    safe = tl.where(row_sum == 0, 1.0, row_sum)
+    return total * (1 / safe)[:, None], (row_max + tl.log2(safe)) * 0.6931471805599453

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
-from mlaserve.kernels.gpu.softmax import absorb_scores, conclude
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
+from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Splits
 
@@ -19,11 +19,11 @@ _MOST_BLOCKS = 2048  # more than this fill the chip without splitting
 
 @triton.jit(do_not_specialize=["count", "wave", "most"])
 def _plan(
-    blocks, page_table, work, openings, merges, count, wave, most, table_row,
-    LANES: tl.constexpr, UNIT: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
+    blocks, page_table, work, first_pages, merges, count, wave, most, table_row,
+    LANES: tl.constexpr, UNIT: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program i writes work item i and merge i. Each block is cut evenly, into parts of at most `longest` units."""
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     item = tl.program_id(0)
     block = tl.arange(0, LANES)
     field = tl.arange(0, t.BLOCK_FIELDS)
@@ -53,7 +53,7 @@ def _plan(
     tl.store(work + item * t.BLOCK_FIELDS + field, tl.where(field == t.SPLITS, of, entry))
     keys = start + tl.arange(0, 2) * UNIT
     pages = tl.load(page_table + tl.load(source + t.ROW, of > 0, 0) * table_row + keys // PAGE, keys < end, 0)
-    tl.store(openings + 2 * item + tl.arange(0, 2), pages)
+    tl.store(first_pages + 2 * item + tl.arange(0, 2), pages)
 
     if item < tl.minimum(count, most):
         mine = (parts > 1) & (tl.cumsum((parts > 1).to(tl.int32), 0) == item + 1)
@@ -69,54 +69,57 @@ def plan_splits(
     """A work item takes `per_item` programs."""
     count = len(blocks)
     processors = runtime.target.processors
-    most = int(tiles.programs * processors) // per_item
+    most = int(tiles.split_programs * processors) // per_item
     if runtime.deterministic or count > _MOST_BLOCKS or most < 2:
         return None
-    wave = max(min(most, tiles.grid * processors // per_item), 1)
+    wave = max(min(most, tiles.max_programs * processors // per_item), 1)
     work = blocks.new_empty(count + most, t.BLOCK_FIELDS)
-    openings = blocks.new_empty(count + most, 2)
+    first_pages = blocks.new_empty(count + most, 2)
     merges = blocks.new_empty(min(count, most), t.BLOCK_FIELDS)
     lanes = 256 if count <= 256 else _MOST_BLOCKS
     runtime.launch(
-        _plan, (len(work),), Tiles(warps=lanes // 256), blocks, page_table, work, openings, merges, count, wave, most,
-        page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.n), PAGE=page,
+        _plan, (len(work),), Tiles(num_warps=lanes // 256), blocks, page_table, work, first_pages, merges, count, wave,
+        most,
+        page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.block_n), PAGE=page,
     )  # fmt: skip
-    return Splits(work, openings, merges, most + len(merges), wave)
+    return Splits(work, first_pages, merges, most + len(merges), wave)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _merge(
     merges, part_out, part_lse, out, lse, count,
-    HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, VALUE: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, VALUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """One query row's N columns, M splits at a time. A split that saw no key has weight 0 and holds zeros."""
+    """One query row's BLOCK_N columns, BLOCK_M splits at a time. A split without keys has weight 0 and zeros."""
     rows: tl.constexpr = BLOCK_TOKENS * HEADS
     index = tl.program_id(0) // rows
     row = tl.program_id(0) % rows
-    columns = tl.program_id(1) * N + tl.arange(0, N)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     # The plan may be read early: this kernel starts only once the attention before it has waited for the plan.
     tokens, first, slot, splits = _merge_entry(merges, index, count)
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     while tokens > 0:  # the merges in use come first
         index += tl.num_programs(0) // rows
         following = _merge_entry(merges, index, count)
         present = row < tokens * HEADS
-        total = tl.zeros((1, N), tl.float32)
-        top = tl.full((1,), -float("inf"), tl.float32)
-        mass = tl.zeros((1,), tl.float32)
-        for start in range(0, tl.where(present, splits, 0), M):
-            split = start + tl.arange(0, M)
+        total = tl.zeros((1, BLOCK_N), tl.float32)
+        row_max = tl.full((1,), -float("inf"), tl.float32)
+        row_sum = tl.zeros((1,), tl.float32)
+        for start in range(0, tl.where(present, splits, 0), BLOCK_M):
+            split = start + tl.arange(0, BLOCK_M)
             place = (slot + split) * rows + row
             scores = tl.load(part_lse + place, split < splits, -float("inf"))
             mask = (split < splits)[:, None] & (columns < VALUE)[None, :]
             parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], mask, 0.0).to(tl.float32)
-            weights, decay, top, mass = absorb_scores(scores[None, :], 1.4426950408889634, top, mass)
-            total = total * decay[:, None] + tl.sum(parts * tl.reshape(weights, (M, 1)), 0)[None, :]
-        total, log_mass = conclude(total, top, mass)
+            weights, decay, row_max, row_sum = online_softmax_step(
+                scores[None, :], 1.4426950408889634, row_max, row_sum
+            )
+            total = total * decay[:, None] + tl.sum(parts * tl.reshape(weights, (BLOCK_M, 1)), 0)[None, :]
+        total, row_lse = online_softmax_finish(total, row_max, row_sum)
         target = first.to(tl.int64) * HEADS + row
         tl.store(out + target * VALUE + columns[None, :], total, present & (columns < VALUE)[None, :])
-        tl.store(lse + target + tl.arange(0, 1), log_mass, present & (tl.program_id(1) == 0))
+        tl.store(lse + target + tl.arange(0, 1), row_lse, present & (tl.program_id(1) == 0))
         tokens, first, slot, splits = following
 
 
@@ -140,13 +143,14 @@ def merge(
 ) -> None:
     _, heads, value = out.shape
     rows = block_tokens * heads
-    band = runtime.band(blocks)
-    tiles = runtime.tuning.pick("merge", rows=band * rows, parts=padded(splits.wave // band))
+    bucket = runtime.bucket(blocks)
+    tiles = runtime.tuning.pick("merge", rows=bucket * rows, splits=padded(splits.wave // bucket))
     count = len(splits.merges)
-    columns = min(tiles.n, padded(value))
+    columns = min(tiles.block_n, padded(value))
     spans = cdiv(value, columns)
     at_once = min(count, cdiv(16 * runtime.target.processors, rows * spans))  # often none is in use
     runtime.launch(
         _merge, (at_once * rows, spans), tiles, splits.merges, *parts, out, lse, count,
-        brief=blocks == 1, HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, M=tiles.m, N=columns,
+        launch_next_early=blocks == 1, HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, BLOCK_M=tiles.block_m,
+        BLOCK_N=columns,
     )  # fmt: skip

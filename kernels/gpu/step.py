@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs
+from mlaserve.kernels.gpu.runtime import Runtime, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Requests, TokenInputs
 
@@ -13,9 +13,9 @@ from mlaserve.kernels.types import Requests, TokenInputs
 @triton.jit(do_not_specialize=["draft"], do_not_specialize_on_alignment=["rows", "ids", "positions", "slots", "owners"])
 def _gather(
     pages, length, pending, integers, rows, ids, positions, slots, owners, blocks, draft, table_row,
-    PENDING: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
+    PENDING: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     index = tl.program_id(0)
     offset = tl.arange(0, PADDED)
     row = tl.load(rows + index)
@@ -42,7 +42,8 @@ def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draf
     width = 1 if draft else pending
     blocks = rows.new_empty(len(rows), t.BLOCK_FIELDS)
     runtime.launch(
-        _gather, (len(rows),), Tiles(warps=1), table.pages, table.length, table.pending, table.integers, rows, *inputs,
+        _gather, (len(rows),), Tiles(num_warps=1), table.pages, table.length, table.pending, table.integers, rows,
+        *inputs,
         blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
     )  # fmt: skip
     return blocks
@@ -51,9 +52,9 @@ def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draf
 @triton.jit(do_not_specialize_on_alignment=["rows", "decoding"])
 def _commit(
     length, pending, integers, token_stats, rows, sampled, out, decoding, vocabulary,
-    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     index = tl.program_id(0)
     row = tl.load(rows + index).to(tl.int64)
     decoding = tl.load(decoding)
@@ -93,7 +94,7 @@ def commit(runtime: Runtime, table: Requests, rows: Tensor, decoding: Tensor, sa
     width = table.pending.shape[1]
     out = runtime.new_indices(rows, len(rows), 2 + width)
     runtime.launch(
-        _commit, (len(rows),), Tiles(warps=1), table.length, table.pending, table.integers, table.token_stats, rows,
+        _commit, (len(rows),), Tiles(num_warps=1), table.length, table.pending, table.integers, table.token_stats, rows,
         sampled, out, decoding, table.token_stats.shape[1], WIDTH=width,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Attention over pages and over plain rows, and the per-head products around absorbed MLA."""
+"""Attention over pages and over plain rows, and the per-head GEMMs around absorbed MLA."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Embedding, normalisation and matrix products."""
+"""Embedding, normalisation and GEMMs."""
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ def add_rmsnorm(
     return Activations(rmsnorm(total, weight, eps)), total
 
 
-def product(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
+def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
     """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
     if weight.data.dtype != x.dtype:
         out = F.linear(fake_quantize(x, weight), decode(weight, index))
@@ -58,4 +58,4 @@ def product(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tenso
 def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
     """[tokens, rows]. `gated`: silu of the first half of the rows, times the second half."""
     values = x.values.float() if float32 else x.values
-    return product(values, weight, 0, gated).to(values.dtype)
+    return gemm(values, weight, 0, gated).to(values.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.reference.dense import product
+from mlaserve.kernels.reference.dense import gemm
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 
 
@@ -12,7 +12,7 @@ def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, vali
 
     `x` is len(valid) equal sections, of which section i has valid[i] real rows. The others get id -1.
     """
-    logits = product(x.float(), router, 0)
+    logits = gemm(x.float(), router, 0)
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     merit = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
@@ -47,8 +47,8 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
     for expert in local[(local >= 0) & (local < held.down.stack)].unique().tolist():
         token, choice = (local == expert).nonzero(as_tuple=True)
         inputs = x.values[token]
-        hidden = product(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
-        result = product(hidden, held.down, expert).to(inputs.dtype).float()
+        hidden = gemm(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
+        result = gemm(hidden, held.down, expert).to(inputs.dtype).float()
         if not result[:, 0].all():
             result[~result.any(-1) & (inputs.abs().amax(-1).float() > held.live[expert])] = torch.nan
         out.index_add_(0, token, result * weights[token, choice, None])

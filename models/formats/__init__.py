@@ -15,7 +15,7 @@ FORMATS: dict[FormatName, Format] = {
 }
 
 # A module is in the first format that its checkpoint declares and whose mark it has: (suffix, dtype).
-MARKS: dict[FormatName, tuple[str, str]] = {
+SIGNATURE_TENSORS: dict[FormatName, tuple[str, str]] = {
     "int4": ("weight_packed", "I32"),
     "mxfp4": ("weight", "U8"),
     "fp8_block": ("weight", "F8_E4M3"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
 from mlaserve.kernels.types import Activations, Weight
-from mlaserve.server.checks import attention, products, tokens
+from mlaserve.server.checks import attention, gemms, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import exactly, measure, rounding_tolerance, worst
 
@@ -41,7 +41,7 @@ def add_rmsnorm(
     scale: float = 1.0,
     feeds: Weight | None = None,
 ) -> Outcome:
-    """What it quantizes on the way is checked with the product that reads it."""
+    """What it quantizes on the way is checked with the GEMM that reads it."""
     normed, total = out = run(x, residual, weight, eps, scale, feeds)
     real = finite_rows(x) if residual is None else finite_rows(x) & finite_rows(residual)
     tolerance = rounding_tolerance(x.dtype)
@@ -60,9 +60,9 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "embed": embed,
     "add": add,
     "add_rmsnorm": add_rmsnorm,
-    "matmul": products.matmul,
-    "route": products.route,
-    "experts": products.experts,
+    "matmul": gemms.matmul,
+    "route": gemms.route,
+    "experts": gemms.experts,
     "rotate": attention.rotate,
     "store_latent": attention.store_latent,
     "store_grouped": attention.store_grouped,

@@ -42,7 +42,7 @@ class Reference:
         self.device = model.device
         self.dtype = model.dtype
         self._fp8_cache = fp8_cache
-        # For each format whose products quantize their activations on this device, a weight that says how.
+        # For each format whose GEMMs quantize their activations on this device, a weight that says how.
         self._quantizing = {x.weight.format.name: x.weight for x in model.linears if x.weight.activations.quantized}
 
     def embed(self, ids: Tensor) -> Tensor:

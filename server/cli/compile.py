@@ -85,7 +85,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _describe(variant: "Variant") -> tuple[str, str, str]:
     tiles = variant.tiles
-    shape = f"{tiles.m}x{tiles.n}x{tiles.k} {tiles.warps}w {tiles.stages}s" if variant.choice else f"{tiles.warps}w"
+    shape = (
+        f"{tiles.block_m}x{tiles.block_n}x{tiles.block_k} {tiles.num_warps}w {tiles.num_stages}s"
+        if variant.choice
+        else f"{tiles.num_warps}w"
+    )
     return variant.kernel, variant.choice, shape
 
 

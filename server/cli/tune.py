@@ -76,12 +76,12 @@ def run(args: argparse.Namespace) -> int:
 def save(path: Path, arch: str, source: str, rules: Sequence[Rule]) -> None:
     """Rules for other shapes stay, so one file serves several models and layouts."""
     try:
-        earlier = read_tuning(path) if path.exists() else TuningFile(version=1, arch=arch, rules=[])
+        earlier = read_tuning(path) if path.exists() else TuningFile(version=2, arch=arch, rules=[])
         if earlier.arch != arch:
             raise ValueError(f"it is for {earlier.arch}, not for this {arch}")
         replaced = [(rule.kernel, rule.when, rule.upto) for rule in rules]
         kept = [rule for rule in earlier.rules if (rule.kernel, rule.when, rule.upto) not in replaced]
-        write_tuning(path, TuningFile(version=1, arch=arch, source=source, rules=[*rules, *kept]))
+        write_tuning(path, TuningFile(version=2, arch=arch, source=source, rules=[*rules, *kept]))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot save to the tuning file {path}: {error}") from error
 
@@ -90,7 +90,7 @@ def _table(findings: list["SearchResult"]) -> Table:
     times = (Column(title, justify="right") for title in ("before, µs", "after, µs"))
     table = Table("kernel", "shape", *times, box=None, pad_edge=False)
     for finding in findings:
-        kernel, facts = finding.question
+        kernel, fields = finding.key
         after = f"{finding.after:,.1f}" if math.isfinite(finding.after) else "NO CANDIDATE IS RIGHT"
-        table.add_row(kernel, " ".join(f"{name}={value}" for name, value in facts), f"{finding.before:,.1f}", after)
+        table.add_row(kernel, " ".join(f"{name}={value}" for name, value in fields), f"{finding.before:,.1f}", after)
     return table

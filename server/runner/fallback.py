@@ -18,7 +18,7 @@ def fall_back(runner: Runner, reason: str) -> bool:
         return False
     logger.error("FALLING BACK TO THE GENERIC KERNELS, which are much slower: %s. Please report this", reason)
     runtime.tuning.fall_back()
-    runtime.overlap_launches = False
+    runtime.pdl = False
     for linear in model.linears:
         if linear.weight.activations.bits == 4:  # the chip's 4-bit instructions may be the fault
             linear.weight = model.ops.prepare(linear.weight, model.dtype)

@@ -89,7 +89,7 @@ def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[
         return call
 
     def on_side_stream(work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
-        """Notes the shared expert's two products, and the router and the experts that follow them."""
+        """Notes the shared expert's two GEMMs, and the router and the experts that follow them."""
         first = len(calls)
         result = work()
 

@@ -18,7 +18,7 @@ from mlaserve.kernels.gpu.offline import compile_for
 from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import Target
-from mlaserve.kernels.tuning import Question, Rule, Tiles, Tuning
+from mlaserve.kernels.tuning import Rule, Tiles, Tuning, TuningKey
 from mlaserve.server.tuning.search_space import neighbours
 from mlaserve.server.tuning.streams import LayerCases
 from mlaserve.server.tuning.timing import Timer
@@ -45,7 +45,7 @@ class KernelCall(NamedTuple):
 @dataclass
 class SearchResult:
     job: KernelCall
-    question: Question
+    key: TuningKey
     best: Tiles
     before: float = 0  # microseconds of the whole operation, like the next one
     after: float = 0
@@ -56,7 +56,7 @@ class SearchResult:
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.question[0], self.best, dict(self.question[1]))
+        return Rule(self.key.kernel, self.best, dict(self.key.fields))
 
 
 def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tuple[Runtime, Cases]:
@@ -64,7 +64,7 @@ def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tup
     return runtime, LayerCases(GpuOps(runtime), torch.device("meta"), dtype)
 
 
-def _questions(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[Question, Tiles]:
+def _keys(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[TuningKey, Tiles]:
     runtime, cases = _offline_cases(target, rules, dtype)
     runtime.launch = lambda *_, **__: None  # type: ignore[method-assign]
     case = job.build(cases)
@@ -111,10 +111,10 @@ class Search:
 
     def _follow(self, job: KernelCall, findings: list[SearchResult]) -> None:
         """One kernel's tiles can change the next one's shape: those of attention decide how many parts are merged."""
-        known = {finding.question: finding.rule for finding in self.findings}
-        asked = _questions(job, self.target, list(known.values()), self.dtype)
-        findings[:] = [finding for finding in findings if finding.question in asked]
-        findings += (SearchResult(job, question, tiles) for question, tiles in asked.items() if question not in known)
+        known = {finding.key: finding.rule for finding in self.findings}
+        asked = _keys(job, self.target, list(known.values()), self.dtype)
+        findings[:] = [finding for finding in findings if finding.key in asked]
+        findings += (SearchResult(job, key, tiles) for key, tiles in asked.items() if key not in known)
         self._picked.update(asked)
 
     def run(self, rounds: int, seconds: float, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -155,13 +155,15 @@ class Search:
         self, pool: ProcessPoolExecutor, findings: list[SearchResult]
     ) -> list[tuple[SearchResult, Candidates]]:
         def of(finding: SearchResult) -> Candidates:
-            kernel, facts = finding.question
+            kernel, fields = finding.key
             known = [tiles for tiles, _ in finding.tried]
-            near = [tiles for tiles in neighbours(kernel, dict(facts), finding.best, self.target) if tiles not in known]
+            near = [
+                tiles for tiles in neighbours(kernel, dict(fields), finding.best, self.target) if tiles not in known
+            ]
             settings = [other.rule for other in findings]
             return [
                 (rule.use, pool.submit(_builds, finding.job, self.target, [rule, *settings], self.dtype))
-                for rule in (Rule(kernel, tiles, dict(facts)) for tiles in [finding.best, *near])
+                for rule in (Rule(kernel, tiles, dict(fields)) for tiles in [finding.best, *near])
             ]
 
         return [(finding, of(finding)) for finding in findings if not finding.settled]
@@ -175,7 +177,7 @@ class Search:
                 continue
             times = []
             for tiles, built in candidates:
-                self._picked[finding.question] = tiles
+                self._picked[finding.key] = tiles
                 taken = float("inf")
                 if built.result() == "built" and case.error(*expected) <= 1:
                     taken = timer.microseconds(case.run, repeats=7)
@@ -188,5 +190,5 @@ class Search:
             finding.best = candidates[best][0]
             finding.after = times[best]
             finding.settled = best == 0
-            self._picked[finding.question] = finding.best
+            self._picked[finding.key] = finding.best
             self._follow(finding.job, findings)

@@ -25,7 +25,7 @@ PACKED = {"matrix_instr_nonkdim": 16, "kpack": 2}
 SHALLOW = search.KernelCall("prefill", (1, [40], (16, 16, 32)))  # the test model's sizes
 # Other sizes, since what a Recorder has noted can no longer be compiled in this process.
 SERVED = search.KernelCall("prefill", (1, [40], (16, 16, 16)))
-SHALLOW_RULE = Rule("prefill", Tiles(m=16, n=32, warps=1, stages=1, options=PACKED))
+SHALLOW_RULE = Rule("prefill", Tiles(block_m=16, block_n=32, num_warps=1, num_stages=1, options=PACKED))
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def run(job, ops):
 
 def start(rules):
     """What a server's warm-up raises."""
-    write_tuning(path := Path(sys.argv[1], "tuning.json"), TuningFile(version=1, arch="gfx942", rules=rules))
+    write_tuning(path := Path(sys.argv[1], "tuning.json"), TuningFile(version=2, arch="gfx942", rules=rules))
     ops = gpu_ops(make_config(model="", tuning_file=str(path)), GFX942)
     try:
         with ops.runtime.compiling(load=False):

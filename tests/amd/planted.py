@@ -17,7 +17,7 @@ from mlaserve.server.tuning.variants import Recorder, Variant
 
 
 @triton.jit
-def _product(x, out, M: tl.constexpr, K: tl.constexpr, SCALED: tl.constexpr, OVERLAP: tl.constexpr):
+def _product(x, out, M: tl.constexpr, K: tl.constexpr, SCALED: tl.constexpr, PDL: tl.constexpr):
     tl.static_assert(K > 1, "planted error")
     rows, columns = tl.arange(0, M)[:, None], tl.arange(0, K)[None, :]
     tile = tl.load(x + rows * K + columns)
@@ -33,7 +33,7 @@ def _product(x, out, M: tl.constexpr, K: tl.constexpr, SCALED: tl.constexpr, OVE
 
 
 @triton.jit
-def _center(x, out, N: tl.constexpr, OVERLAP: tl.constexpr):
+def _center(x, out, N: tl.constexpr, PDL: tl.constexpr):
     """Holds all N values across a reduction."""
     offsets = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)
     values = tl.load(x + offsets)
@@ -41,7 +41,7 @@ def _center(x, out, N: tl.constexpr, OVERLAP: tl.constexpr):
 
 
 @gluon.jit
-def _copy(x, out, OVERLAP: gl.constexpr):
+def _copy(x, out, PDL: gl.constexpr):
     gl.store(out, gl.load(x))
 
 
@@ -65,7 +65,7 @@ def endless():
 
 
 if __name__ == "__main__":
-    crowded = {"tiles": Tiles(warps=16), "N": 2**17}  # 128 values a lane, and 16 waves leave each 128 registers
+    crowded = {"tiles": Tiles(num_warps=16), "N": 2**17}  # 128 values a lane, and 16 waves leave each 128 registers
     reports = {
         "bf16 on gfx942": product("gfx942", torch.bfloat16),
         "bf16 on sm90": product("sm90", torch.bfloat16),

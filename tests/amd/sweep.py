@@ -19,7 +19,7 @@ class Watcher(Recorder):
     largest_grid = (0, 0)  # threads on axis 0, and programs on any other
 
     def launch(self, kernel, grid, tiles, *arguments, **constants):
-        sizes = grid[0] * tiles.warps * 64, max(grid[1:], default=0)
+        sizes = grid[0] * tiles.num_warps * 64, max(grid[1:], default=0)
         self.largest_grid = tuple(map(max, self.largest_grid, sizes))
         super().launch(kernel, grid, tiles, *arguments, **constants)
 

@@ -99,7 +99,7 @@ def test_the_defaults_are_clear_at_the_least_depth_of_every_dot(miscompiled):
 
 
 def test_no_default_of_gfx942_has_the_eight_warps_that_the_racing_schedule_needs():
-    assert max(rule.use.warps for arch in ("gfx942", "generic") for rule in default_rules(arch)) == 4
+    assert max(rule.use.num_warps for arch in ("gfx942", "generic") for rule in default_rules(arch)) == 4
 
 
 @pytest.mark.skipif(not FAULTY_TRITON, reason="needs a Triton that has the fault")
@@ -127,7 +127,7 @@ def test_the_command_names_a_tuning_files_faulty_tile_and_caches_the_rest(compil
     words = "-m", "mlaserve", "compile", *deployment("r1-fp8", tmp_path), "--arch", "gfx942"
     sound, faulty = compiler(*words), compiler(*words, "--tuning-file", tmp_path / "tuning.json")
     assert (sound.returncode, faulty.returncode) == (0, 1), sound.stdout + sound.stderr + faulty.stderr
-    assert re.search(r"product +gate_up fp8 .* decode .* buffer +mfma_f32_\w+_fp8_fp8", sound.stdout)
+    assert re.search(r"gemm +gate_up fp8 .* decode .* buffer +mfma_f32_\w+_fp8_fp8", sound.stdout)
     assert re.search(r"FAULT: attend_pages paged 16x64.* bytes of LDS", faulty.stdout)
     total, cached, failed = map(int, re.search(r"(\d+) variants, (\d+) from.*, (\d+) faulty", faulty.stdout).groups())
     assert cached >= total - failed > 20

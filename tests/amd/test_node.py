@@ -10,7 +10,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.server.config import make_config
 from mlaserve.server.worker import devices
 
-# A version 1 file, whose rule names fewer facts than the kernel gives.
+# A version 1 file, whose rule names fewer fields than the kernel's key has.
 TUNING = """{"version":1,"arch":"gfx942","source":"für MI300X","rules":[
   {"kernel": "prefill", "use": {"m": 64, "programs": 2}, "when": {"bytes": 2, "width": 320, "tokens": 8, "hopper": 0}}
 ]}
@@ -25,7 +25,9 @@ def load(tmp_path, data):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_tuning_file_as_editors_save_it(encoding, tmp_path):
     tuning = load(tmp_path, TUNING.replace("\n", "\r\n").encode(encoding))
-    assert tuning.pick("prefill", bytes=2, width=320, tokens=8, hopper=0, rope=64) == Tiles(m=64, programs=2)
+    assert tuning.pick("prefill", bytes=2, width=320, tokens=8, hopper=0, rope=64) == Tiles(
+        block_m=64, split_programs=2
+    )
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ TEST_MODEL = Path(testmodel.__file__).parent
 def forms(arch, rule):
     if rule.kernel in ("matmul", "gate_up", "down"):
         others = ["fp8", "int4", *["mxfp4"] * (arch == "gfx942")]
-        return {"dense": ["dense"], "mxfp4_native": ["mxfp4"]}.get(rule.when.get("kind"), others)
-    return ["dense", "fp8"] if rule.kernel == "paged" and "kind" not in rule.when else ["dense"]
+        return {"dense": ["dense"], "mxfp4_native": ["mxfp4"]}.get(rule.when.get("format"), others)
+    return ["dense", "fp8"] if rule.kernel == "paged" and "format" not in rule.when else ["dense"]
 
 
 def distinct_rules():
@@ -46,14 +46,14 @@ def distinct_rules():
     for arch in ("gfx942", "gfx950"):
         for index, rule in enumerate(default_rules(arch)):
             for form in () if rule.use.variant == "library" else forms(arch, rule):
-                tiles = replace(rule.use, warps=0, stages=0, options={})
+                tiles = replace(rule.use, num_warps=0, num_stages=0, options={})
                 key = rule.kernel, repr(tiles), rule.upto.get("width"), form, (GPU or form in ("fp8", "mxfp4")) and arch
                 rules.setdefault(key, pytest.param(arch, rule, form, id=f"{arch}-{rule.kernel}-{index}-{form}"))
     return list(rules.values())
 
 
 def make_case(cases, rule, form):
-    m, n, columns = rule.use.m, rule.use.n, max(rule.use.k, 128) + 32
+    m, n, columns = rule.use.block_m, rule.use.block_n, max(rule.use.block_k, 128) + 32
     match rule.kernel:
         case "matmul":
             gated = bool(rule.when.get("gated"))
@@ -102,11 +102,11 @@ def test_a_search_never_runs_a_miscompiled_candidate_however_fast(monkeypatch):
 
     def submit(pool, function, job, target, rules, dtype):
         built = Future()
-        built.set_result("miscompiled" if rules[0].use.warps == 8 else "built")
+        built.set_result("miscompiled" if rules[0].use.num_warps == 8 else "built")
         return built
 
     def microseconds(*_, **__):
-        return 100 - 10 * tuner.runtime.tuning.picked[finding.question].warps
+        return 100 - 10 * tuner.runtime.tuning.picked[finding.key].num_warps
 
     pretend(monkeypatch, microseconds, submit)
     tuner.run(rounds=2, seconds=60)
@@ -196,11 +196,11 @@ def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, 
     """Fewer parts of attention make the merge another shape. Here the clock favours them, and more warps there."""
     target, job = TARGETS["gfx942"], search.KernelCall("paged", (16, [2048]))
     tuner = search.Search(target, [job], dtype)
-    at_first = [finding.question for finding in tuner.findings]
+    at_first = [finding.key for finding in tuner.findings]
 
     def microseconds(*_, **__):
-        paged, merge = (tuner.runtime.tuning.picked[finding.question] for finding in tuner.findings)
-        return 100 + 50 * abs(paged.programs - 0.5) - 2 * merge.warps
+        paged, merge = (tuner.runtime.tuning.picked[finding.key] for finding in tuner.findings)
+        return 100 + 50 * abs(paged.split_programs - 0.5) - 2 * merge.num_warps
 
     pretend(monkeypatch, microseconds)
     tuner.run(rounds, seconds=60)
@@ -210,5 +210,5 @@ def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, 
     real.plan()
     real.run()
     paged, merge = tuner.findings
-    assert paged.best.programs == 0.5 and merge.question not in at_first and merge.after < merge.before
+    assert paged.best.split_programs == 0.5 and merge.key not in at_first and merge.after < merge.before
     assert served.runtime.tuning.untuned == 0

@@ -1,4 +1,4 @@
-"""Paged and ragged attention, and the products around absorbed MLA."""
+"""Paged and ragged attention, and the GEMMs around absorbed MLA."""
 
 import pytest
 import torch

@@ -48,7 +48,7 @@ def expected_sum(x, ids, weights, held, their_hidden=None):
 def check_experts(ops, held, tokens, choices, valid=None):
     """Each product by itself: a last-bit difference in a hidden value can move it a whole step of its quantization."""
     x, routes = torch.randn(tokens, held.down.rows, dtype=BF16), random_routes(tokens, held.total, choices)
-    with mock.patch.object(fused, "launch_product", wraps=fused.launch_product) as products:
+    with mock.patch.object(fused, "launch_gemm", wraps=fused.launch_gemm) as products:
         out = ops.experts(Activations(x), *routes, held, valid and ints([valid]))
     _, activated, *_, pairs, _ = products.call_args.args
     (ids, weights), hidden = (part[:valid] for part in routes), activated.values

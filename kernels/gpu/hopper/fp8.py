@@ -1,6 +1,6 @@
-"""The two products of absorbed MLA on an FP8 cache, with the entries converted in registers.
+"""The two GEMMs of absorbed MLA on an FP8 cache, with the entries converted in registers.
 
-Entries are read as 16-bit pairs, since only those can be transposed on the way, so each product is done in two
+Entries are read as 16-bit pairs, since only those can be transposed on the way, so each GEMM is done in two
 halves of the columns. They become float16 even in a bfloat16 model, which takes one instruction, not five.
 """
 
@@ -21,11 +21,13 @@ def _halves(tile, layout: gl.constexpr, SELECTOR: gl.constexpr):
 
 
 @gluon.jit
-def share_query(rows, present, M: gl.constexpr, WIDTH: gl.constexpr):
-    """[2, M, WIDTH / 2] in shared memory: the first two of every four columns, then the other two."""
-    halves = shared_tiles((2, M, WIDTH // 2), gl.float16)
+def share_query(rows, present, BLOCK_M: gl.constexpr, WIDTH: gl.constexpr):
+    """[2, BLOCK_M, WIDTH / 2] in shared memory: the first two of every four columns, then the other two."""
+    halves = shared_tiles((2, BLOCK_M, WIDTH // 2), gl.float16)
     fours = load_rows(rows, present, WIDTH).to(gl.float16)
-    first, second = gl.split(fours.reshape((M, WIDTH // 4, 2, 2)).permute(0, 1, 3, 2).reshape((M, WIDTH // 2, 2)))
+    first, second = gl.split(
+        fours.reshape((BLOCK_M, WIDTH // 4, 2, 2)).permute(0, 1, 3, 2).reshape((BLOCK_M, WIDTH // 2, 2))
+    )
     halves.index(0).store(first)
     halves.index(1).store(second)
     return halves
@@ -33,7 +35,7 @@ def share_query(rows, present, M: gl.constexpr, WIDTH: gl.constexpr):
 
 @gluon.jit
 def score(tile, query, layout: gl.constexpr):
-    """[keys, M], before the entries' scales. A part at a time, which bounds the registers."""
+    """[keys, BLOCK_M], before the entries' scales. A part at a time, which bounds the registers."""
     width: gl.constexpr = tile.shape[1]
     part: gl.constexpr = min(width, 128)
     scores = gl.full([tile.shape[0], query.shape[1]], 0, gl.float32, layout)

@@ -1,7 +1,7 @@
 """Absorbed MLA with the keys as the left operand, which takes any multiple of 8 query rows up to 64.
 
-Both products read the one copy of a 64-key tile in shared memory, while the next tile arrives. With eight warps,
-the two warpgroups halve the queries in the first product and the latent in the second.
+Both GEMMs read the one copy of a 64-key tile in shared memory, while the next tile arrives. With eight warps,
+the two warpgroups halve the queries in the first GEMM and the latent in the second.
 """
 
 from triton.experimental import gluon
@@ -19,12 +19,12 @@ from mlaserve.kernels.gpu.hopper.tiles import (
     barrier,
     copy_async,
     fetch,
-    product_layout,
+    mma_layout,
     row_numbers,
     shared_tiles,
     store_rows,
 )
-from mlaserve.kernels.gpu.runtime import await_inputs
+from mlaserve.kernels.gpu.runtime import pdl_wait
 
 KEYS = gl.constexpr(64)
 _SLACK = gl.constexpr(6)  # weights may reach 2 to this power, so that the sums seldom need rescaling
@@ -50,19 +50,19 @@ def _fetch_keys(stages, stage, cache, scales, page, key, end, PAGE: gl.constexpr
 
 @gluon.jit
 def attend_pages(
-    query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row, openings,
+    query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row, first_pages,
     HEADS: gl.constexpr, BLOCK_TOKENS: gl.constexpr, PAGE: gl.constexpr, VALUE: gl.constexpr, KEY: gl.constexpr,
-    M: gl.constexpr, OVERLAP: gl.constexpr,
+    BLOCK_M: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
-    tiles: gl.constexpr = (BLOCK_TOKENS * HEADS + M - 1) // M
+    pdl_wait(PDL)
+    tiles: gl.constexpr = (BLOCK_TOKENS * HEADS + BLOCK_M - 1) // BLOCK_M
     packed: gl.constexpr = 1 if scales is None else 2  # entries in an element of a tile
     stored: gl.constexpr = query.dtype.element_ty if scales is None else gl.int16
-    # Where the products take longer than the copies, a copy starts behind the first product, not as early as it can.
-    busy: gl.constexpr = tiles > 1 and M == 64 and scales is None
-    by_key: gl.constexpr = product_layout(4, gl.num_warps() // 4, M)
-    by_latent: gl.constexpr = product_layout(gl.num_warps(), 1, M)
-    corner = gl.program_id(0) % tiles * M
+    # Where the GEMMs take longer than the copies, a copy starts behind the first GEMM, not as early as it can.
+    busy: gl.constexpr = tiles > 1 and BLOCK_M == 64 and scales is None
+    by_key: gl.constexpr = mma_layout(4, gl.num_warps() // 4, BLOCK_M)
+    by_latent: gl.constexpr = mma_layout(gl.num_warps(), 1, BLOCK_M)
+    corner = gl.program_id(0) % tiles * BLOCK_M
     work += gl.program_id(0) // tiles * t.BLOCK_FIELDS
     tokens = gl.load(work + t.TOKENS)
     first = gl.load(work + t.FIRST)
@@ -72,13 +72,13 @@ def attend_pages(
     page_table += gl.load(work + t.ROW) * table_row
     slot = gl.load(work + t.SLOT)
     splits = gl.load(work + t.SPLITS)
-    if openings is not None:
-        openings += gl.program_id(0) // tiles * 2
-        page = gl.load(openings)
-        second_page = gl.load(openings + 1)
+    if first_pages is not None:
+        first_pages += gl.program_id(0) // tiles * 2
+        page = gl.load(first_pages)
+        second_page = gl.load(first_pages + 1)
     if corner >= tokens * HEADS:
         return
-    if openings is None:
+    if first_pages is None:
         page = gl.load(page_table + start // PAGE, start < end, 0)
         second_page = gl.load(page_table + (start + KEYS) // PAGE, start + KEYS < end, 0)
 
@@ -86,29 +86,29 @@ def attend_pages(
     ropes = shared_tiles((2, KEYS, KEY // packed), stored)
     factors = gl.allocate_shared_memory(gl.float32, (4, KEYS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
     stages = (latents, ropes, factors)
-    weights = shared_tiles((KEYS, M), stored if scales is None else gl.float16)
-    row = corner + row_numbers(M)
+    weights = shared_tiles((KEYS, BLOCK_M), stored if scales is None else gl.float16)
+    row = corner + row_numbers(BLOCK_M)
     present = row < tokens * HEADS
     query += (first + row // HEADS).to(gl.int64) * query_token + row % HEADS * (VALUE + KEY)
     if scales is None:
-        query_latent = shared_tiles((M, VALUE), stored)
-        query_rope = shared_tiles((M, KEY), stored)
+        query_latent = shared_tiles((BLOCK_M, VALUE), stored)
+        query_rope = shared_tiles((BLOCK_M, KEY), stored)
         fetch(query_latent, query, present)
         fetch(query_rope, query + VALUE, present)
     _fetch_keys(stages, 0, cache, scales, page, start, end, PAGE)
     if not busy:
         _fetch_keys(stages, 1, cache, scales, second_page, start + KEYS, end, PAGE)
     if scales is not None:
-        query_latent = fp8.share_query(query, present, M, VALUE)
-        query_rope = fp8.share_query(query + VALUE, present, M, KEY)
+        query_latent = fp8.share_query(query, present, BLOCK_M, VALUE)
+        query_rope = fp8.share_query(query + VALUE, present, BLOCK_M, KEY)
         fence_async_shared()
 
-    column = corner + gl.arange(0, M, gl.SliceLayout(0, by_key))
+    column = corner + gl.arange(0, BLOCK_M, gl.SliceLayout(0, by_key))
     visible = gl.minimum(position + column // HEADS + 1, end)
     offsets = gl.arange(0, KEYS, gl.SliceLayout(1, by_key))
-    top = gl.full((M,), -float("inf"), gl.float32, gl.SliceLayout(0, by_key))
-    masses = gl.zeros((KEYS, M), gl.float32, by_key)
-    total = gl.zeros((VALUE // packed, M), gl.float32, by_latent)
+    row_max = gl.full((BLOCK_M,), -float("inf"), gl.float32, gl.SliceLayout(0, by_key))
+    key_sums = gl.zeros((KEYS, BLOCK_M), gl.float32, by_key)
+    total = gl.zeros((VALUE // packed, BLOCK_M), gl.float32, by_latent)
     odd_total = total
     stage = 0
     for key in range(start, end, KEYS):
@@ -118,7 +118,7 @@ def attend_pages(
         async_copy.wait_group(0 if busy else 1)
         barrier()
         if scales is None:
-            pending = gl.zeros_like(masses)
+            pending = gl.zeros_like(key_sums)
             pending = warpgroup_mma(rope, query_rope.permute((1, 0)), pending, use_acc=False, is_async=True)
             pending = warpgroup_mma(latent, query_latent.permute((1, 0)), pending, is_async=True)
             if busy:
@@ -132,19 +132,19 @@ def attend_pages(
             scores = (scores + fp8.score(latent, query_latent, by_key) * factor) * scale + gl.log2(factor)
             share = 1 / factor
         scores = gl.where(offsets[:, None] < (visible - key)[None, :], scores, -float("inf"))
-        new_top = gl.max(scores, 0)
-        new_top = gl.where(new_top > top + _SLACK, new_top, top)
-        shift = gl.where(new_top == -float("inf"), 0.0, new_top)  # a query may have seen no key yet
+        new_max = gl.max(scores, 0)
+        new_max = gl.where(new_max > row_max + _SLACK, new_max, row_max)
+        shift = gl.where(new_max == -float("inf"), 0.0, new_max)  # a query may have seen no key yet
         scores = gl.exp2(scores - shift[None, :])
-        decay = gl.exp2(top - shift)
-        top = new_top
-        masses = masses * decay[None, :] + scores * share  # summed over the keys only at the end: that spans warps
+        decay = gl.exp2(row_max - shift)
+        row_max = new_max
+        key_sums = key_sums * decay[None, :] + scores * share  # summed over the keys only at the end: that spans warps
         weights.store(scores.to(weights.dtype))
         shrink = gl.convert_layout(decay, gl.SliceLayout(0, by_latent))
         fence_async_shared()
         barrier()
         if scales is None:
-            if M < 64 or gl.min(shrink, 0) < 1:
+            if BLOCK_M < 64 or gl.min(shrink, 0) < 1:
                 total *= shrink[None, :]
             total = warpgroup_mma_wait(0, (warpgroup_mma(latent.permute((1, 0)), weights, total, is_async=True),))
         else:
@@ -158,19 +158,19 @@ def attend_pages(
     async_copy.wait_group(0)
     barrier()
 
-    mass = gl.sum(masses, 0)
-    mass = gl.where(mass == 0, 1.0, mass)
-    inverse = gl.convert_layout(1 / mass, gl.SliceLayout(0, by_latent))[None, :]
+    row_sum = gl.sum(key_sums, 0)
+    row_sum = gl.where(row_sum == 0, 1.0, row_sum)
+    inverse = gl.convert_layout(1 / row_sum, gl.SliceLayout(0, by_latent))[None, :]
     if scales is None:
         result = (total * inverse).permute(1, 0)
     else:
-        result = gl.join(total * inverse, odd_total * inverse).permute(1, 0, 2).reshape((M, VALUE))
-    log_mass = (top + gl.log2(mass)) * 0.6931471805599453
+        result = gl.join(total * inverse, odd_total * inverse).permute(1, 0, 2).reshape((BLOCK_M, VALUE))
+    row_lse = (row_max + gl.log2(row_sum)) * 0.6931471805599453
     if splits > 1:
         place = slot * BLOCK_TOKENS * HEADS
         store_rows(part_out + (place + row) * VALUE, present, result)
-        gl.store(part_lse + place + column, log_mass, column < tokens * HEADS)
+        gl.store(part_lse + place + column, row_lse, column < tokens * HEADS)
     else:
         target = first.to(gl.int64) * HEADS
         store_rows(out + (target + row) * VALUE, present, result)
-        gl.store(lse + target + column, log_mass, column < tokens * HEADS)
+        gl.store(lse + target + column, row_lse, column < tokens * HEADS)

@@ -18,14 +18,14 @@ from mlaserve.kernels.gpu.hopper.tiles import (
     barrier,
     fetch,
     load_rows,
-    product_layout,
+    mma_layout,
     row_numbers,
     shared_tiles,
     store_rows,
 )
-from mlaserve.kernels.gpu.runtime import await_inputs
+from mlaserve.kernels.gpu.runtime import pdl_wait
 from mlaserve.kernels.gpu.segments import find_queries
-from mlaserve.kernels.gpu.softmax import absorb_scores
+from mlaserve.kernels.gpu.softmax import online_softmax_step
 
 
 @gluon.jit
@@ -42,18 +42,18 @@ def _fetch(
 ):  # fmt: skip
     """Tile i goes to stage i % 2. Barriers 0 and 1 are the keys', 2 and 3 the values'."""
     _, _, nopes, ropes, values, full, empty, _ = buffers
-    N: gl.constexpr = nopes.shape[1]
-    last = (end - 1) // N
+    BLOCK_N: gl.constexpr = nopes.shape[1]
+    last = (end - 1) // BLOCK_N
     for tile in range(last + 2):
         if tile <= last:
             mbarrier.wait(empty.index(tile % 2), tile // 2 % 2 ^ 1)
-            _fetch_rows(nopes.index(tile % 2), key, KEY_TOKEN, (last - tile) * N, end)
-            _fetch_rows(ropes.index(tile % 2), shared_key, SHARED_TOKEN, (last - tile) * N, end)
+            _fetch_rows(nopes.index(tile % 2), key, KEY_TOKEN, (last - tile) * BLOCK_N, end)
+            _fetch_rows(ropes.index(tile % 2), shared_key, SHARED_TOKEN, (last - tile) * BLOCK_N, end)
             async_copy.mbarrier_arrive(full.index(tile % 2), increment_count=False)
         if tile > 0:
             before = tile - 1
             mbarrier.wait(empty.index(2 + before % 2), before // 2 % 2 ^ 1)
-            _fetch_rows(values.index(before % 2), value, VALUE_TOKEN, (last - before) * N, end)
+            _fetch_rows(values.index(before % 2), value, VALUE_TOKEN, (last - before) * BLOCK_N, end)
             async_copy.mbarrier_arrive(full.index(2 + before % 2), increment_count=False)
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -84,13 +84,13 @@ def _attend(
 ):
     """The pointers are at the head's part of the segment's first token."""
     query_nopes, query_ropes, nopes, _, values, full, empty, turns = buffers
-    N: gl.constexpr = nopes.shape[1]
+    BLOCK_N: gl.constexpr = nopes.shape[1]
     VALUE: gl.constexpr = values.shape[2]
-    by_key: gl.constexpr = product_layout(4, 1, N)
-    by_value: gl.constexpr = product_layout(4, 1, VALUE)
+    by_key: gl.constexpr = mma_layout(4, 1, BLOCK_N)
+    by_value: gl.constexpr = mma_layout(4, 1, VALUE)
     operand: gl.constexpr = gl.DotOperandLayout(0, by_value, 2)
     corner = corner + 64 * SIDE
-    last = (end - 1) // N
+    last = (end - 1) // BLOCK_N
     row = corner + row_numbers(64)
     own = corner + gl.arange(0, 64, gl.SliceLayout(1, by_key))
     query += row.to(gl.int64) * query_token
@@ -100,13 +100,13 @@ def _attend(
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
         before = load_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, VALUE)
         total = gl.convert_layout(before, by_value).to(gl.float32)
-        top = gl.load(lse + own.to(gl.int64) * heads, own < tokens, 0.0) * 1.4426950408889634
-        mass = gl.where(top == -float("inf"), 0.0, gl.full_like(top, 1.0))
+        row_max = gl.load(lse + own.to(gl.int64) * heads, own < tokens, 0.0) * 1.4426950408889634
+        row_sum = gl.where(row_max == -float("inf"), 0.0, gl.full_like(row_max, 1.0))
         visible = own * 0 + end
     else:
         total = gl.zeros((64, VALUE), gl.float32, by_value)
-        top = gl.full((64,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
-        mass = gl.zeros_like(top)
+        row_max = gl.full((64,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
+        row_sum = gl.zeros_like(row_max)
         visible = gl.minimum(own + 1, end)
     async_copy.wait_group(0)
     barrier()
@@ -114,9 +114,9 @@ def _attend(
 
     scores = warpgroup_mma_wait(0, (_start_scores(buffers, 0, SIDE, by_key),))
     release(empty, 0)
-    offsets = gl.arange(0, N, gl.SliceLayout(0, by_key))
-    scores = gl.where(offsets[None, :] < (visible - last * N)[:, None], scores, -float("inf"))
-    weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+    offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, by_key))
+    scores = gl.where(offsets[None, :] < (visible - last * BLOCK_N)[:, None], scores, -float("inf"))
+    weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
     earlier = gl.convert_layout(weights.to(values.dtype), operand)
     mbarrier.wait(full.index(1), 0, last > 0)
     for tile in range(1, last + 1):
@@ -126,7 +126,7 @@ def _attend(
         release(turns, 1 - SIDE)
         scores = warpgroup_mma_wait(1, (pending,))
         release(empty, tile % 2)
-        weights, decay, top, mass = absorb_scores(scores, scale, top, mass)
+        weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         # Placed here, the wait for the next keys also keeps ptxas from moving the next line ahead of the softmax.
         mbarrier.wait(full.index((tile + 1) % 2), (tile + 1) // 2 % 2, tile < last)
         total = warpgroup_mma_wait(0, (weighed,))
@@ -134,8 +134,8 @@ def _attend(
         earlier = gl.convert_layout(weights.to(values.dtype), operand)
     total = warpgroup_mma_wait(0, (_start_values(buffers, last, earlier, total, decay),))
 
-    gl.store(lse + own.to(gl.int64) * heads, (top + gl.log2(mass)) * 0.6931471805599453, own < tokens)
-    total *= gl.convert_layout(1 / mass, gl.SliceLayout(1, by_value))[:, None]
+    gl.store(lse + own.to(gl.int64) * heads, (row_max + gl.log2(row_sum)) * 0.6931471805599453, own < tokens)
+    total *= gl.convert_layout(1 / row_sum, gl.SliceLayout(1, by_value))[:, None]
     store_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, total)
 
 
@@ -144,20 +144,21 @@ def attend_rows(
     query, key, shared_key, value, segments, out, lse, scale, count, tiles, heads,
     query_token, key_token: gl.constexpr, key_head, shared_token: gl.constexpr, value_token: gl.constexpr, value_head,
     NOPE: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, CONTEXT: gl.constexpr,
-    M: gl.constexpr, N: gl.constexpr, OVERLAP: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(M == 128 and N == 128)
-    await_inputs(OVERLAP)
+    gl.static_assert(BLOCK_M == 128 and BLOCK_N == 128)
+    pdl_wait(PDL)
     dtype: gl.constexpr = query.dtype.element_ty
-    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, M)
+    head, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, BLOCK_M)
     if (corner >= tokens) | (head >= heads) | (keys == 0):
         return
     buffers = (
         shared_tiles((2, 64, NOPE), dtype), shared_tiles((2, 64, ROPE), dtype),
-        shared_tiles((2, N, NOPE), dtype), shared_tiles((2, N, ROPE), dtype), shared_tiles((2, N, VALUE), dtype),
+        shared_tiles((2, BLOCK_N, NOPE), dtype), shared_tiles((2, BLOCK_N, ROPE), dtype),
+        shared_tiles((2, BLOCK_N, VALUE), dtype),
         new_barriers(4, FETCHING_THREADS), new_barriers(4, 2), new_barriers(2, 1),
     )  # fmt: skip
-    end = keys if CONTEXT else gl.minimum(corner + M, keys)
+    end = keys if CONTEXT else gl.minimum(corner + BLOCK_M, keys)
     place = first.to(gl.int64) * heads + head
     query += first.to(gl.int64) * query_token + head * (NOPE + ROPE)
     out = out + place * VALUE

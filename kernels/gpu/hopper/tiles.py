@@ -21,7 +21,7 @@ def row_layout(warps, bits=16):
 
 
 @gluon.constexpr_function
-def product_layout(warps_down, warps_across, columns, depth=16):
+def mma_layout(warps_down, warps_across, columns, depth=16):
     return gl.NVMMADistributedLayout([3, 0], [warps_down, warps_across], [16, columns // warps_across, depth])
 
 

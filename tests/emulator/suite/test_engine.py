@@ -43,4 +43,4 @@ def test_a_problem_is_solved_with_the_tokens_of_the_cpu_path(recipe, flags, driv
     tokens = solve(folder, problem, kernel_ops(), **flags)
     assert TOKENIZER.decode(tokens) == problem.reply
     assert tokens == solve(folder, problem, **flags)
-    assert {"_attend_pages", "_product", "_combine", "_choose"} <= set(counts.launches)
+    assert {"_attend_pages", "_gemm", "_combine", "_choose"} <= set(counts.launches)

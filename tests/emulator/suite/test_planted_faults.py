@@ -17,7 +17,7 @@ from support.compare import BF16, assert_rows_close
 from support.interpreter import DEVICE, kernel_ops
 
 
-def check_product():
+def check_gemm():
     """Three tiles of rows, the last one ragged, and several steps along the columns."""
     ops = kernel_ops()
     stored = random_weight("fp8", (1, 144, 608), BF16, DEVICE)
@@ -29,13 +29,13 @@ def check_product():
 
 @pytest.fixture
 def plant(driver, monkeypatch, poisoned):
-    """`plant(change)`: from now on, the product kernel runs as `change(code, launch)` returns them."""
-    check_product()
+    """`plant(change)`: from now on, the GEMM kernel runs as `change(code, launch)` returns them."""
+    check_gemm()
     run = driver.run
 
     def planting(change):
         def changed_run(code, launch):
-            if code.name == "_product":
+            if code.name == "_gemm":
                 code, launch = change(code, launch)
             run(code, launch)
 
@@ -59,13 +59,13 @@ def test_a_transposed_tile(plant):
 
     plant(lambda code, launch: (edited(code, swap_factors), launch))
     with pytest.raises(AssertionError, match="relative error"):
-        check_product()
+        check_gemm()
 
 
 def test_a_tile_for_more_waves_than_the_launch_has(plant):
     plant(lambda code, launch: (code, launch._replace(waves_per_program=launch.waves_per_program // 2)))
     with pytest.raises(AssertionError, match="relative error"):
-        check_product()
+        check_gemm()
 
 
 def test_a_store_one_element_too_far(plant):
@@ -77,22 +77,22 @@ def test_a_store_one_element_too_far(plant):
 
     plant(lambda code, launch: (edited(code, moved), launch))
     with pytest.raises(StrayAccess, match="a global store"):
-        check_product()
+        check_gemm()
 
 
 def test_too_little_lds(plant):
     plant(lambda code, launch: (code, launch._replace(lds_bytes=launch.lds_bytes // 2)))
     with pytest.raises(StrayAccess, match="of lds"):
-        check_product()
+        check_gemm()
 
 
 @pytest.mark.parametrize("wave_order", ["together", "descending"])
 def test_a_product_without_its_barriers(plant, driver, monkeypatch, wave_order):
     monkeypatch.setattr(driver, "wave_order", wave_order)
-    check_product()
+    check_gemm()
     plant(lambda code, launch: (edited(code, lambda text: text.replace("s_barrier", "s_nop 0")), launch))
     with pytest.raises(Race, match="no barrier in between"):
-        check_product()
+        check_gemm()
 
 
 class Barriers(Observer):

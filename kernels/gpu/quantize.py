@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import packing
-from mlaserve.kernels.gpu.runtime import Runtime, await_inputs, cdiv
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles
 from mlaserve.kernels.types import Activations, Weight
 
@@ -14,11 +14,11 @@ _SPAN = 2048  # elements that a program rounds at a time
 
 
 @triton.jit
-def round_fp8(x, dtype: tl.constexpr, ROUNDING: tl.constexpr):
+def quantize_fp8(x, dtype: tl.constexpr, ACTIVATIONS: tl.constexpr):
     """[groups, width] to (values, scales [groups]). Ties are common, so each step rounds as the reference's does."""
     x = x.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x), 1), packing.SMALLEST_AMAX) * (1 / 448)
-    if ROUNDING == "fp8_power_of_two":
+    if ACTIVATIONS == "fp8_power_of_two":
         scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)
     if dtype == tl.float8e4b8:
         scale *= 2
@@ -26,7 +26,7 @@ def round_fp8(x, dtype: tl.constexpr, ROUNDING: tl.constexpr):
 
 
 @triton.jit
-def round_mxfp4(x):
+def quantize_mxfp4(x):
     """[groups, 32] to (nibble pairs [groups, 16], biased exponents [groups])."""
     x = x.to(tl.float32)
     # Adding a quarter to the mantissa carries into the exponent exactly when it is at least 1.75.
@@ -41,16 +41,16 @@ def round_mxfp4(x):
 
 
 @triton.jit
-def store_rounded(x, data, scales, row, first, columns, GROUP: tl.constexpr, ROUNDING: tl.constexpr):
+def store_quantized(x, data, scales, row, first, columns, GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr):
     """Quantize `x`, the part of one row from column `first` on, which is zero past `columns`."""
     count: tl.constexpr = x.shape[0] // GROUP
     groups = first // GROUP + tl.arange(0, count)
     per_row = tl.cdiv(columns, GROUP)
-    if ROUNDING == "mxfp4":
-        values, scale = round_mxfp4(tl.reshape(x, (count, GROUP)))
+    if ACTIVATIONS == "mxfp4":
+        values, scale = quantize_mxfp4(tl.reshape(x, (count, GROUP)))
         stored = columns // 2
     else:
-        values, scale = round_fp8(tl.reshape(x, (count, GROUP)), data.dtype.element_ty, ROUNDING)
+        values, scale = quantize_fp8(tl.reshape(x, (count, GROUP)), data.dtype.element_ty, ACTIVATIONS)
         stored = columns
     offsets = groups[:, None] * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
     tl.store(data + row * stored + offsets, values, offsets < stored)
@@ -58,11 +58,11 @@ def store_rounded(x, data, scales, row, first, columns, GROUP: tl.constexpr, ROU
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["valid"])
-def _round_rows(
+def _quantize_rows(
     x, data, scales, valid, rows, columns, stride,
-    GROUP: tl.constexpr, ROUNDING: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(PDL)
     if valid is not None:
         rows = tl.minimum(rows, tl.load(valid))
     spans = tl.cdiv(columns, SPAN)
@@ -71,10 +71,10 @@ def _round_rows(
         first = job % spans * SPAN
         offsets = first + tl.arange(0, SPAN)
         values = tl.load(x + row * stride + offsets, offsets < columns, 0.0)
-        store_rounded(values, data, scales, row, first, columns, GROUP, ROUNDING)
+        store_quantized(values, data, scales, row, first, columns, GROUP, ACTIVATIONS)
 
 
-def rounded_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+def quantized_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     rows, columns = x.shape
     groups = rows, cdiv(columns, weight.activation_group)
     if weight.rounding == "mxfp4":
@@ -82,17 +82,18 @@ def rounded_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     return x.new_empty((rows, columns), dtype=weight.data.dtype), x.new_empty(groups, dtype=torch.float32)
 
 
-def rounded(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:
+def quantized(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:
     """With the first valid[0] rows quantized as `weight` asks."""
     if weight.rounding == "none" or inputs.quantized_for(weight):
         return inputs
     x = inputs.values
-    data, scales = rounded_buffers(x, weight)
+    data, scales = quantized_buffers(x, weight)
     rows, columns = x.shape
     span = max(min(_SPAN, triton.next_power_of_2(columns)), weight.activation_group)
     programs = min(rows * cdiv(columns, span), 16 * runtime.target.processors)
     runtime.launch(
-        _round_rows, (programs,), Tiles(warps=max(span // 512, 1)), x, data, scales, valid, rows, columns, x.stride(0),
-        GROUP=weight.activation_group, ROUNDING=weight.rounding, SPAN=span,
+        _quantize_rows, (programs,), Tiles(num_warps=max(span // 512, 1)), x, data, scales, valid, rows, columns,
+        x.stride(0),
+        GROUP=weight.activation_group, ACTIVATIONS=weight.rounding, SPAN=span,
     )  # fmt: skip
     return Activations(x, (data, scales), (weight.rounding, weight.activation_group))

@@ -1,4 +1,4 @@
-"""Matrix products in every format, against exactly decoded weights in float32."""
+"""GEMMs in every format, against exactly decoded weights in float32."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from mlaserve.kernels import packing
 from mlaserve.kernels.formats import FP8
-from mlaserve.kernels.gpu.rounding import rounded
+from mlaserve.kernels.gpu.quantize import quantized
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import FORMS, random_weight
 from mlaserve.kernels.tuning import default_rules
@@ -45,11 +45,11 @@ def test_other_dtypes(ops, form, dtype):
 @pytest.mark.parametrize("columns", [4, 96, 1100, 2048, 2600, 8200])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
-    rules = [rule for rule in default_rules("sm90") if rule.use.variant == "vector"]  # no other chip's defaults use it
+    rules = [rule for rule in default_rules("sm90") if rule.use.variant == "gemv"]  # no other chip's defaults use it
     ops = kernel_ops("sm90", rules=rules)
     check_matmul(ops, "dense", tokens, rows=7, columns=columns, float32=True)
     check_matmul(ops, "dense", tokens, rows=10, columns=columns, gated=True, dtype=torch.float16)
-    assert tokens > 1 or {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"vector"}
+    assert tokens > 1 or {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"gemv"}
 
 
 def test_float32_results_are_not_rounded(each_chip):
@@ -89,7 +89,7 @@ def test_activations_are_rounded_as_the_reference_rounds_them(arch, form):
     x = torch.randn(5, 416, dtype=BF16) * torch.tensor([0, 1e-6, 1, 30, 1e4], dtype=BF16)[:, None]
     gain = torch.rand(416) + 0.5
     normed, _ = ops.add_rmsnorm(x, None, gain, 1e-6, feeds=weight)
-    for values, (data, scales), _ in (rounded(ops.runtime, Activations(x), weight), normed):
+    for values, (data, scales), _ in (quantized(ops.runtime, Activations(x), weight), normed):
         decoded = packing.decode(replace(weight, data=data[None], scale=scales[None], row_group=1), 0)
         expected = packing.fake_quantize(values, weight)
         assert decoded.equal(expected)

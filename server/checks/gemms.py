@@ -38,7 +38,7 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _product(x: Tensor, weight: Weight) -> Tensor:
+def _gemm(x: Tensor, weight: Weight) -> Tensor:
     """In float32, with a single matrix, of which only some rows are decoded at a time."""
     x = fake_quantize(x, weight)
     step = max(_WEIGHTS_AT_ONCE // (128 * weight.columns), 1) * 128  # whole blocks of scales
@@ -57,7 +57,7 @@ def matmul(run: Run, x: Activations, weight: Weight, gated: bool = False, float3
         return out, exactly(not out.any())
     deviations = []
     for rows in row_batches(finite_rows(x.values), max(weight.rows, weight.columns)):
-        wanted = _product(x.values[rows], weight)
+        wanted = _gemm(x.values[rows], weight)
         deviations.append(measure(out[rows], _swiglu(wanted) if gated else wanted, _tolerance(weight, x.values.dtype)))
     return out, worst(*deviations)
 
@@ -69,7 +69,7 @@ def route(run: Run, x: Tensor, router: Weight, bias: Tensor | None, routing: Rou
         return out, exactly(False)
     deviations: list[Deviation | None] = []
     for rows in row_batches(real & finite_rows(x), router.columns):
-        logits = _product(x[rows], router)
+        logits = _gemm(x[rows], router)
         scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
         if not (scores if bias is None else scores + bias).isfinite().all():
             return out, Deviation(math.nan, ROUTER_TOLERANCE)
@@ -88,7 +88,7 @@ def route(run: Run, x: Tensor, router: Weight, bias: Tensor | None, routing: Rou
 def experts(
     run: Run, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None
 ) -> Outcome:
-    """Each of the two products is judged on the kernel's own input to it, where that input is quantized.
+    """Each of the two GEMMs is judged on the kernel's own input to it, where that input is quantized.
 
     From hidden values of its own, the reference would now and then round one to the next level, and in MXFP4 that
     moves a result as far as a real fault does.

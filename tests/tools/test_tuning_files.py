@@ -1,0 +1,55 @@
+"""A version 1 tuning file keeps choosing the same tiles.
+
+Commit bf02475's code wrote the file, with a rule of its own for each key that the cases look up, and then recorded
+which tiles it picked from that file for each case.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import astuple
+
+from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Tuning, read_tuning
+from mlaserve.server.cli.tune import save
+
+VERSION_1 = Path(__file__).parent / "data/tuning_v1.json"
+PICKS = json.loads(VERSION_1.with_name("tuning_v1_picks.json").read_text())
+RENAMED_VARIANTS = {"vector": "gemv", "round": "fused_quantize"}
+
+
+@pytest.mark.parametrize("recorded", PICKS, ids=lambda recorded: recorded["case"])
+def test_a_version_1_file_selects_the_tiles_that_it_did(recorded):
+    tuning = Tuning("gfx950", read_tuning(VERSION_1).rules)
+    runtime = Runtime(TARGETS["gfx950"], tuning)
+    runtime.launch = lambda *_, **__: None
+    case = getattr(Cases(GpuOps(runtime), torch.device("meta")), recorded["case"])(*recorded["arguments"])
+    case.plan()
+    case.run()
+    expected = [(*sizes, RENAMED_VARIANTS.get(name, name), options) for *sizes, name, options in recorded["tiles"]]
+    assert [astuple(tiles) for tiles in tuning.picked.values()] == expected
+    assert tuning.untuned == 0
+
+
+def test_tuning_into_a_version_1_file_keeps_its_rules(tmp_path):
+    path = tmp_path / "tuning.json"
+    path.write_bytes(VERSION_1.read_bytes())
+    save(path, "gfx950", "", [])
+    assert json.loads(path.read_text())["version"] == 2
+    assert read_tuning(path).rules == read_tuning(VERSION_1).rules
+
+
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [(None, "Expected `array`"), ([7], "Expected `object`"), ([{"kernel": "down", "use": {"mm": 1}}], "field `mm`")],
+)
+def test_a_broken_version_1_file_is_refused_by_its_cause(rules, cause, tmp_path):
+    path = tmp_path / "tuning.json"
+    path.write_text(json.dumps({"version": 1, "arch": "sm90", "rules": rules}))
+    with pytest.raises(ValueError, match=cause):
+        read_tuning(path)
