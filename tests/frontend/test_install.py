@@ -35,7 +35,7 @@ def test_a_wheel_is_whole_and_serves_by_itself(tiny, tmp_path, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in FOLDERS:
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    expected = {name.removeprefix("server/public/") for name in files(source)}
+    expected = files(source) | files(source / "server/public")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", site, source]

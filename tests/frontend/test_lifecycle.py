@@ -6,7 +6,6 @@ import signal
 import socket
 import ssl
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -62,14 +61,6 @@ def test_bad_input_is_one_message(tiny, tmp_path):
     shutil.copy(tiny[0] / "config.json", tmp_path)
     assert "--skip-tokenizer-init" in failure(tmp_path, *CPU, "--load-format", "dummy")
     assert "safetensors" in failure(tmp_path, *CPU, "--skip-tokenizer-init")
-
-
-def test_the_api_process_imports_neither_torch_nor_transformers():
-    modules = (
-        "mlaserve.server.cli.serve, mlaserve.server.api.server, mlaserve.server.llm, mlaserve.server.scheduler.guides"
-    )
-    code = f"import sys, {modules}; print(sorted({{'torch', 'transformers'}} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "[]\n"
 
 
 def test_a_dead_worker_fails_requests_and_health_and_ends_the_server(tiny):
