@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from msgspec import Struct
 
@@ -10,8 +11,8 @@ from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import Delta, ReplyParser, join_calls
 from mlaserve.server.text.tools import Call
 
-# Given a finished reply's content and calls, it says how they break the request's schemas, or returns None.
-Validator = Callable[[str, list[Call]], str | None]
+# Given a finished reply's content and calls, it finds how they break the request's schemas, or None.
+Validator = Callable[[str, list[Call]], Future[str | None]]
 
 
 class Prompt(Struct):
@@ -47,11 +48,16 @@ class Choice:
         self.logprobs: list[TokenLogprob] = []
         self.finish: str | None = None
         self.stop_reason: str | int | None = None  # the caller's stop string or stop id that ended it
-        self.schema_error: str | None = None  # set with `finish`, if the validator finds one
+        self.verdict: Future[str | None] | None = None  # the validator's; set with `finish`
         self._decoding = decoding
         self._early_scores: list[TokenLogprob] = []  # of the prompt
         self._partial = b""  # the start of a character
         self._held = ""  # the start of what may become a stop string
+
+    @property
+    def schema_error(self) -> str | None:
+        """Waits for the verdict."""
+        return self.verdict.result() if self.verdict else None
 
     def take(self, output: Output) -> None:
         """Tokens after a stop string are dropped: the engine knows nothing of it, and must then be told to abort."""
@@ -75,7 +81,7 @@ class Choice:
         if self._decoding.validator and self.finish == "stop":
             text = "".join(self.texts)
             reply = self.parser.read_whole(text) if self.parser else Delta(content=text)
-            self.schema_error = self._decoding.validator(reply.content, join_calls(reply.calls))
+            self.verdict = self._decoding.validator(reply.content, join_calls(reply.calls))
 
     def _text(self, token: int, finish: str | None) -> str:
         decoding = self._decoding

@@ -15,3 +15,12 @@ class RequestError(ValueError):
         self.summary = message
         self.param = param
         self.status = status
+
+
+class ContextOverflow(RequestError):
+    """The prompt, with the room for its reply, needs at least `tokens`, which is more than `limit`."""
+
+    def __init__(self, message: str, param: str, tokens: int, limit: int) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens
+        self.limit = limit

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.errors import ContextOverflow
 
 
 def collect(windows: Iterable[list[int]], keep: int | None, max_model_len: int) -> tuple[list[int], bool]:
@@ -11,10 +11,12 @@ def collect(windows: Iterable[list[int]], keep: int | None, max_model_len: int) 
     dropped = False
     for window in windows:
         if len(ids) > max_model_len:
-            raise RequestError(
+            raise ContextOverflow(
                 f"This model's maximum context length is {max_model_len} tokens, "
                 f"but the prompt has at least {len(ids)}",
                 "prompt",
+                len(ids),
+                max_model_len,
             )
         ids += window
         if keep is not None and len(ids) > keep:

@@ -1,6 +1,7 @@
 """From what a caller asks to what the engine is told. Everything that the engine trusts is checked here."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,7 @@ from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt, Validator
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.constraints import chat_rules, completion_rules
-from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.errors import ContextOverflow, RequestError
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
 from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial
 from mlaserve.server.text.markers import Markers
@@ -37,6 +38,7 @@ class Translator:
         self.folder = Path(config.tokenizer or folder)  # of the tokenizer
         self.vocab_size = model.vocab_size
         self.max_model_len = model.max_positions
+        self.parses_reasoning = config.reasoning_parser is not None
         self.ready: Ready | None = None
         self._max_logprobs = MAX_LOGPROBS
         self._has_priorities = False
@@ -147,11 +149,12 @@ class Translator:
         options: Options,
         *,
         logprobs: int | None,
+        default_max_tokens: int | None = None,
         raw: bool = False,
         checks: list[GrammarTrial] | None = None,
     ) -> list[Choice]:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
-        keep = self._tokens_to_keep(options, None)
+        keep = self._tokens_to_keep(options, default_max_tokens)
         ids, _ = collect(self.chat_windows(conversation, refuse_overlong=keep is None), keep, self.max_model_len)
         prompt = Prompt(ids)
         assert self._chat
@@ -162,7 +165,7 @@ class Translator:
         return self._choices(
             prompt,
             options,
-            None,
+            default_max_tokens,
             self._sampling(options, logprobs, self._check(rules.grammar, checks), reasoning),
             self._decoding(options, self._chat_pieces if parses else self._text_pieces, rules.validator),
             lambda: ReplyParser(reasoning, tools) if parses else None,
@@ -216,10 +219,12 @@ class Translator:
     def _refuse_overlong(self, characters: int) -> None:
         """Spares tokenizing a text that cannot fit whatever its tokens are."""
         if self.tokenizer.pieces and characters > self.max_model_len * self._longest_piece:
-            raise RequestError(
+            raise ContextOverflow(
                 f"This model's maximum context length is {self.max_model_len} tokens, "
                 f"too few for a prompt of {characters} characters",
                 "prompt",
+                math.ceil(characters / self._longest_piece),
+                self.max_model_len,
             )
 
     def _tokens_to_keep(self, options: Options, default_max_tokens: int | None) -> int | None:
@@ -297,10 +302,12 @@ class Translator:
         room = self.max_model_len - len(prompt.ids)
         asked = options.max_tokens or 1
         if asked > room:
-            raise RequestError(
+            raise ContextOverflow(
                 f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "
                 f"{len(prompt.ids)} and the reply needs room for {asked}",
                 "max_tokens" if room > 0 else "prompt",
+                len(prompt.ids) + asked,
+                self.max_model_len,
             )
         most = min(options.max_tokens or default_max_tokens or room, self._most_tokens or room, room)
         if sampling.min_tokens > most:
