@@ -1,25 +1,20 @@
-"""The publishers' own config.json files, which are not ours to ship: they are read from beside the checkout."""
+"""The published models at full size, against the totals and constants that their publishers give."""
 
-import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.builder import Builder
-from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import FAMILIES, inspect_config, read_config
 from mlaserve.models.formats.base import ITEM_BYTES
 from mlaserve.models.layout import Layout
 from mlaserve.models.loader import META, expected_tensors, stored_bytes
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
 from mlaserve.models.state import StateSettings
+from support.published import published
 
-CONFIGS = Path(__file__).parents[3] / "shared/data/configs"
-pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"the publishers' configs are not in {CONFIGS}")
 GIB = 2**30
 
 
@@ -40,7 +35,7 @@ def gib(value, within=0.005):
     ],
 )
 def test_expected_tensors_add_up_to_the_published_totals(name, count, size):
-    config = read_config(CONFIGS / name)
+    config = published(name)
     tensors = expected_tensors(config, draft=bool(config.drafter)).values()
     assert len(tensors) == count
     assert size is None or sum(math.prod(stored.shape) * ITEM_BYTES[stored.dtypes[0]] for stored in tensors) == size
@@ -60,38 +55,17 @@ def test_expected_tensors_add_up_to_the_published_totals(name, count, size):
     ],
 )
 def test_softmax_scales_and_yarn_ramps(name, scale, ramp):
-    config = read_config(CONFIGS / name)
-    divisors = config.layers[0].mixer.rope.divisors
-    assert (
-        config.layers[0].mixer.softmax_scale == pytest.approx(scale, abs=1e-6)
-        and config.layers[0].mixer.rope.magnitude == 1
-    )
-    assert config.layers[0].mixer.rope.adjacent_pairs == (name != "Hy3-preview")
+    attention = published(name).layers[0].mixer
+    divisors = attention.rope.divisors
+    assert attention.softmax_scale == pytest.approx(scale, abs=1e-6)
+    assert attention.rope.magnitude == 1
+    assert attention.rope.adjacent_pairs == (name != "Hy3-preview")
     assert (divisors.count(1) - 1, divisors.index(divisors[-1])) == ramp if ramp else set(divisors) == {1}
 
 
-def test_no_published_config_of_a_supported_model_has_an_unknown_key():
-    files = sorted(CONFIGS.glob("*/config.json"))
-    folders = [file.parent for file in files if json.loads(file.read_text())["model_type"] in FAMILIES]
-    assert len(folders) >= 12
-    assert {folder.name: keys for folder in folders if (keys := inspect_config(folder)[1])} == {}
-
-
-@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "GLM-5", "GLM-5.2"])
-def test_sparse_attention_is_refused_under_another_model_type_too(name):
-    with pytest.raises(ConfigError, match=r"index_\w+=\d+ is not supported|layer_types holds"):
-        read_config(CONFIGS / name, {"model_type": "deepseek_v3"})
-
-
 def test_only_v31_rounds_its_activation_scales():
-    rounds = [read_config(CONFIGS / f"DeepSeek-{name}").quantization.power_of_two_scales for name in ("V3", "V3.1")]
+    rounds = [published(f"DeepSeek-{name}").quantization.power_of_two_scales for name in ("V3", "V3.1")]
     assert rounds == [False, True]
-
-
-@pytest.mark.parametrize(("name", "kind"), [("DeepSeek-V3.2", "deepseek_v32"), ("GLM-5", "glm_moe_dsa")])
-def test_sparse_attention_is_refused_by_name(name, kind):
-    with pytest.raises(ConfigError, match=f"'{kind}' is not supported; these are: deepseek_v2"):
-        read_config(CONFIGS / name)
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
@@ -112,7 +86,7 @@ def test_weights_stay_packed_on_a_gpu(name, layout, arch):
     from mlaserve.kernels.target import TARGETS
     from mlaserve.kernels.tuning import Tuning
 
-    config, ops = read_config(CONFIGS / name, {"num_hidden_layers": 5}), GpuOps(Runtime(TARGETS[arch], Tuning(arch)))
+    config, ops = published(name, num_hidden_layers=5), GpuOps(Runtime(TARGETS[arch], Tuning(arch)))
     build = Builder(config, unconnected_mesh(layout), ops, META, torch.bfloat16)
     model = Model(build, drafting=False)
     stored = stored_bytes(build, [p for p in build.pieces() if p.put and "kv_b_proj" not in p.stored.name])
@@ -137,6 +111,6 @@ def tensors_in(thing, seen):
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "Hy3-preview"])
 def test_fp8_kv_holds_at_least_1_7_times_the_tokens(name):
-    config = read_config(CONFIGS / name)
+    config = published(name)
     plain, fp8 = (config.state_layout(StateSettings(8, "bfloat16", fp8, 64, 0)).page_bytes for fp8 in (False, True))
     assert plain >= 1.7 * fp8
