@@ -43,10 +43,6 @@ _IGNORED = {
     "additional-config": _Ignored("there are no platform plug-ins to read it", ("{}",)),
     "config-format": _Ignored("the model is always read from config.json", ("auto", "hf")),
     "code-revision": _Ignored("no checkpoint's code is ever run"),
-    "tokenizer-mode": _Ignored("the model's own tokenizer file and chat template are used", ("auto", "hf", "slow")),
-    "chat-template-content-format": _Ignored(
-        "a message's text parts reach the template as a string", ("auto", "string")
-    ),
     "structured-outputs-config": _Ignored("llguidance enforces formats, and only --reasoning-parser names a parser"),
     "api-server-count,-asc": _Ignored("one API process serves all requests", ("1",)),
     "stream-interval": _Ignored("each token is an event of its own", ("1",)),

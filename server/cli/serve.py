@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         translator = Translator(text, engine.folder, engine.model)
         if text.tokenizer and translator.tokenizer.pieces:
             engine.send(LoadTokenizer(str(translator.folder)))
-        if translator.tokenizer.pieces and not translator.template:
+        if translator.tokenizer.pieces and not translator.can_chat:
             logger.warning("The model has no chat template: chat needs --chat-template")
         ready = engine.wait_ready()
         assert ready

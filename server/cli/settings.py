@@ -108,10 +108,10 @@ def text_config(args: argparse.Namespace) -> TextConfig:
 def check_parsers(args: argparse.Namespace, findings: Findings) -> None:
     if args.tool_call_parser or args.reasoning_parser:
         from mlaserve.server.text.chat import REASONING_PARSERS  # imports the tokenizer libraries
-        from mlaserve.server.text.tools import FORMATS
+        from mlaserve.server.text.markups import MARKUPS
 
         for flag, name, known in (
-            ("--tool-call-parser", args.tool_call_parser, FORMATS),
+            ("--tool-call-parser", args.tool_call_parser, MARKUPS),
             ("--reasoning-parser", args.reasoning_parser, REASONING_PARSERS),
         ):
             if name and name not in known:

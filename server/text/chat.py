@@ -1,95 +1,58 @@
-"""From messages and tools to a prompt, and to what is needed to constrain and parse the reply."""
+"""From a conversation to a prompt, whatever its format, and to how the reply may reason."""
 
-import json
 import re
-import secrets
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.params import Conversation, Message, Part
-from mlaserve.server.text.template import Template
-from mlaserve.server.text.tokenizer import KimiTokenizer, Tokenizer, any_of
-from mlaserve.server.text.tools import JSON_LIST, Call, choose_format
+from mlaserve.server.text.history import Turn, read_history
+from mlaserve.server.text.params import Conversation
+from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptInput, PromptSources
 
 # vLLM's names. All of these models write the same tags, and the prompt shows whether one is open.
-REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "glm47", "hy_v3")
-_HY3_EFFORTS = {"none": "no_think", "minimal": "low", "medium": "high", "xhigh": "high", "max": "high"}
+REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "glm47", "hy_v3", "hy_v4")
+_THINKING_SWITCHES = ("thinking", "enable_thinking")  # each family reads one of them
+_LONGEST_OPENING = 256  # of a reply in a prompt: its reasoning tags and the blanks around them
 
 
 class Chat:
-    def __init__(
-        self, tokenizer: Tokenizer, template: Template, tool_parser: str | None, reasoning_parser: str | None
-    ) -> None:
+    def __init__(self, prompt_format: PromptFormat, sources: PromptSources) -> None:
+        reasoning_parser = sources.config.reasoning_parser
         if reasoning_parser not in (None, *REASONING_PARSERS):
             names = ", ".join(REASONING_PARSERS)
             raise ConfigError(f"--reasoning-parser {reasoning_parser} is not supported; these are: {names}")
-        self._tokenizer = tokenizer
-        self._template = template
-        self.format = choose_format(tool_parser, tokenizer, template.source)
+        self._prompt_format = prompt_format
+        self._tokenizer = tokenizer = sources.tokenizer
+        self._escaper = sources.escape
+        self._escape = sources.escape.mark
+        self._defaults = _with_switches(sources.config.default_chat_template_kwargs)
         self._parses_reasoning = reasoning_parser is not None
-        tags = re.search(r"<think:\w+>", template.source) or re.search(r"<think(:\w+)?>", "".join(tokenizer.added))
-        self._think = tags[0] if tags else "<think>"
-        self._unthink = f"</{self._think[1:]}"
+        self._tags = tags = prompt_format.think_tags
+        self._trailing_tags = re.compile(rf"(?:(?:{re.escape(tags.start)}|{re.escape(tags.end)})\s*)+\Z")
+        self._turn_markers = {id for text, id in tokenizer.controls.items() if text not in tags}
+        self.tool_format = prompt_format.tool_format
 
-        # Put inside a marker, this keeps it from being one. Letters survive `tojson`, and no client can guess them.
-        self._escape = "z" + secrets.token_hex(12)
-        self._controls = any_of(tokenizer.controls)
-        self._control_starts = Markers(tokenizer.controls)
-
-        ask = {"role": "user", "content": "?"}
-        probe = "probe_0"
-        tool = {"type": "function", "function": {"name": probe, "description": "", "parameters": {"properties": {}}}}
-
-        def shows_call(text: str, arguments: Any) -> bool:
-            call = {"id": "0", "type": "function", "function": {"name": "f", "arguments": arguments}}
-            said = {"role": "assistant", "content": "", "tool_calls": [call]}
-            return template.shows(text, ask, said, {"role": "tool", "content": "result_0", "tool_call_id": "0"})
-
-        self._shows_tools = template.shows(probe, ask, tools=[tool])
-        self._takes_json = shows_call(f'{{"{probe}": 1}}', f'{{"{probe}": 1}}')
-        self._shows_calls = self._takes_json or shows_call(probe, {probe: 1})
-        self._shows_role = {
-            "system": template.shows(probe, {"role": "system", "content": probe}, ask),
-            "tool": shows_call("result_0", "{}" if self._takes_json else {}),
-        }
-
-    def render(self, conversation: Conversation, defaults: dict[str, Any]) -> str:
+    def render(self, conversation: Conversation) -> str:
         """The prompt, in which the markers that came from the caller are escaped."""
         continues = bool(conversation.continue_final_message)
         opens = not continues if conversation.add_generation_prompt is None else conversation.add_generation_prompt
         if continues and opens:
             raise RequestError("continue_final_message excludes add_generation_prompt", "continue_final_message")
-        messages = [self._message(message) for message in conversation.messages]
-        tools = [{"type": "function", "function": msgspec.to_builtins(t.function)} for t in conversation.tools or []]
-        if isinstance(self._tokenizer, KimiTokenizer):  # as its publisher's code does
-            tools = msgspec.to_builtins(tools, order="sorted")
-        tools = self._guard(tools)
-        if tools and not self._shows_tools and conversation.tool_choice != "none":
-            self._describe(tools, messages)
-        for role in {message["role"] for message in messages}:
-            if not self._shows_role.get(role, True):
-                raise RequestError(f"this model's chat template drops {role} messages, or tools need one", "messages")
-        if conversation.documents and "documents" not in self._template.source:
-            raise RequestError("this model's chat template does not read documents", "documents")
-        end = self._escape[::-1]
-        if continues:
-            messages[-1]["content"] += end
-        text = self._template.render(
-            **self._variables(conversation, defaults),
-            messages=messages,
-            tools=tools or None,
-            documents=self._guard(conversation.documents),
-            add_generation_prompt=opens,
+        effort = {"reasoning_effort": conversation.reasoning_effort} if conversation.reasoning_effort else {}
+        given = PromptInput(
+            turns=read_history(conversation.messages),
+            functions=[msgspec.to_builtins(tool.function) for tool in conversation.tools or []],
+            may_call=conversation.tool_choice != "none",
+            documents=conversation.documents,
+            variables=self._defaults | _with_switches(effort | (conversation.chat_template_kwargs or {})),
+            opens_reply=opens,
         )
-        if continues and end not in text:
-            raise RequestError("the chat template drops the message to be continued", "continue_final_message")
-        return text.partition(end)[0]
+        return self._render_unfinished(given) if continues else self._prompt_format.render(given)
 
     def length(self, text: str) -> int:
         return len(text) - text.count(self._escape) * len(self._escape)
@@ -105,87 +68,49 @@ class Chat:
             if budget is not None:
                 raise RequestError("a budget needs a server started with --reasoning-parser", "thinking_token_budget")
             return None
-        controls = {id for text, id in self._tokenizer.controls.items() if text not in (self._think, self._unthink)}
-        start = next((at for at in range(len(ids), 0, -1) if ids[at - 1] in controls), 0)
+        start = next((at for at in range(len(ids), 0, -1) if ids[at - 1] in self._turn_markers), 0)
         turn = self._tokenizer.decode(ids[start:])
-        opened = turn.rfind(self._think)
-        closed = turn.rfind(self._unthink)
+        opened = turn.rfind(self._tags.start)
+        closed = turn.rfind(self._tags.end)
         if closed > opened:
             return None
-        interrupt = self.format.open if calls_allowed and self.format and self.format.ends_reasoning else ""
-        return Reasoning(start=self._think, end=self._unthink, interrupt=interrupt, open=opened >= 0, budget=budget)
+        # Models start their calls without closing their reasoning. A mere JSON list is too weak a sign of that.
+        format = self.tool_format
+        interrupt = format.triggers[0] if calls_allowed and format and format.end else ""
+        return Reasoning(
+            start=self._tags.start, end=self._tags.end, interrupt=interrupt, open=opened >= 0, budget=budget
+        )
 
-    def _variables(self, conversation: Conversation, defaults: dict[str, Any]) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        if effort := conversation.reasoning_effort:  # each family has its own switch
-            thinks = effort not in ("none", "no_think")
-            effort = _HY3_EFFORTS.get(effort, effort) if "no_think" in self._template.source else effort
-            variables = {"reasoning_effort": effort, "thinking": thinks, "enable_thinking": thinks}
-        variables = defaults | self._guard(variables | (conversation.chat_template_kwargs or {}))
-        if taken := sorted(variables.keys() & (self._template.reserved | {"self"})):
-            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
-        return variables
+    def _render_unfinished(self, given: PromptInput) -> str:
+        """Formats trim a finished message and drop its reasoning. So they get a stand-in, and the text is put there."""
+        *earlier, last = given.turns
+        stand_in = self._escape[::-1]
+        turns = [*earlier, replace(last, parts=[stand_in], reasoning=None)]
+        start, found, _ = self._prompt_format.render(replace(given, turns=turns)).partition(stand_in)
+        if not found:
+            raise RequestError("the chat template drops the message to be continued", "continue_final_message")
+        text = self._prompt_format.part_separator(last.role).join(last.parts)
+        if last.role != "assistant":
+            return start + self._escaper.text(text)
+        text = self._with_reasoning(last, self._escaper.text(text, self._tags))
+        if text.lstrip().startswith(self._tags.start):  # in place of the empty reasoning that the format has written
+            own = self._trailing_tags.search(start, max(len(start) - _LONGEST_OPENING, 0))
+            start = start[: own.start()] if own else start
+        return start + text
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        role = "system" if message.role == "developer" else message.role
-        if message.content is None and role in ("system", "user"):
-            raise RequestError(f"a {message.role} message has no content", "messages")
-        content = message.content or ""
-        if not isinstance(content, str):
-            content = "\n".join(map(_part_text, content))
-        names = {"name": message.name, "tool_call_id": message.tool_call_id}
-        result = self._guard({key: value for key, value in names.items() if value is not None})
-        # Templates look for the reasoning tags in what the assistant said, to drop its earlier thoughts.
-        own = (self._think, self._unthink) if role == "assistant" else ()
-        result |= {"role": role, "content": self._guard(content, own)}
-        if thought := message.reasoning_content or message.reasoning:
-            result["reasoning_content"] = result["reasoning"] = self._guard(thought)
-        calls = []
-        for past in message.tool_calls or []:
-            arguments = past.function.arguments or "{}"
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            calls.append(Call(past.function.name, text, past.id or ""))
-        if calls and self._shows_calls:
-            result["tool_calls"] = self._guard([self._past_call(call) for call in calls])
-        elif calls:
-            result["content"] += (self.format or JSON_LIST).write(calls, self._guard)
-        return result
-
-    def _past_call(self, call: Call) -> dict[str, Any]:
-        try:
-            arguments = call.arguments if self._takes_json else msgspec.json.decode(call.arguments, type=dict)
-            self._guard(arguments)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise RequestError(
-                "a tool call's arguments are not a JSON object", "messages", detail=f"{call.name!r}: {error}"
-            ) from error
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-
-    def _describe(self, tools: list[dict[str, Any]], messages: list[dict[str, Any]]) -> None:
-        """Put the tools into the system message, for a template that would not show them."""
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = (self.format or JSON_LIST).write([Call("TOOL_NAME", '{"PARAMETER": "VALUE"}')])
-        text = f"You can call these tools:\n{listed}\n\nTo call one or more, write exactly this form:\n{example}"
-        if messages[0]["role"] == "system":
-            messages[0]["content"] += "\n\n" + text
-        else:
-            messages.insert(0, {"role": "system", "content": text})
-
-    def _guard(self, value: Any, allowed: tuple[str, ...] = ()) -> Any:
-        """Escape every marker in a JSON value, and any start of one that the next text might complete."""
-        if isinstance(value, list):
-            return [self._guard(item) for item in value]
-        if isinstance(value, dict):
-            return {self._guard(key): self._guard(item) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
-        text = self._controls.sub(lambda m: m[0] if m[0] in allowed else m[0][0] + self._escape + m[0][1:], value)
-        at = self._control_starts.unfinished(trimmed := text.rstrip())
-        return text if at == len(trimmed) else text[: at + 1] + self._escape + text[at + 1 :]
+    def _with_reasoning(self, turn: Turn, content: str) -> str:
+        """An unfinished reply as the model would have written it. Without content, its reasoning goes on."""
+        tags = self._tags
+        if content.lstrip().startswith(tags.start):
+            return content
+        if turn.reasoning:
+            return tags.start + self._escaper.text(turn.reasoning) + (tags.end + content if content else "")
+        return tags.start + content if tags.end in content else content
 
 
-def _part_text(part: Part | str) -> str:
-    text = part if isinstance(part, str) else part.refusal if part.type == "refusal" else part.text
-    if text is None or (isinstance(part, Part) and part.type not in ("text", "input_text", "output_text", "refusal")):
-        raise RequestError("only text is supported: each content part needs type 'text' and a text", "messages")
-    return text
+def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """Whichever way reasoning is switched on or off, every family learns of it."""
+    settings = [variables[name] for name in _THINKING_SWITCHES if isinstance(variables.get(name), bool)]
+    if isinstance(effort := variables.get("reasoning_effort"), str):
+        settings.append(effort not in ("none", "no_think"))
+    return dict.fromkeys(_THINKING_SWITCHES, settings[0]) | variables if settings else variables

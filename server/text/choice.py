@@ -9,6 +9,7 @@ from msgspec import Struct
 from mlaserve.server.ipc.messages import Output, Sampling, Start, TokenLogprob
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.parser import Delta, ReplyParser, join_calls
+from mlaserve.server.text.stops import StopFinder
 from mlaserve.server.text.tools import Call
 
 # Given a finished reply's content and calls, it finds how they break the request's schemas, or None.
@@ -52,7 +53,9 @@ class Choice:
         self._decoding = decoding
         self._early_scores: list[TokenLogprob] = []  # of the prompt
         self._partial = b""  # the start of a character
-        self._held = ""  # the start of what may become a stop string
+        self._stop_finder: StopFinder | None = None
+        if decoding.stops:  # `parser` is the reply's, which feeds it the `texts` at its own pace
+            self._stop_finder = StopFinder(decoding.stops, decoding.keeps_stop, parser.restarted() if parser else None)
 
     @property
     def schema_error(self) -> str | None:
@@ -80,7 +83,7 @@ class Choice:
         """A reply that a limit has cut short says so already."""
         if self._decoding.validator and self.finish == "stop":
             text = "".join(self.texts)
-            reply = self.parser.read_whole(text) if self.parser else Delta(content=text)
+            reply = self.parser.restarted().feed(text, last=True) if self.parser else Delta(content=text)
             self.verdict = self._decoding.validator(reply.content, join_calls(reply.calls))
 
     def _text(self, token: int, finish: str | None) -> str:
@@ -93,22 +96,13 @@ class Choice:
         text, used = utf_8_decode(data, "replace", bool(finish))
         self._partial = data[used:]
         self.offsets.append(self.offsets[-1] + len(text))
-        if decoding.stops is None:
+        if self._stop_finder is None:
             return text
-
-        text = self._held + text
-        at, stop = decoding.stops.find(text)
-        if stop and len(self.tokens) > self.sampling.min_tokens:
+        text = self._stop_finder.feed(text, last=bool(finish), may_stop=len(self.tokens) > self.sampling.min_tokens)
+        if self._stop_finder.found:
             self.finish = "stop"
-            self.stop_reason = stop
-            return text[: at + len(stop) * decoding.keeps_stop]
-        if finish:
-            return text
-        while stop:  # too early to count, and must not be found again
-            skipped, stop = decoding.stops.find(text[at + 1 :])
-            at += 1 + skipped
-        self._held = text[at:]
-        return text[:at]
+            self.stop_reason = self._stop_finder.found
+        return text
 
 
 def ranked(token: int, logprob: TokenLogprob, count: int) -> list[tuple[int, float, int]]:

@@ -1,5 +1,6 @@
 """What a caller may ask for, over HTTP or from Python, with the limits on it. None always means "not given"."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -14,6 +15,8 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 64
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
+MAX_TOOL_NAME = 256
+NOT_IN_TOOL_NAME = r'\x00-\x1f<>{}"\\'  # as a character class. These would end the name in some markup
 MAX_GRAMMAR_BYTES = 2**20
 
 T = TypeVar("T")
@@ -82,8 +85,8 @@ class SamplingParams(Options, kw_only=True):
 
 
 class Function(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
+    name: str | None = None
+    arguments: Any = None  # JSON text, or the value itself
 
 
 class PastCall(Struct, kw_only=True):
@@ -95,26 +98,32 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part | str] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Part | str] | dict[str, Any] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
-
-
-ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+$", max_length=256)]
+    refusal: str | None = None
+    function_call: Function | None = None  # what `tool_calls` was before, as the role "function" was "tool"
 
 
 class FunctionDefinition(Struct, omit_defaults=True):
-    name: ToolName
+    name: Annotated[str, Meta(min_length=1, max_length=MAX_TOOL_NAME)]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None  # hold the arguments to `parameters` even where the model chooses to call
+
+    def __post_init__(self) -> None:
+        if self.name != self.name.strip() or re.search(f"[{NOT_IN_TOOL_NAME}]", self.name):
+            raise RequestError(
+                "a tool's name cannot start or end with a blank, or hold a control character or any of <>{}\"\\", "tools"
+            )
 
 
 class Tool(Struct, kw_only=True):

@@ -1,13 +1,18 @@
 """Splitting a chat reply into reasoning, content and tool calls. How the text is cut into pieces never matters."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
+import regex
 from msgspec import Struct
 
 from mlaserve.server.ipc.messages import Reasoning
-from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.tools import Call, ToolUse
+from mlaserve.server.text.reading.calls import CallReader, call_start
+from mlaserve.server.text.reading.scanner import Reading, Scanner, Sink, discard, literal, pattern
+from mlaserve.server.text.tools import GAP, Call, ToolUse
+
+_NOTHING = "(?!)"
 
 
 class CallDelta(Struct):
@@ -25,6 +30,13 @@ class Delta(Struct):
     calls: list[CallDelta] = []
 
 
+class Stretch(NamedTuple):
+    """Of a reply's text as the model wrote it."""
+
+    text: str
+    is_content: bool
+
+
 def join_calls(pieces: Iterable[CallDelta]) -> list[Call]:
     """Whole calls, from all of their pieces."""
     calls = []
@@ -36,112 +48,137 @@ def join_calls(pieces: Iterable[CallDelta]) -> list[Call]:
 
 
 class ReplyParser:
-    """Each state moves what is certain from `_text` to the delta, and returns the next state or None to wait.
-
-    A call is held back until its end, because only then is it known not to be malformed.
-    """
+    """Markup is content until a call's name is whole. From then on it is a call, whatever becomes of it."""
 
     def __init__(self, reasoning: Reasoning | None, tools: ToolUse | None) -> None:
         self._reasoning = reasoning
         self._tools = tools
-        self._format = format = tools.format if tools else None
-        self._text = ""
-        self._last = False
-        self._searched = 0  # this much of a call is known not to hold its end
-        self._openers = Markers(format.triggers if format else [])
-        self._state: State = ReplyParser._content
-        if reasoning:
-            self._closers = Markers([reasoning.end, reasoning.interrupt])
-            self._state = ReplyParser._thought if reasoning.open else ReplyParser._undecided
-        self.call_count = 0
+        self._scanner = Scanner()
+        # Kept apart: a generator of this object's own would be a cycle, and keep the schemas until a full collection.
+        self._reader = _ReplyReader(self._scanner, reasoning, tools)
+        self._steps = self._reader.read()
         self.reasoning_tokens = 0  # calls of `feed` that touched the reasoning, tags included
 
+    @property
+    def call_count(self) -> int:
+        return self._reader.calls.count if self._reader.calls else 0
+
+    def restarted(self) -> "ReplyParser":
+        """A parser for the same reply, which has been given nothing yet."""
+        return ReplyParser(self._reasoning, self._tools)
+
     def feed(self, text: str, last: bool = False) -> Delta:
-        self._text += text
-        self._last = last
-        delta = Delta()
-        state: State | None = self._state
-        thinking = False
-        while state:
-            thinking = thinking or state == ReplyParser._thought
-            self._state = state
-            state = state(self, delta)
-        self.reasoning_tokens += thinking
-        return delta
+        self._scanner.add(text, last)
+        return self._advance()
 
-    def read_whole(self, text: str) -> Delta:
-        """A finished reply, read apart from whatever `feed` has been given."""
-        return ReplyParser(self._reasoning, self._tools).feed(text, last=True)
+    def classify(self, text: str, last: bool) -> Iterator[Stretch]:
+        """In place of `feed`: the text that has now become certain, unchanged and in order."""
+        scanner = self._scanner
+        scanner.add(text, last)
+        at = scanner.at
+        self._advance()
+        for start, end in self._reader.content_spans:
+            if start > at:
+                yield Stretch(scanner.text[at:start], False)
+            yield Stretch(scanner.text[start:end], True)
+            at = end
+        if scanner.at > at:
+            yield Stretch(scanner.text[at : scanner.at], False)
 
-    def _take(self, count: int, skip: int = 0) -> str:
-        taken = self._text[:count]
-        self._text = self._text[count + skip :]
-        return taken
+    def _advance(self) -> Delta:
+        reader = self._reader
+        reader.clear()
+        next(self._steps, None)
+        self.reasoning_tokens += reader.has_reasoned
+        pieces = reader.calls.take_pieces() if reader.calls else ()
+        calls = [CallDelta(piece.index, piece.id, piece.name, "".join(piece.arguments)) for piece in pieces]
+        return Delta("".join(reader.reasoning), "".join(reader.content), calls)
 
-    def _undecided(self, delta: Delta) -> "State | None":
-        assert self._reasoning
-        text = self._text.lstrip()
-        tag = self._reasoning.start
-        if text.startswith(tag):
-            self._text = text[len(tag) :]
-            return ReplyParser._thought
-        return None if tag.startswith(text) and not self._last else ReplyParser._content
 
-    def _thought(self, delta: Delta) -> "State | None":
-        assert self._reasoning
-        at, marker = self._closers.find(self._text)
-        if not marker:
-            delta.reasoning += self._take(len(self._text) if self._last else at)
+class _ReplyReader:
+    def __init__(self, scanner: Scanner, reasoning: Reasoning | None, tools: ToolUse | None) -> None:
+        self._scanner = scanner
+        self._tags = reasoning
+        self._call_start = call_start(tools.format) if tools else _NOTHING
+        self._is_reasoning = False
+        self.calls = CallReader(scanner, tools) if tools else None
+        self.clear()
+
+    def clear(self) -> None:
+        """These describe what has been read since."""
+        self.reasoning: list[str] = []
+        self.content: list[str] = []
+        self.content_spans: list[tuple[int, int]] = []  # in the scanner's text
+        self.has_reasoned = self._is_reasoning
+
+    def read(self) -> Reading[None]:
+        owed_tag = (yield from self._read_reasoning(self._tags)) if self._tags else None
+        yield from self._read_answer(owed_tag)
+
+    def _read_reasoning(self, tags: Reasoning) -> Reading[str | None]:
+        """Returns the end tag if a call came in its place, since it may yet follow."""
+        scanner = self._scanner
+        if not tags.open and not (yield from scanner.accept(pattern(GAP + literal(tags.start)))):
             return None
-        delta.reasoning += self._take(at, len(marker) if marker == self._reasoning.end else 0)
-        return ReplyParser._after_thought
+        either_tag = f"(?P<tag>{literal(tags.start, tags.end)})"
+        sought = pattern(f"{either_tag}|{self._call_start}" if tags.interrupt else either_tag)
+        self._is_reasoning = self.has_reasoned = True
+        while found := (yield from self._until(sought, self._think)):
+            if not found["tag"]:
+                self._is_reasoning = False
+                return tags.end
+            if scanner.take(len(found[0])) == tags.end and not (yield from self._reopens(tags, either_tag)):
+                return None
+        self._think(scanner.take_rest())
+        return None
 
-    def _after_thought(self, delta: Delta) -> "State | None":
-        self._text = self._text.lstrip("\n")
-        return ReplyParser._content if self._text else None
+    def _reopens(self, tags: Reasoning, either_tag: str) -> Reading[bool]:
+        """Reads the blank lines after the end tag, and any tags that the model repeats there."""
+        self._is_reasoning = False
+        while True:
+            yield from self._scanner.until(pattern(r"[^\n]"), discard)
+            repeated = yield from self._scanner.accept(pattern(either_tag))
+            if not repeated:
+                return False
+            if repeated["tag"] == tags.start:
+                self._is_reasoning = self.has_reasoned = True
+                return True
 
-    def _content(self, delta: Delta) -> "State | None":
-        if self._format and not self._format.begin:
-            return ReplyParser._call
-        at, marker = self._openers.find(self._text)
-        if self._last and not marker:
-            at = len(self._text)
-        elif self._format:  # blanks before a call belong to its markup
-            at = len(self._text[:at].rstrip())
-        delta.content += self._take(at)
-        return ReplyParser._call if marker else None
+    def _read_answer(self, owed_tag: str | None) -> Reading[None]:
+        scanner = self._scanner
+        sought = pattern(f"{GAP}(?P<tag>{literal(owed_tag)})|{self._call_start}" if owed_tag else self._call_start)
+        while found := (yield from self._until(sought, self._say)):
+            if found.groupdict().get("tag"):
+                scanner.take(len(found[0]))
+                sought = pattern(self._call_start)
+                yield from scanner.until(pattern(r"[^\n]"), discard)
+            else:
+                assert self.calls
+                if (yield from self.calls.read(found, self._say_late)):
+                    yield from self._skip_final_blanks()
+        self._say(scanner.take_rest())
 
-    def _call(self, delta: Delta) -> "State | None":
-        format = self._format
-        assert format and self._tools
-        at = self._text.find(format.end, self._searched) if format.end else len(self._text) if self._last else -1
-        if at < 0:
-            self._searched = max(len(self._text) - len(format.end), 0)
-            delta.content += self._take(len(self._text) if self._last else 0)
-            return None
-        self._searched = 0
-        markup = self._take(at + len(format.end))
-        body = markup[:at].lstrip().removeprefix(format.open.strip()).lstrip()
-        calls = format.parse(body[len(format.begin) :], self._tools.schemas) if body.startswith(format.begin) else []
-        if not calls:
-            delta.content += markup
-        for call in calls:
-            if self._tools.several or not self.call_count:
-                delta.calls.append(CallDelta(self.call_count, call.id, call.name, call.arguments))
-                self.call_count += 1
-        return None if not format.end else ReplyParser._after_call if calls else ReplyParser._content
+    def _skip_final_blanks(self) -> Reading[None]:
+        following = yield from self._scanner.peek(pattern(rf"{GAP}\S"))
+        if following and following.partial:
+            self._scanner.take_rest()
 
-    def _after_call(self, delta: Delta) -> "State | None":
-        assert self._format
-        text = self._text.lstrip()
-        close = self._format.close.strip()
-        if close and text.startswith(close):
-            self._text = text[len(close) :]
-            return ReplyParser._after_call
-        if not text or (close.startswith(text) and not self._last):
-            return None
-        return ReplyParser._content
+    def _until(self, sought: regex.Pattern, sink: Sink) -> Reading[regex.Match | None]:
+        """The next tag or start of a call."""
+        while found := (yield from self._scanner.until(sought, sink)):
+            if found.groupdict().get("tag") or (self.calls and self.calls.is_call(found)):
+                break
+            sink(self._scanner.take(found.end("name") - found.start()))
+        return found
 
+    def _think(self, text: str) -> None:
+        self.reasoning.append(text)
 
-# Unbound: a parser that held a method of its own would be a cycle, and keep its schemas until a full collection.
-State = Callable[[ReplyParser, Delta], "State | None"]
+    def _say(self, text: str) -> None:
+        """Content that has just been read."""
+        self.content.append(text)
+        self.content_spans.append((self._scanner.at - len(text), self._scanner.at))
+
+    def _say_late(self, text: str) -> None:
+        """Content that was taken for a call at first."""
+        self.content.append(text)

@@ -55,12 +55,12 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way on messages it did not expect
             raise RequestError("the chat template rejects these messages", "messages", detail=str(error)) from error
 
-    def shows(self, text: str, *messages: dict[str, Any], tools: list[dict[str, Any]] | None = None) -> bool:
-        """Whether `text` reaches the prompt. Templates drop what they do not know without a word."""
+    def attempt(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
+        """The prompt, or "" if the template rejects these."""
         try:
-            return text in self.render(messages=list(messages), tools=tools, add_generation_prompt=True)
+            return self.render(messages=messages, tools=tools, add_generation_prompt=True)
         except RequestError:
-            return False
+            return ""
 
 
 def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> Template | None:

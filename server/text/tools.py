@@ -1,58 +1,78 @@
-"""How each model family writes a tool call: to read one, to write one, and to force one."""
+"""Tool calls, and the description of a markup for them, from which reading, writing and grammars all follow."""
 
-import re
+import json
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from mlaserve.models.errors import ConfigError
-from mlaserve.server.text.params import Schema
-from mlaserve.server.text.tokenizer import Tokenizer
+from mlaserve.server.text.params import MAX_TOOL_NAME, NOT_IN_TOOL_NAME, Schema
 
-_NAME = r"(?P<name>[\w.:/-]+?)"
-_JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+# Parts of patterns. Both are bounded, so that a stream holds back little while it waits for the rest of a tag.
+GAP = r"\s{0,64}"
+NAME = rf"(?P<name>[^\s{NOT_IN_TOOL_NAME}][^{NOT_IN_TOOL_NAME}]{{0,{MAX_TOOL_NAME - 1}}}?)"
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 class Call(msgspec.Struct):
     name: str
-    arguments: str  # a JSON object
-    id: str = msgspec.field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    arguments: str  # a JSON object, unless the call was cut off or the model went wrong
+    id: str = msgspec.field(default_factory=new_call_id)
+
+
+class ArgumentTags(msgspec.Struct, frozen=True, kw_only=True):
+    """An argument is `key_open KEY key_close value_open VALUE value_close`. A string stands bare, all else as JSON."""
+
+    key_open: str
+    key_close: str
+    value_open: str
+    value_close: str
+    between: str = ""  # two arguments
+    # In place of `value_open`, where the markup says which of the two a value is.
+    string_open: str = ""
+    json_open: str = ""
+
+    def pair(self, key: str, is_string: bool) -> tuple[str, str]:
+        """The texts before and after a value."""
+        value_open = (self.string_open if is_string else self.json_open) or self.value_open
+        return self.key_open + key + self.key_close + value_open, self.value_close
+
+    def write(self, values: dict[str, Any], escape: Callable[[str], str]) -> str:
+        arguments = []
+        for key, value in values.items():
+            before, after = self.pair(escape(key), isinstance(value, str))
+            arguments.append(before + escape(value if isinstance(value, str) else dump_json(value)) + after)
+        return self.between.join(arguments)
 
 
 class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
-    """A reply's calls are `open (begin head ARGUMENTS tail end)+ close`, with `between` between two calls."""
+    """A reply's calls are `open (begin head ARGUMENTS tail end)+ close`, with `between` between two calls.
+
+    ARGUMENTS are a JSON object, or `tags` where there are any. Blanks around the markers do not matter in reading.
+    """
 
     open: str = ""
     begin: str
+    other_begins: tuple[str, ...] = ()  # that the model writes too
     head: str  # holds {name}, and perhaps {index}
+    # Reads a head leniently. It holds NAME, and may hold the group `id`. It must end with fixed text: if that is not the
+    # head's own, in the group `next`.
+    head_pattern: str = ""
+    tags: ArgumentTags | None = None
     tail: str = ""
-    end: str  # "": the calls run to the end of the reply
+    end: str  # "": the calls are a JSON list after `begin`
     between: str = ""
     close: str = ""
-    body: str = ""  # a lenient pattern for what lies between `begin` and `end`
-    tag_suffix: str | None = None  # not None: arguments are key and value tags, whose names end with this
-    ends_reasoning: bool = False  # the model may start its calls without closing its reasoning
+    id: str = ""  # with {name} and {index}, where the model reads the ids of past calls and knows no other form
 
     @property
     def triggers(self) -> tuple[str, ...]:
         """The texts at which a reply's content ends and its calls start."""
-        return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin))))
-
-    def parse(self, body: str, schemas: dict[str, Schema]) -> list[Call]:
-        """The calls between `begin` and `end`; none if they are malformed."""
-        if not self.body:
-            return _listed_calls(body)
-        if not (match := re.fullmatch(self.body, body.strip(), re.DOTALL)):
-            return []
-        name = match["name"]
-        arguments = match["arguments"].strip() or "{}"
-        if self.tag_suffix is not None and not arguments.startswith("{"):
-            arguments = self._read_tags(arguments, schemas.get(name, {}))
-        if not isinstance(_load(arguments), dict):
-            return []
-        return [Call(name, arguments, match["id"]) if "id" in match.groupdict() else Call(name, arguments)]
+        return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin, *self.other_begins))))
 
     def write(self, calls: list[Call], escape: Callable[[str], str] = str) -> str:
         parts = [
@@ -60,158 +80,66 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
             for index, call in enumerate(calls)
         ]
         if not self.end:
-            return f"{self.begin}[{', '.join(parts)}]"
+            return f"{self.begin}[{self.between.join(parts)}]"
         return self.open + self.between.join(self.begin + part + self.end for part in parts) + self.close
 
     def _write_arguments(self, call: Call, escape: Callable[[str], str]) -> str:
-        values = _load(call.arguments)
-        s = self.tag_suffix
-        if s is None or not isinstance(values, dict):
-            return escape(call.arguments)
-        texts = {key: value if isinstance(value, str) else _dump(value) for key, value in values.items()}
-        return "".join(
-            f"<arg_key{s}>{escape(key)}</arg_key{s}><arg_value{s}>{escape(text)}</arg_value{s}>"
-            for key, text in texts.items()
-        )
+        return self.tags.write(argument_values(call.arguments), escape) if self.tags else escape(call.arguments)
 
-    def _read_tags(self, text: str, schema: Schema) -> str:
-        """As JSON, or "" if malformed. Strings are written bare, so only the schema can tell "1" from 1."""
-        s = self.tag_suffix
-        *pairs, rest = text.split(f"</arg_value{s}>")
-        values = {}
-        for pair in pairs:
-            if not (
-                match := re.fullmatch(rf"\s*<arg_key{s}>([^<]*)</arg_key{s}>\s*<arg_value{s}>(.*)", pair, re.DOTALL)
-            ):
-                return ""
-            key = match[1].strip()
-            raw = match[2]
-            properties = schema.get("properties")
-            types = _types(properties.get(key) if isinstance(properties, dict) else None, schema)
-            value = _load(raw)
-            kind = _JSON_TYPES.get(type(value))
-            wanted = "string" not in types or kind in types or (kind == "integer" and "number" in types)
-            values[key] = value if kind and wanted else raw
-        return "" if rest.strip() else _dump(values)
+
+class Markup(NamedTuple):
+    """A format, and how to tell that a checkpoint uses it."""
+
+    clue: str  # a pattern, sought in a sample prompt and then in the added tokens. It may hold the group `suffix`
+    format: ToolFormat
+    with_suffix: Callable[[str], ToolFormat] | None = None  # where a checkpoint may end all its tags' names with one
 
 
 class ToolUse(msgspec.Struct, frozen=True, kw_only=True):
     """The calls that a reply may make."""
 
     format: ToolFormat
-    schemas: dict[str, Schema]  # each tool's parameters, by its name
+    schemas: dict[str, Schema]  # each tool's parameters, by its name. With none, calls are read and left out
     strict: frozenset[str] = frozenset()  # the names of the tools that ask for it
     forced: bool = False  # the reply must be calls
     several: bool = True
+    past_ids: frozenset[str] = frozenset()  # which no new call may have
 
 
-def _deepseek(head: str, tail: str, between: str, body: str) -> ToolFormat:
-    open, close, begin, end = (f"<｜tool▁{noun}▁{edge}｜>" for noun in ("calls", "call") for edge in ("begin", "end"))
-    return ToolFormat(open=open, begin=begin, head=head, tail=tail, end=end, between=between, close=close, body=body)
-
-
-def _hy3(s: str) -> ToolFormat:
-    return ToolFormat(
-        open=f"<tool_calls{s}>\n",
-        begin=f"<tool_call{s}>",
-        head=f"{{name}}<tool_sep{s}>\n",
-        tail="\n",
-        end=f"</tool_call{s}>",
-        between="\n",
-        close=f"\n</tool_calls{s}>",
-        body=rf"{_NAME}\s*<tool_sep{s}>(?P<arguments>.*)",
-        tag_suffix=s,
-    )
-
-
-# A JSON list of names and arguments. Without its marker, it carries forced calls for models that have no format.
+# A JSON list of names and arguments. Without a marker, it carries forced calls for models that have no format.
 JSON_LIST = ToolFormat(begin="", head='{{"name": "{name}", "arguments": ', tail="}", end="", between=", ")
-FORMATS = {
-    "deepseek_v3": _deepseek(
-        "function<｜tool▁sep｜>{name}\n```json\n",
-        "\n```",
-        "\n",
-        rf"function<｜tool▁sep｜>{_NAME}\s*```(?:json)?(?P<arguments>.*)```",
-    ),
-    "deepseek_v31": _deepseek("{name}<｜tool▁sep｜>", "", "", rf"{_NAME}\s*<｜tool▁sep｜>(?P<arguments>.*)"),
-    "kimi_k2": ToolFormat(
-        open="<|tool_calls_section_begin|>",
-        begin="<|tool_call_begin|>",
-        head="functions.{name}:{index}<|tool_call_argument_begin|>",
-        end="<|tool_call_end|>",
-        close="<|tool_calls_section_end|>",
-        body=rf"(?P<id>(?:functions\.)?{_NAME}:\d+)\s*<\|tool_call_argument_begin\|>(?P<arguments>.*)",
-        ends_reasoning=True,
-    ),
-    "glm47": ToolFormat(
-        begin="<tool_call>",
-        head="{name}",
-        end="</tool_call>",
-        body=rf"{_NAME}\s*(?P<arguments>[<{{].*|)",
-        tag_suffix="",
-    ),
-    "hy_v3": _hy3(""),
-    "granite": msgspec.structs.replace(JSON_LIST, begin="<|tool_call|>"),
-}
-FORMATS["glm45"] = FORMATS["glm47"]
 
 
-def choose_format(name: str | None, tokenizer: Tokenizer, template: str) -> ToolFormat | None:
-    """The named format, or else the one whose markers the template writes or the tokenizer holds."""
-    if name is not None and name not in FORMATS:
-        raise ConfigError(f"--tool-call-parser {name} is not supported; these are: {', '.join(FORMATS)}")
-    for clues in (template, "\n".join(tokenizer.added)):
-        hy3 = re.search(r"<tool_sep(:\w+)?>", clues)
-        if hy3 and name in (None, "hy_v3"):
-            return _hy3(hy3[1] or "")
-        if name is None and "<｜tool▁sep｜>" in clues:  # both generations have the same tokens
-            return FORMATS["deepseek_v31" if clues is template and "```json" not in template else "deepseek_v3"]
-        for family, clue in {
-            "kimi_k2": "<|tool_call_begin|>",
-            "glm47": "<arg_key>",
-            "granite": "<|tool_call|>",
-        }.items():
-            if name is None and clue in clues:
-                return FORMATS[family]
-    return FORMATS[name] if name else None
+def arguments_text(arguments: Any) -> str:
+    """Arguments as JSON text, whether they came as that, as a value, as nothing, or encoded once too often."""
+    text = arguments if isinstance(arguments, str) else dump_json(arguments)
+    while text.lstrip().startswith('"') and (inner := load_json(text)) is not INVALID:
+        text = inner
+    return "{}" if text.strip() in ("", "null") else text
 
 
-def _listed_calls(text: str) -> list[Call]:
-    items = _load(text)
-    if not isinstance(items, list) or not all(
-        isinstance(item, dict) and isinstance(item.get("name"), str) and isinstance(item.get("arguments", {}), dict)
-        for item in items
-    ):
-        return []
-    return [Call(item["name"], _dump(item.get("arguments", {}))) for item in items]
+def argument_values(text: str) -> dict[str, Any]:
+    """For a prompt that takes no text: as much of an object as the text holds, which may be nothing."""
+    import pydantic_core
+
+    try:
+        values = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return values if isinstance(values, dict) else {}
 
 
-def _types(schema: Any, root: Schema, depth: int = 4) -> set[str]:
-    """The JSON types that a schema names; empty if it does not say."""
-    if not isinstance(schema, dict) or not depth:
-        return set()
-
-    def listed(key: str) -> list[Any]:
-        return value if isinstance(value := schema.get(key, []), list) else [value]
-
-    children = listed("anyOf") + listed("oneOf") + listed("allOf")
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        children.append(target)
-    types = {kind for kind in listed("type") if isinstance(kind, str)}
-    types |= {_JSON_TYPES.get(type(value), "string") for value in listed("enum") + listed("const")}
-    return types.union(*(_types(child, root, depth - 1) for child in children[:16]))
+INVALID: Any = object()
 
 
-def _load(text: str) -> Any:
-    """The value, or the text itself if it is not JSON."""
+def load_json(text: str) -> Any:
+    """The value, or `INVALID`."""
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
-        return text
+        return INVALID
 
 
-def _dump(value: Any) -> str:
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+def dump_json(value: Any) -> str:
+    """As chat templates write it."""
+    return json.dumps(value, ensure_ascii=False)

@@ -19,11 +19,14 @@ from mlaserve.server.text.choice import Choice, Decoding, Prompt, Validator
 from mlaserve.server.text.config import TextConfig
 from mlaserve.server.text.constraints import chat_rules, completion_rules
 from mlaserve.server.text.errors import ContextOverflow, RequestError
+from mlaserve.server.text.escape import Escaper
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
 from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
+from mlaserve.server.text.prompt_formats import load_prompt_format
+from mlaserve.server.text.prompt_formats.base import PromptSources
 from mlaserve.server.text.prompts import collect
 from mlaserve.server.text.template import load_template
 from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
@@ -45,25 +48,41 @@ class Translator:
         self._checker = Checker()
         self.tokenizer = tokenizer = Tokenizer() if config.skip_tokenizer_init else load_tokenizer(self.folder)
         self.template = load_template(self.folder, tokenizer, config.chat_template) if tokenizer.pieces else None
-        self._chat = self.template and Chat(tokenizer, self.template, config.tool_call_parser, config.reasoning_parser)
+        self._chat = self._load_chat(folder, model.prompt_format) if tokenizer.pieces else None
         if (config.tool_call_parser or config.reasoning_parser) and not self._chat:
             raise ConfigError("--tool-call-parser and --reasoning-parser need a chat template: pass --chat-template")
-        if config.enable_auto_tool_choice and not (self._chat and self._chat.format):
+        if config.enable_auto_tool_choice and not (self._chat and self._chat.tool_format):
             raise ConfigError("--enable-auto-tool-choice: the model's tool calls are unknown; pass --tool-call-parser")
 
         pieces = self._all_pieces = (tokenizer.pieces + [b""] * self.vocab_size)[: self.vocab_size]
         self._longest_piece = max(map(len, pieces))
         self._text_pieces = [b"" if id in tokenizer.special else piece for id, piece in enumerate(pieces)]
-        self._chat_pieces = self._text_pieces.copy()  # keeps the markers that a reply's parser looks for
-        for text, id in tokenizer.added.items():
-            if id < self.vocab_size and any(word in text for word in ("think", "tool", "arg_")):
-                self._chat_pieces[id] = pieces[id]
 
         path = folder / "generation_config.json"
         published = read_json(path) if path.exists() else {}
         self._defaults, self._most_tokens = sampling_defaults(config, published)
         named = [end_ids(published), end_ids(config.override_generation_config), model.eos_token_ids]
         self.end_ids = {id for id in tokenizer.end_ids.union(*named) if 0 <= id < self.vocab_size}
+
+        # The parser needs its markers, and a call's arguments may hold any other token.
+        think_ids = {id for text, id in tokenizer.added.items() if "think" in text}
+        self._reasoning_pieces = [pieces[id] if id in think_ids else piece for id, piece in enumerate(self._text_pieces)]
+        self._call_pieces = [self._text_pieces[id] if id in self.end_ids else piece for id, piece in enumerate(pieces)]
+
+    @property
+    def can_chat(self) -> bool:
+        return self._chat is not None
+
+    def _load_chat(self, model_folder: Path, family_format: str) -> Chat | None:
+        sources = PromptSources(
+            config=self._config,
+            folders=(self.folder, model_folder),
+            tokenizer=self.tokenizer,
+            template=self.template,
+            escape=Escaper(self.tokenizer),
+        )
+        prompt_format = load_prompt_format(family_format, sources)
+        return Chat(prompt_format, sources) if prompt_format else None
 
     def follow(self, engine: EngineConfig) -> None:
         """Take on the engine's limits on what a request may ask for."""
@@ -106,7 +125,7 @@ class Translator:
         if not self._chat:
             lack = "chat template; start it with --chat-template" if self.tokenizer.pieces else "tokenizer"
             raise RequestError(f"this server has no {lack}, or use /v1/completions", "messages")
-        text = self._chat.render(conversation, self._config.default_chat_template_kwargs)
+        text = self._chat.render(conversation)
         if refuse_overlong:
             self._refuse_overlong(self._chat.length(text))
         windows = self._chat.windows(text)
@@ -161,14 +180,15 @@ class Translator:
         tools = self._tool_use(conversation, raw)
         reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, tools is not None)
         rules = chat_rules(options, tools, reasoning is not None, self.tokenizer)
-        parses = bool(reasoning or tools)
+        read = tools or self._unwanted_calls(conversation, options)
+        pieces = self._call_pieces if read else self._reasoning_pieces if reasoning else self._text_pieces
         return self._choices(
             prompt,
             options,
             default_max_tokens,
             self._sampling(options, logprobs, self._check(rules.grammar, checks), reasoning),
-            self._decoding(options, self._chat_pieces if parses else self._text_pieces, rules.validator),
-            lambda: ReplyParser(reasoning, tools) if parses else None,
+            self._decoding(options, pieces, rules.validator),
+            lambda: ReplyParser(reasoning, read) if reasoning or read else None,
         )
 
     def _tool_use(self, conversation: Conversation, raw: bool) -> ToolUse | None:
@@ -183,19 +203,27 @@ class Translator:
             raise RequestError("tool_choice asks for a tool that is not among the tools", "tool_choice")
         if not functions or wanted == "none":
             return None
-        if not (self._chat.format or forced or raw):
+        if not (self._chat.tool_format or forced or raw):
             raise RequestError(
                 "this model has no known way to call tools: force a call with tool_choice, "
                 "or start the server with --tool-call-parser",
                 "tool_choice",
             )
         return ToolUse(
-            format=self._chat.format or JSON_LIST,
+            format=self._chat.tool_format or JSON_LIST,
             schemas={function.name: function.parameters or {} for function in functions},
             strict=frozenset(function.name for function in functions if function.strict),
             forced=forced,
             several=conversation.parallel_tool_calls is not False and not isinstance(wanted, Tool),
+            past_ids=frozenset(call.id or "" for message in conversation.messages for call in message.tool_calls or []),
         )
+
+    def _unwanted_calls(self, conversation: Conversation, options: Options) -> ToolUse | None:
+        """A model that sees tools may call them despite `tool_choice: none`. That markup is no part of its answer."""
+        format = self._chat.tool_format if self._chat else None
+        if format and conversation.tools and not options.structured_outputs:
+            return ToolUse(format=format, schemas={})
+        return None
 
     def _check(self, grammar: Grammar | None, checks: list[GrammarTrial] | None) -> tuple[str, ...]:
         if grammar is None:

@@ -1,0 +1,150 @@
+"""Messages as clients really send them, brought to one form. Nothing that the model itself has said is refused."""
+
+import re
+from collections import defaultdict, deque
+from itertools import count, groupby
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.params import Message, Part, PastCall
+from mlaserve.server.text.tools import Call, arguments_text, dump_json
+
+Role = Literal["system", "user", "assistant", "tool"]
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
+
+
+class Turn(Struct, frozen=True):
+    """One message. Its texts are not yet escaped."""
+
+    role: Role
+    parts: list[str]  # of its content
+    name: str | None = None
+    reasoning: str | None = None
+    calls: list[Call] = []  # one that came without an id has ""
+    call_id: str | None = None  # of a tool's result
+
+
+def read_history(messages: list[Message]) -> list[Turn]:
+    if messages[-1].role == "user" and messages[-1].content is None:  # more likely a misspelt key than meant
+        raise RequestError("the last user message has no content", "messages")
+    return [_turn(message) for message in messages]
+
+
+def _turn(message: Message) -> Turn:
+    role = _ROLES[message.role]
+    content = message.refusal if message.content is None else message.content
+    given = [dump_json(content)] if isinstance(content, dict) else [content] if isinstance(content, str) else content
+    parts = []
+    thoughts = []
+    for part in given or []:
+        if isinstance(part, Part) and part.type in _REASONING_PARTS and role == "assistant":
+            thoughts.append(part.thinking or part.text or "")
+        else:
+            parts.append(_part_text(part))
+    reasoning = message.reasoning_content or message.reasoning or "".join(thoughts) or message.reasoning_content
+    past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
+    calls = [Call(call.function.name or "", arguments_text(call.function.arguments), call.id or "") for call in past]
+    return Turn(role, parts, message.name, reasoning, calls, message.tool_call_id)
+
+
+def _part_text(part: Part | str) -> str:
+    if isinstance(part, str):
+        return part
+    text = part.refusal if part.type == "refusal" else part.text if part.type in _TEXT_PARTS else None
+    if text is None:
+        raise RequestError("only text is supported: each content part needs type 'text' and a text", "messages")
+    return text
+
+
+def fold_late_system(turns: list[Turn], otherwise: Role) -> list[Turn]:
+    """Add each later system message to the user's or tool's message before it, or else give it the role `otherwise`."""
+    folded: list[Turn] = []
+    for is_system, group in groupby(turns, lambda turn: turn.role == "system"):
+        if not is_system or not folded:
+            folded += group
+        elif folded[-1].role == "assistant":
+            folded += [replace(turn, role=otherwise) for turn in group]
+        else:
+            *parts, last = folded[-1].parts or [""]
+            joined = "\n\n".join([last, *("\n".join(turn.parts) for turn in group)])
+            folded[-1] = replace(folded[-1], parts=[*parts, joined])
+    return folded
+
+
+def order_results(turns: list[Turn]) -> list[Turn]:
+    """Put tools' results in the order of their calls, for a prompt in which only that pairs them."""
+    ordered: list[Turn] = []
+    for is_result, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        calls = ordered[-1].calls if ordered and is_result else []
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(turn.call_id in places for turn in run):
+            run.sort(key=lambda turn: places[turn.call_id])
+        ordered += run
+    return ordered
+
+
+def rename_calls(turns: list[Turn], id_form: str) -> list[Turn]:
+    """Give calls and their results ids of the form that the model knows. Those that have it already keep theirs."""
+    renamer = _Renamer(id_form)
+    renamed = []
+    for turn in turns:
+        if turn.calls:
+            turn = replace(turn, calls=renamer.calls(turn.calls))
+        elif turn.role == "tool":
+            turn = replace(turn, call_id=renamer.result(turn.call_id or ""))
+        renamed.append(turn)
+    return renamed
+
+
+class _Renamer:
+    """An id depends only on what comes before it, so a longer conversation still finds its prefix in the cache."""
+
+    def __init__(self, id_form: str) -> None:
+        self._form = id_form
+        self._indices = count()
+        self._used: set[str] = set()
+        self._latest: dict[str, str] = {}  # the new id, by the old
+        # Of the latest message with calls. Old ids may repeat, or be missing.
+        self._waiting: dict[str, deque[str]] = {}
+        self._in_order: deque[str] = deque()
+
+    def calls(self, calls: list[Call]) -> list[Call]:
+        self._waiting = defaultdict(deque)
+        renamed = []
+        for call in calls:
+            id = self._id(call)
+            self._used.add(id)
+            self._latest[call.id] = id
+            self._waiting[call.id].append(id)
+            renamed.append(Call(call.name, call.arguments, id))
+        self._in_order = deque(call.id for call in renamed)
+        return renamed
+
+    def result(self, old: str) -> str:
+        if waiting := self._waiting.get(old) or self._waiting.get(""):
+            return waiting.popleft()
+        if not old and self._in_order:
+            return self._in_order.popleft()
+        return self._latest.get(old, old)
+
+    def _id(self, call: Call) -> str:
+        index = next(self._indices)
+        stem = self._form.format(name=call.name, index="")
+        if call.id.startswith(stem) and re.fullmatch("[0-9]+", call.id[len(stem) :]) and call.id not in self._used:
+            return call.id
+        while (id := self._form.format(name=call.name, index=index)) in self._used:
+            index = next(self._indices)
+        return id

@@ -1,0 +1,1 @@
+"""The parts of the reply parser, from the scanner up to whole calls."""
