@@ -15,7 +15,6 @@ _JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 _FILE: dict[str, Any] = {"metavar": "FILE"}
 _NAME: dict[str, Any] = {"metavar": "NAME"}
 _FOLDER: dict[str, Any] = {"metavar": "DIR"}
-_CONTENT_FORMAT: dict[str, Any] = {"choices": ["auto", "string", "openai"]}
 _SECONDS: dict[str, Any] = {"type": float, "metavar": "S"}
 
 
@@ -88,7 +87,7 @@ SERVING_FLAGS: Flags = {
         ("--tokenizer-mode", _NAME, "the prompts' format: hf for the chat template, or deepseek_v32 (the model's)"),
         ("--skip-tokenizer-init", _SWITCH, "take and return token ids only"),
         ("--chat-template", _FILE, "a Jinja file, or the template itself"),
-        ("--chat-template-content-format", _CONTENT_FORMAT, "string joins a message's parts for the template (auto)"),
+        ("--chat-template-content-format", _NAME, "string joins a message's parts for the template (auto)"),
         ("--default-chat-template-kwargs", _JSON, "template variables, unless a request sets them"),
         ("--tool-call-parser", _NAME, "the markup of tool calls (found from the template)"),
         ("--enable-auto-tool-choice", _SWITCH, "always on; with this flag, a model without tool calls is refused"),

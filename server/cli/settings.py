@@ -79,6 +79,10 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
             f"--block-size {args.block_size} becomes 64: a page holds 16, 32, 64, 128 or 256 tokens"
         )
         fields["block_size"] = 64
+    if (content_format := args.chat_template_content_format) not in (None, "auto", "string"):
+        findings.warnings.append(
+            f"--chat-template-content-format {content_format} is ignored: a template gets parts only if it joins them"
+        )
     if args.max_model_len in (0, 1):
         findings.faults.append("--max-model-len must be at least 2")
     if args.all2all_backend:

@@ -122,7 +122,8 @@ class FunctionDefinition(Struct, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.name != self.name.strip() or re.search(f"[{NOT_IN_TOOL_NAME}]", self.name):
             raise RequestError(
-                "a tool's name cannot start or end with a blank, or hold a control character or any of <>{}\"\\", "tools"
+                "a tool's name cannot start or end with a blank, or hold a control character or any of <>{}\"\\",
+                "tools",
             )
 
 

@@ -59,8 +59,8 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
     begin: str
     other_begins: tuple[str, ...] = ()  # that the model writes too
     head: str  # holds {name}, and perhaps {index}
-    # Reads a head leniently. It holds NAME, and may hold the group `id`. It must end with fixed text: if that is not the
-    # head's own, in the group `next`.
+    # Reads a head leniently. It holds NAME, and may hold the group `id`. It must end with fixed text: if that is not
+    # the head's own, in the group `next`.
     head_pattern: str = ""
     tags: ArgumentTags | None = None
     tail: str = ""

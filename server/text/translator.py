@@ -66,7 +66,9 @@ class Translator:
 
         # The parser needs its markers, and a call's arguments may hold any other token.
         think_ids = {id for text, id in tokenizer.added.items() if "think" in text}
-        self._reasoning_pieces = [pieces[id] if id in think_ids else piece for id, piece in enumerate(self._text_pieces)]
+        self._reasoning_pieces = [
+            pieces[id] if id in think_ids else piece for id, piece in enumerate(self._text_pieces)
+        ]
         self._call_pieces = [self._text_pieces[id] if id in self.end_ids else piece for id, piece in enumerate(pieces)]
 
     @property

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from frontend.scripted import MODEL
 from frontend.vllm_lines import KIMI, R1
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.cli import bench, chat, foreign
@@ -213,10 +214,11 @@ def test_a_named_kv_dtype_must_be_the_served_one(stored, line, served):
 
 
 def test_quantization_must_agree_with_the_checkpoint(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "config.json").write_text(json.dumps(MODEL))
     with pytest.raises(ConfigError, match="checkpoint is unquantized"):
         configs(f"{tmp_path} -q fp8")
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(MODEL | {"quantization_config": quantization}))
     assert configs(f"{tmp_path} -q fp8")[0] == EngineConfig(model=str(tmp_path))
 
 

@@ -11,8 +11,9 @@ from frontend.families import FAMILIES, WEATHER
 from mlaserve.server.ipc.messages import Output, Reasoning, Sampling
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.markers import Markers
-from mlaserve.server.text.parser import ReplyParser
-from mlaserve.server.text.tools import FORMATS, Call, ToolUse
+from mlaserve.server.text.markups import FORMATS
+from mlaserve.server.text.parser import ReplyParser, join_calls
+from mlaserve.server.text.tools import Call, ToolUse
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 NAMES = [name for name in FAMILIES if name in FORMATS]
@@ -20,11 +21,11 @@ NAMES = [name for name in FAMILIES if name in FORMATS]
 
 def parse(name, pieces, open=None, schema=WEATHER["parameters"]):
     format = FORMATS[name]
-    interrupt = format.open if format.ends_reasoning else ""
+    interrupt = format.triggers[0] if format.end else ""
     reasoning = None if open is None else Reasoning(start="<think>", end="</think>", open=open, interrupt=interrupt)
     parser = ReplyParser(reasoning, ToolUse(format=format, schemas={"weather": schema}))
     deltas = [parser.feed(piece, index == len(pieces)) for index, piece in enumerate(pieces, 1)]
-    calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]
+    calls = [(call.name, call.arguments) for call in join_calls(piece for delta in deltas for piece in delta.calls)]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
 
 
@@ -58,14 +59,14 @@ def test_any_split_parses_like_the_whole_and_bad_markup_is_text(name, data, open
 )
 def test_a_written_call_reads_back(name, city, extra):
     arguments = {"city": city, "extra": extra}
-    markup = FORMATS[name].write([Call("weather", json.dumps(arguments)), Call("now", "{}")])
-    assert parse(name, [markup]) == ("", "", [("weather", arguments), ("now", {})])
+    markup = FORMATS[name].write([Call("weather", json.dumps(arguments, ensure_ascii=False)), Call("now", "{}")])
+    assert parse(name, [markup]) == ("", "", [("weather", json.dumps(arguments, ensure_ascii=False)), ("now", "{}")])
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "kimi_k2"])
-def test_a_call_with_broken_json_is_text_and_the_next_still_counts(name):
+def test_a_call_with_broken_json_is_passed_on_and_the_next_still_counts(name):
     _, content, calls = parse(name, [FAMILIES[name].markup.replace('"days": 2}', '"days": 2')])
-    assert '"days": 2' in content and calls == [("now", {})]
+    assert (content, calls) == ("", [("weather", '{"city": "75", "days": 2'), ("now", "{}")])
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_call_with_broken_json_is_text_and_the_next_still_counts(name):
 def test_a_bare_value_takes_its_type_from_the_schema(kind, written, value):
     schema = {"properties": {"x": kind}, "$defs": {"code": {"enum": ["12", "13"]}}}
     markup = f"<tool_call>weather\n<arg_key>x</arg_key>\n<arg_value>{written}</arg_value>\n</tool_call>"
-    assert parse("glm47", [markup], schema=schema)[2] == [("weather", {"x": value})]
+    assert parse("glm47", [markup], schema=schema)[2] == [("weather", json.dumps({"x": value}))]
 
 
 def stream(pieces, stops, min_tokens=0, keep=False):

@@ -71,9 +71,9 @@ def test_calls_and_results_go_back_in_the_models_own_markup(served):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_unfinished_markup_comes_back_as_text(served, stream):
+def test_markup_that_ends_before_a_whole_name_comes_back_as_text(served, stream):
     server, family = served
-    text = "So " + family.markup[: family.markup.index("75")]
+    text = "So " + family.markup[: family.markup.index("ther")]
     server.say(text)
     choice = ask(server, stream, tools=TOOLS).choices[0]
     assert (choice.message.content, calls(choice.message), choice.finish_reason) == (text, [], "stop")
@@ -81,8 +81,9 @@ def test_unfinished_markup_comes_back_as_text(served, stream):
 
 def test_tool_choice_none_and_a_single_call(served):
     server, family = served
-    server.say(family.markup)
-    assert ask(server, False, tools=TOOLS, tool_choice="none").choices[0].message.content == family.markup
+    server.say("Well.\n" + family.markup)
+    choice = ask(server, False, tools=TOOLS, tool_choice="none").choices[0]
+    assert (choice.message.content, calls(choice.message), choice.finish_reason) == ("Well.", [], "stop")
     for stream in (False, True):
         assert calls(ask(server, stream, tools=TOOLS, parallel_tool_calls=False).choices[0].message) == CALLS[:1]
 

@@ -33,7 +33,9 @@ def _choose(family_format: str, sources: PromptSources) -> type[PromptFormat]:
     if mode in PROMPT_FORMATS:
         return PROMPT_FORMATS[mode]
     if mode != "auto":
-        logger.warning("--tokenizer-mode %s is ignored: the model's own tokenizer file and prompt format are used", mode)
+        logger.warning(
+            "--tokenizer-mode %s is ignored: the model's own tokenizer file and prompt format are used", mode
+        )
     kind = PROMPT_FORMATS[family_format]
     if sources.template and not kind.has_files(sources):  # such as DeepSeek-V3.2-Exp, which has V3.1's prompts
         logger.info("The checkpoint has a chat template in place of the files of %s, and it is used", family_format)

@@ -26,7 +26,9 @@ def read_pattern(path: Path, name: str, fields: Collection[str]) -> str:
     if text is None:
         raise ConfigError(f"{path} assigns no plain text to {name}")
     try:
-        used = {field + (spec or "") + (how or "") for _, field, spec, how in Formatter().parse(text) if field is not None}
+        used = {
+            field + (spec or "") + (how or "") for _, field, spec, how in Formatter().parse(text) if field is not None
+        }
     except ValueError as error:
         raise ConfigError(f"{path}: {name} is not a format string: {error}") from error
     if not used.issubset(fields) or next(iter(fields)) not in used:

@@ -71,7 +71,9 @@ class JinjaFormat(PromptFormat):
         self._efforts = _named_efforts(template.source)
         added = "\n".join(sources.tokenizer.added)
         self.tool_format = choose_format(sources.config.tool_call_parser, [self._shows.sample, added])
-        if tag := re.search(r"<think:\w+>", template.source) or re.search(r"<think(:\w+)?>", self._shows.sample + added):
+        if tag := re.search(r"<think:\w+>", template.source) or re.search(
+            r"<think(:\w+)?>", self._shows.sample + added
+        ):
             self.think_tags = ThinkTags(tag[0], "</" + tag[0].removeprefix("<"))
 
     def part_separator(self, role: Role) -> str:

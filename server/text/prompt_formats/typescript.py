@@ -37,7 +37,7 @@ def declare_functions(functions: list[dict[str, Any]]) -> str:
     """Empty if a schema has no such form. The template then shows all tools as JSON, as under the publisher's code."""
     try:
         declarations = "\n".join(_Declaration().of(function) for function in functions)
-    except (ValueError, LookupError, TypeError, AttributeError):  # the last two: a keyword holds the wrong kind of value
+    except (ValueError, LookupError, TypeError, AttributeError):  # a keyword is unknown, or holds the wrong kind
         return ""
     return f"# Tools\n\n## functions\nnamespace functions {{\n{declarations}\n}}\n"
 

@@ -63,7 +63,7 @@ class CallReader:
         return bool(_PLAUSIBLE_NAME.fullmatch(start["name"]))  # the client can tell the model that it has no such tool
 
     def read(self, start: regex.Match, not_a_call: Sink) -> Reading[bool]:
-        """From a match of `call_start` to the call's end, with any closing markup. False if it was no call after all."""
+        """From a match of `call_start` to the call's end, with any closing markup. False if it was no call."""
         scanner = self._scanner
         groups = start.groupdict()
         markup = scanner.take(len(start[0]) - len(groups.get("next") or ""))

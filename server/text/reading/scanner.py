@@ -1,7 +1,7 @@
 """Reading text that arrives in pieces as if it were all there.
 
-A reader is a generator, which yields when it needs more text. It learns of a match only once more text cannot change it,
-so how the text is cut never matters. For that, a pattern must end with fixed text, and match a bounded length.
+A reader is a generator, which yields when it needs more text. It learns of a match only once more text cannot change
+it, so how the text is cut never matters. For that, a pattern must end with fixed text, and match a bounded length.
 """
 
 from collections.abc import Callable, Generator
