@@ -5,12 +5,24 @@ Allocation, `plan`, the scheduler's limits and the self-check's made-up contents
 | Kind      | Lives in                   | A buffer's tensor                                     |
 |-----------|----------------------------|-------------------------------------------------------|
 | Paged     | the request's pages        | [pages, page size / tokens an entry, *shape]          |
-| Window    | the request's state slot   | [state slots, tokens + drafts, *shape]                |
+| Window    | the request's state slot   | [state slots, tokens + 2 * drafts, *shape]            |
 | Recurrent | the request's state slot   | [state slots, *shape]                                 |
 | Shared    | another layer's tensors    | those                                                 |
 
-Rejecting a draft only moves a row's length back. So a layer either stores its state by position, or applies a token
-to a recurrent state only once a later step shows that the token was kept.
+What a layer with a state slot can rely on, and must provide:
+
+1. A slot is all zeros when a request starts at position 0. A token whose `Batch.slots` is -1 must not change it: that
+   is padding, or a draft past the request's last position.
+2. A row's tokens in a step have consecutive positions. After a chunk, the row goes on at the chunk's end. After a
+   decode row's step over the positions s to s + drafts, it goes on at *any* p from s + 1 to s + drafts + 1, with a
+   chunk or a decode row. The slot must then act as if nothing from p on had been computed, and only the next step's
+   positions say what p is. So a layer stores its state by position, or applies a token once a later step shows that
+   it was kept. Either way it declares the room for that.
+3. A snapshot at position p is a plain copy of the slot, made after the step that computed position p - 1 and before
+   the next. That step may have run past p, with drafts that were rejected or kept. Resuming from the snapshot is
+   the same as rejecting them all. So all that a layer needs must be in the slot, and nothing may depend on the row.
+4. A drafter runs several passes a step, up to drafts - 1 positions past the kept tokens. A ring has room for those too,
+   but a recurrent state has no way back from them, so a drafter's layers cannot have one.
 """
 
 import math
@@ -40,7 +52,7 @@ class Paged(Struct, frozen=True):
 
 
 class Window(Struct, frozen=True):
-    """The last tokens, in a ring by position that is longer by the drafts. A prefix hit needs a snapshot."""
+    """The last tokens, in a ring by position with room for drafts. A prefix hit needs a snapshot."""
 
     buffers: tuple[Buffer, ...]
     tokens: int
@@ -87,7 +99,7 @@ class StateLayout(NamedTuple):
         if isinstance(state, Recurrent):
             return buffer.shape
         if isinstance(state, Window):
-            return state.tokens + self.settings.drafts, *buffer.shape
+            return state.tokens + 2 * self.settings.drafts, *buffer.shape
         entries, spare = divmod(self.settings.page_size, state.tokens_per_entry)
         if spare:
             raise ConfigError(

@@ -41,12 +41,16 @@ def run(args: argparse.Namespace) -> int:
             f"no layout holds the weights and a context of {planner.context:,} tokens{cache} on {args.gpu} GPUs"
         )
 
-    numbers = "GPUs", "weights/GPU", "KV tokens/replica", "KV tokens in all"
+    numbers = ["GPUs", "weights/GPU", "KV tokens/replica", "KV tokens in all"]
+    if any(fit.state_slots for fit in fits):
+        numbers.append("state slots/replica")
     table = Table("flags", *(Column(title, justify="right") for title in numbers), box=None, pad_edge=False)
     for fit in fits:
         layout = fit.layout
         tokens = fit.kv_tokens
-        cells = str(layout.world), f"{fit.weights / GIB:.1f} GiB", f"{tokens:,}", f"{tokens * layout.dp:,}"
+        cells = [str(layout.world), f"{fit.weights / GIB:.1f} GiB", f"{tokens:,}", f"{tokens * layout.dp:,}"]
+        if fit.state_slots:
+            cells.append(f"{fit.state_slots:,} of {fit.per_request / 2**20:.1f} MiB")
         table.add_row(layout_flags(layout, short=True), *cells)
     console = Console(highlight=False, width=120)
     console.print(table)

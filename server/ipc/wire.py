@@ -14,6 +14,10 @@ KEPT_COUNT = 0  # columns of `Result.samples`, which are those of the kernels' `
 KEPT_TOKENS = 2
 FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
+# A row, and the tokens that it may sample next, one bit each. While it has such bits, its drafts are all rejected.
+# No bits: any token, but still no drafts. None: the row is free of masks from here on.
+RowMask = tuple[int, bytes | None]
+
 
 class GraphShape(NamedTuple):
     """What a graph's step is padded to."""
@@ -81,7 +85,7 @@ class ReplicaPlan(Struct, array_like=True):
     chunks: list[Chunk] = []
     admits: list[Admit] = []
     pages: bytes = b""  # (row, index in the row, page) for each new entry of the page table
-    masks: list[tuple[int, bytes | None]] = []  # (row, the tokens that it may sample)
+    masks: list[RowMask] = []
     logprobs: list[tuple[int, int]] = []  # (sequence, alternatives)
     copies: list[Copy] = []
 

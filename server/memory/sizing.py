@@ -7,7 +7,7 @@ import torch
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.state import StateLayout, StateSettings
+from mlaserve.models.state import Recurrent, StateLayout, StateSettings
 from mlaserve.server.config import FIT_MEMORY, EngineConfig
 from mlaserve.server.ipc.wire import Limits
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 GIB = 2**30
 CPU_KV_BYTES = 4 * GIB
 _MOST_KV_SLOTS = 2**31 - 1  # they are int32
-_SNAPSHOTS_PER_REQUEST = 1
+_SNAPSHOTS_PER_REQUEST = 3  # at its prompt's end, its latest, and one being taken
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -43,7 +43,10 @@ def state_layout(config: EngineConfig, model: ModelConfig, dtype: torch.dtype, t
         page_size=config.block_size,
         drafts=config.num_speculative_tokens,
     )
-    return model.state_layout(settings)
+    layout = model.state_layout(settings)
+    if any(isinstance(state, Recurrent) for layer in layout.layers[len(model.layers) :] for state in layer):
+        raise ConfigError("this model's drafter keeps a recurrent state, with which speculation is not supported")
+    return layout
 
 
 def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
@@ -70,10 +73,14 @@ def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
 
 
 def divide_memory(config: EngineConfig, limits: Limits, state: StateLayout, nbytes: int) -> PoolSizes:
-    """State slots get what the running requests and their snapshots could use, up to half. Pages get the rest."""
+    """State slots get what the running requests and their snapshots could use, up to half. Pages get the rest.
+
+    A context that was asked for by name comes before all slots but one.
+    """
     slots = _wanted_slots(config, limits, state)
     if slots:
-        slots = min(slots, max(nbytes // 2 // state.slot_bytes, 1))
+        for_slots = min(nbytes // 2, nbytes - _least_page_bytes(config, limits, state))
+        slots = min(slots, max(for_slots // state.slot_bytes, 1))
     if state.page_bytes:
         pages = max(nbytes - slots * state.slot_bytes, 0) // state.page_bytes
     else:  # pages then only name the prefixes of snapshots
@@ -90,14 +97,18 @@ def cpu_memory(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
     if config.kv_cache_memory_bytes:
         return config.kv_cache_memory_bytes
     per_request = _pages_per_request(config, limits) * state.page_bytes
-    least = per_request if config.max_model_len == limits.max_model_len else state.page_bytes
-    for_pages = max(min(limits.max_seqs * per_request, CPU_KV_BYTES), least)
+    for_pages = max(min(limits.max_seqs * per_request, CPU_KV_BYTES), _least_page_bytes(config, limits, state))
     for_slots = min(_wanted_slots(config, limits, state) * state.slot_bytes, CPU_KV_BYTES)
     return max(for_pages, for_slots) + for_slots
 
 
 def _pages_per_request(config: EngineConfig, limits: Limits) -> int:
     return -(-limits.max_model_len // config.block_size)
+
+
+def _least_page_bytes(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
+    named = config.max_model_len == limits.max_model_len
+    return (_pages_per_request(config, limits) if named else 1) * state.page_bytes
 
 
 def _wanted_slots(config: EngineConfig, limits: Limits, state: StateLayout) -> int:

@@ -55,8 +55,8 @@ class Service:
                     raise EngineDied(f"the node of ranks {message.ranks} was told to stop")
             self.ranks.watch_nodes()
             self.ranks.phases.check()
-        _log_limits(limits)
         scheduler = Scheduler(self.config, limits, self.guides.start)
+        _log_limits(limits, scheduler.replicas[0].cache.max_running)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
         self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()
@@ -121,14 +121,16 @@ class Service:
             scheduler.reset_prefix_cache()
 
 
-def _log_limits(limits: Limits) -> None:
+def _log_limits(limits: Limits, max_running: int) -> None:
     """The settings that the flags may leave to the model and the device."""
     settled = {
         "max_model_len": limits.max_model_len,
-        "max_num_seqs": limits.max_seqs,
+        "max_num_seqs": max_running,
         "max_num_batched_tokens": limits.max_tokens,
         "num_gpu_blocks": limits.pages,
     }
+    if max_running < limits.max_seqs:
+        logger.warning("%d state slots let only %d requests run at once", limits.state_slots, max_running)
     listing = " ".join(f"{name}={value}" for name, value in settled.items())
     logger.info("Limits: %s", listing, extra={"fields": {"limits": settled}})
 

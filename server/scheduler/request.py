@@ -35,8 +35,12 @@ class Request:
 
         # While it runs:
         self.row = -1
-        self.pages: list[int] = []
         self.planned = 0  # known tokens that are cached or in a plan; while it waits, an estimate
+        self.mask_seconds = 0.0  # what its guide's last mask took
+
+        # The cache manager's, while it runs:
+        self.pages: list[int] = []
+        self.state_slot = 0
         self.published = 0  # leading pages that the prefix cache has been offered
 
         # For its first output:
@@ -68,8 +72,8 @@ class Request:
     def page_keys(self) -> list[bytes]:
         """A digest of everything that each full page's contents depend on.
 
-        The last known token is never covered: it has to be computed, for its logits. The draft layer's
-        entries depend on the following token too, which is what `lookahead` is for.
+        The last known token is never covered: it has to be computed, for its logits. A drafter's
+        state depends on `lookahead` following tokens too.
         """
         size = self._page_size
         keys = self._keys
@@ -77,8 +81,9 @@ class Request:
         if done + size < len(self.tokens):
             data = self.tokens[done:].tobytes()
             key = keys[-1] if keys else self._root
-            covered = 4 * (size + self._lookahead)
-            for start in range(0, len(data) - 4 * size, 4 * size):
+            page_bytes = size * self.tokens.itemsize
+            covered = page_bytes + self._lookahead * self.tokens.itemsize
+            for start in range(0, len(data) - page_bytes, page_bytes):
                 key = hashlib.blake2b(key + data[start : start + covered], digest_size=16).digest()
                 keys.append(key)
         return keys

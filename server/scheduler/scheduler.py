@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEPTH = 2  # steps in flight: one runs while the next is planned and sent
+DEPTH = 2  # steps in flight: one runs while the next is planned and sent. Snapshots rely on there being no more
 # A replica with a request's prefix gets it, unless it is ahead of the least loaded by this many requests,
 # plus one for each so many tokens of prefix. Otherwise one system prompt would send everything to one replica.
 _SLACK_REQUESTS = 8
@@ -39,6 +39,7 @@ class Scheduler:
     def __init__(
         self, config: EngineConfig, limits: Limits, start_guide: "Callable[[Sampling], Future[Guide]] | None" = None
     ) -> None:
+        assert limits.draft_lookahead <= 1, "a chunk carries only one following token"
         self.config = config
         self.limits = limits
         self._start_guide = start_guide
@@ -58,9 +59,9 @@ class Scheduler:
         sampling = submit.sampling
         self._constraint = sampling.constraint
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
-        lookahead = int(self.config.num_speculative_tokens > 0)
         sibling = self._latest if submit.same_prompt else None
-        request = self._latest = Request(submit, seed, self.config.block_size, lookahead, sibling)
+        request = Request(submit, seed, self.config.block_size, self.limits.draft_lookahead, sibling)
+        self._latest = request
         if not 0 < request.prompt_length < request.final_length <= self.limits.max_model_len:
             self._outputs.append(Output(submit.id, [], "error", error="the request does not fit the context"))
         elif sampling.constraint:
@@ -73,27 +74,29 @@ class Scheduler:
         self._forget_finished()
         for request_id in ids:
             self.compiling.pop(request_id, None)  # the compile goes on, as others may wait for it
-            if placed := self._placed.pop(request_id, None):
-                placed[1].abort(placed[0])
+            if request_id in self._placed:
+                request, replica = self._placed.pop(request_id)
+                replica.roster.abort(request)
 
     def reset_prefix_cache(self) -> None:
         for replica in self.replicas:
-            replica.pool.forget()
+            replica.cache.reset()
 
     def plan(self) -> Plan | None:
         """None if there is nothing to do until a result or a request comes."""
         self._collect_guides()
         # A mask depends on the last token, so a guided request leaves no room for overlap.
-        if self.in_flight >= (1 if any(replica.guided for replica in self.replicas) else DEPTH):
+        if self.in_flight >= (1 if any(replica.roster.guided for replica in self.replicas) else DEPTH):
             return None
-        plans, tokens, sequences = (
-            list(part) for part in zip(*(replica.plan() for replica in self.replicas), strict=True)
-        )
+        steps = [replica.plan() for replica in self.replicas]
+        tokens = [step.tokens for step in steps]
         if not any(tokens):
             return None
+        plans = [step.plan for step in steps]
+        sequences = [len(step.rows) for step in steps]
         graph = self._graph_for(plans, max(tokens), max(sequences))
-        for replica in self.replicas:
-            replica.launched(graph=graph is not None)
+        for replica, step in zip(self.replicas, steps, strict=True):
+            replica.launched(step, graph=graph is not None)
         self.in_flight += 1
         return Plan(plans, tokens, sequences, graph)
 
@@ -126,7 +129,8 @@ class Scheduler:
     def _graph_for(self, plans: list[ReplicaPlan], tokens: int, sequences: int) -> GraphShape | None:
         limits = self.limits
         mixed = any(plan.chunks for plan in plans)
-        sizes, size = (limits.token_buckets, tokens) if mixed else (limits.buckets, sequences)
+        sizes = limits.token_buckets if mixed else limits.buckets
+        size = tokens if mixed else sequences
         if not sizes or size > sizes[-1]:
             return None
         for chunks in (plan.chunks for plan in plans):
@@ -141,7 +145,9 @@ class Scheduler:
                 self._placed.pop(output.id, None)
 
     def _collect_guides(self) -> None:
-        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+        for request, future in list(self.compiling.values()):
+            if not future.done():
+                continue
             del self.compiling[request.id]
             if error := future.exception():
                 self._outputs.append(Output(request.id, [], "error", error=str(error)))
@@ -150,13 +156,14 @@ class Scheduler:
                 self._place(request)
 
     def _place(self, request: Request) -> None:
-        replica = lightest = min(self.replicas, key=lambda replica: replica.load)
-        if len(self.replicas) > 1:
-            pages, _, index = max(
-                (replica.prefix_pages(request), -replica.load, -i) for i, replica in enumerate(self.replicas)
-            )
-            slack = _SLACK_REQUESTS + pages * self.config.block_size // _TOKENS_PER_SLACK
-            if self.replicas[-index].load <= lightest.load + slack:
-                replica = self.replicas[-index]
-        replica.add(request)
+        replica = self._choose_replica(request) if len(self.replicas) > 1 else self.replicas[0]
+        replica.roster.add(request)
         self._placed[request.id] = request, replica
+
+    def _choose_replica(self, request: Request) -> Replica:
+        by_load = sorted(self.replicas, key=lambda replica: replica.roster.load)
+        lightest = by_load[0]
+        pages = {replica: replica.cache.affinity(request) for replica in by_load}
+        closest = max(by_load, key=pages.__getitem__)
+        slack = _SLACK_REQUESTS + pages[closest] * self.config.block_size // _TOKENS_PER_SLACK
+        return closest if closest.roster.load <= lightest.roster.load + slack else lightest

@@ -1,0 +1,119 @@
+"""The cache manager: which pages each request of a replica holds, and which prefixes are cached.
+
+A request goes through `match`, `reserve`, any number of `grow` and `commit`, and `release`. The device runs steps in
+order, so whatever is released can be handed out at once, even while a step that uses it is still in flight.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.ipc.wire import Copy, Limits
+from mlaserve.server.scheduler.pages import PagePool
+from mlaserve.server.scheduler.request import Request
+
+
+class PrefixMatch(NamedTuple):
+    pages: list[int]  # of the hit: the request can start right after them
+    known_pages: int  # how many leading pages are cached; the hit may be shorter
+    growing: bool  # a running request is about to make the hit longer
+
+
+class CacheManager:
+    """Serves a model whose state is all in pages. `stateful.py` adds state slots and snapshots."""
+
+    takes_snapshots = False
+
+    def __init__(self, config: EngineConfig, limits: Limits) -> None:
+        self.page_size = config.block_size
+        self.caching = config.enable_prefix_caching
+        self.pages = PagePool(limits.pages)
+        self.max_running = limits.max_seqs
+        self.copies: list[Copy] = []  # for the next plan that is sent
+        self._draft_positions = limits.draft_positions
+        self._unwritten: dict[bytes, Request] = {}  # keys of pages that a running request is about to write
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.pages.available / self.pages.count
+
+    def affinity(self, request: Request) -> int:
+        """How many of its leading pages are cached here, or are about to be."""
+        keys = self._keys(request)
+        cached = len(self.pages.find(keys))
+        return cached + sum(1 for _ in itertools.takewhile(self._unwritten.__contains__, keys[cached:]))
+
+    def match(self, request: Request) -> PrefixMatch:
+        keys = [] if request.scores_prompt else self._keys(request)
+        pages = self.pages.find(keys)
+        hit = self._resumable(keys, len(pages))
+        return PrefixMatch(pages[:hit], len(pages), growing=hit < len(keys) and keys[hit] in self._unwritten)
+
+    def pages_needed(self, request: Request) -> int:
+        """For all its known tokens."""
+        positions = min(len(request.tokens) + self._draft_positions, request.final_length - 1)
+        return -(-positions // self.page_size)
+
+    def shortfall(self, request: Request, match: PrefixMatch) -> int:
+        """The pages that `reserve` would lack. Negative if some would be left."""
+        new = self.pages_needed(request) - len(match.pages)
+        return new + self.pages.cost_of_holding(match.pages) - self.pages.available
+
+    def relief(self, victim: Request, match: PrefixMatch) -> int:
+        """How far releasing `victim` would lower the shortfall."""
+        return self.pages.gain_of_releasing(list(set(victim.pages) - set(match.pages)))
+
+    def reserve(self, request: Request, match: PrefixMatch) -> None:
+        """Give it the hit, and room for the rest of its known tokens."""
+        hit = len(match.pages)
+        self.pages.hold(match.pages)
+        request.pages = match.pages + self.pages.take_many(self.pages_needed(request) - hit)
+        request.published = hit
+        self._unwritten.update(dict.fromkeys(self._keys(request)[hit:], request))
+
+    def grow(self, request: Request) -> bool:
+        """Give it one more page, if there is one."""
+        if not self.pages.available:
+            return False
+        request.pages.append(self.pages.take())
+        return True
+
+    def chunk_end(self, request: Request, latest: int) -> int:
+        """Where its next chunk should end: past `request.planned`, and no later than `latest`."""
+        return latest
+
+    def snapshot(self, request: Request, position: int) -> None:
+        """The step in flight may bring it to this page boundary. Only where `takes_snapshots`."""
+        raise NotImplementedError
+
+    def commit(self, request: Request, written: int) -> None:
+        """The device has computed this many of its tokens, and found them sound. Offer them to later requests."""
+        first = request.published
+        request.published = written // self.page_size
+        if self.caching:
+            keys = request.page_keys()
+            for index in range(first, request.published):
+                self.pages.publish(request.pages[index], keys[index])
+                self._unwritten.pop(keys[index], None)
+
+    def withdraw(self, request: Request) -> None:
+        """Take all that it has read or written out of the prefix cache."""
+        self.pages.withdraw(request.pages)
+
+    def release(self, request: Request) -> None:
+        for key in self._keys(request)[request.published :]:
+            if self._unwritten.get(key) is request:
+                del self._unwritten[key]
+        self.pages.release(request.pages)
+        request.pages = []
+
+    def reset(self) -> None:
+        """Empty the prefix cache. Running requests keep what they hold."""
+        self.pages.forget()
+
+    def _keys(self, request: Request) -> list[bytes]:
+        return request.page_keys() if self.caching else []
+
+    def _resumable(self, keys: list[bytes], cached: int) -> int:
+        """Of `cached` leading pages, the most after which a request can start."""
+        return cached

@@ -1,0 +1,99 @@
+"""The cache manager of a model with windows or recurrent states, which each running request keeps in a state slot.
+
+Pages alone cannot resume such a model, so a prefix hit reaches only as far as a snapshot: a copy of a slot, made right
+after the step that completed a page. `models/state.py` says what it holds. Two kinds are taken:
+
+- Landmarks, where other requests are likely to branch off: at the end of a prompt's last full page, and where a prompt
+  leaves the cached pages without having found a snapshot there. The second is how a system prompt comes to be shared.
+- Passing ones, after every other chunk and at each page boundary of a reply. Each makes the request's previous one the
+  first to be evicted, and the last one serves the next turn of the conversation.
+"""
+
+from dataclasses import dataclass
+
+from mlaserve.server.config import EngineConfig
+from mlaserve.server.ipc.wire import CLEAR, Copy, Limits
+from mlaserve.server.scheduler.cache import CacheManager, PrefixMatch
+from mlaserve.server.scheduler.request import Request
+from mlaserve.server.scheduler.slots import SlotPool
+
+
+@dataclass
+class _Snapshots:
+    """Of one running request."""
+
+    landmarks: tuple[int, ...]  # positions
+    slot: int | None = None  # of the one being taken, until a result shows that the request has reached...
+    position: int = 0  # ...this page boundary
+    passing: bytes | None = None  # the key of the latest passing one
+
+
+class StatefulCacheManager(CacheManager):
+    def __init__(self, config: EngineConfig, limits: Limits) -> None:
+        super().__init__(config, limits)
+        self.slots = SlotPool(limits.state_slots)
+        # A request holds its own slot and at most one for a snapshot. With room for both, taking one never fails.
+        self.caching = self.takes_snapshots = config.enable_prefix_caching and limits.state_slots > 1
+        self.max_running = min(limits.max_seqs, limits.state_slots // (2 if self.takes_snapshots else 1))
+        self._snapshots: dict[Request, _Snapshots] = {}
+
+    def reserve(self, request: Request, match: PrefixMatch) -> None:
+        super().reserve(request, match)
+        keys = self._keys(request)
+        source = self.slots.use_snapshot(keys[len(match.pages) - 1]) if match.pages else CLEAR
+        request.state_slot = self.slots.take()
+        self.copies.append(Copy("state_slots", source, request.state_slot))
+        self._snapshots[request] = _Snapshots((match.known_pages * self.page_size, len(keys) * self.page_size))
+
+    def chunk_end(self, request: Request, latest: int) -> int:
+        """At the next landmark. Short of that, on a page boundary, unless the prompt ends or the chunk reaches none."""
+        if not self.takes_snapshots:
+            return latest
+        for landmark in self._snapshots[request].landmarks:
+            if request.planned < landmark <= latest:
+                return landmark
+        boundary = latest - latest % self.page_size
+        return boundary if request.planned < boundary and latest < len(request.tokens) else latest
+
+    def snapshot(self, request: Request, position: int) -> None:
+        """If rejected drafts leave it short, its next step asks again, and that copy replaces this one."""
+        snapshots = self._snapshots[request]
+        if snapshots.slot is None:
+            snapshots.slot = self.slots.take()
+        snapshots.position = position
+        self.copies.append(Copy("state_slots", request.state_slot, snapshots.slot))
+
+    def commit(self, request: Request, written: int) -> None:
+        super().commit(request, written)
+        snapshots = self._snapshots[request]
+        if snapshots.slot is None or written < snapshots.position:
+            return
+        key = request.page_keys()[snapshots.position // self.page_size - 1]
+        is_new = self.slots.publish(snapshots.slot, key)
+        snapshots.slot = None
+        if snapshots.passing:
+            self.slots.demote(snapshots.passing)
+        snapshots.passing = key if is_new and snapshots.position not in snapshots.landmarks else None
+
+    def withdraw(self, request: Request) -> None:
+        super().withdraw(request)
+        self.slots.withdraw(self._keys(request))
+
+    def release(self, request: Request) -> None:
+        super().release(request)
+        self.slots.release(request.state_slot)
+        if (slot := self._snapshots.pop(request).slot) is not None:
+            self.slots.release(slot)
+
+    def reset(self) -> None:
+        super().reset()
+        self.slots.forget()
+
+    def _resumable(self, keys: list[bytes], cached: int) -> int:
+        while cached and not self.slots.has_snapshot(keys[cached - 1]):
+            cached -= 1
+        return cached
+
+
+def cache_manager(config: EngineConfig, limits: Limits) -> CacheManager:
+    return StatefulCacheManager(config, limits) if limits.state_slots else CacheManager(config, limits)
