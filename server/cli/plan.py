@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         tokens = fit.kv_tokens
         cells = [str(layout.world), f"{fit.weights / GIB:.1f} GiB", f"{tokens:,}", f"{tokens * layout.dp:,}"]
         if fit.state_slots:
-            cells.append(f"{fit.state_slots:,} of {fit.per_request / 2**20:.1f} MiB")
+            cells.append(f"{fit.state_slots:,} of {fit.per_request / 2**20:.3g} MiB")
         table.add_row(layout_flags(layout, short=True), *cells)
     console = Console(highlight=False, width=120)
     console.print(table)

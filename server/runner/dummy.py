@@ -6,7 +6,7 @@ import numpy as np
 
 from mlaserve.models.specs import CONTEXT_KEYS
 from mlaserve.server.ipc.messages import MAX_LOGPROBS, Sampling
-from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, GraphShape, Plan, ReplicaPlan
+from mlaserve.server.ipc.wire import CLEAR, SAMPLE, Admit, Chunk, Copy, GraphShape, Plan, ReplicaPlan
 from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.inputs import longest_expanded
 from mlaserve.server.runner.runner import Runner
@@ -29,6 +29,8 @@ def dummy_plan(
         tokens = generator.integers(runner.model.config.vocab_size, size=size, dtype=np.int32).tobytes()
         plan.chunks.append(Chunk(row, start, tokens, SAMPLE, MAX_LOGPROBS if scored else None))
     plan.admits = [Admit(row, 1, Sampling(max_tokens=limits.max_model_len - 1), row, b"") for row in set(rows)]
+    if rows and runner.state_layout.slot_bytes:  # all rows share the first state slot, as they do the first page
+        plan.copies = [Copy("state_slots", CLEAR, 0), Copy("state_slots", 0, 0)]
     plan.logprobs = [(index, MAX_LOGPROBS) for index in range(len(rows) if scored else 0)]
     total = decoding * runner.decode_len + sum(size for _, size in chunks)
     return Plan([plan] * replicas, [total] * replicas, [len(rows)] * replicas, graph)

@@ -25,7 +25,8 @@ def score(logits_of: Callable[[slice], Tensor], tokens: Tensor, top: int, vocabu
     top = min(batch_width(top) if rowwise else top, vocabulary)
     # A wide selection takes memory of its own, for which fewer rows make room.
     step = max(LOGITS_AT_ONCE // (vocabulary + _FLOATS_PER_ALTERNATIVE * max(top - MAX_LOGPROBS, 0)), 1)
-    scores = torch.empty(len(tokens), 2 + 2 * top, dtype=torch.float32, device="cpu", pin_memory=tokens.is_cuda)
+    host = "meta" if tokens.is_meta else "cpu"  # `compile` runs steps that have no values
+    scores = torch.empty(len(tokens), 2 + 2 * top, dtype=torch.float32, device=host, pin_memory=tokens.is_cuda)
     for start in range(0, len(tokens), step):
         part = slice(start, start + step)
         logits = logits_of(part)

@@ -58,9 +58,10 @@ class StepPlanner:
         """Give every decoding request room for its step. Where pages run out, some request yields."""
         roster = self._roster
         columns = roster.columns
+        resting = self._mask_decode_rows() if roster.guided else []
         ready = columns.decoding & (columns.min_length < columns.limit)
-        if roster.guided:
-            ready[self._mask_decode_rows()] = False
+        if resting:
+            ready[resting] = False
         rows = ready.nonzero()[0]
         ahead = self._decode_len + self._limits.draft_positions
         needed = np.minimum(columns.max_length[rows] + ahead, columns.limit[rows])

@@ -23,9 +23,10 @@ class _Snapshots:
     """Of one running request."""
 
     landmarks: tuple[int, ...]  # positions
-    slot: int | None = None  # of the one being taken, until a result shows that the request has reached...
-    position: int = 0  # ...this page boundary
-    passing: bytes | None = None  # the key of the latest passing one
+    latest: int  # the position of the last one that it took or started from; 0: none
+    latest_is_passing: bool = False
+    slot: int | None = None  # of one being taken, which counts once the request is known to have reached `position`
+    position: int = 0
 
 
 class StatefulCacheManager(CacheManager):
@@ -39,11 +40,12 @@ class StatefulCacheManager(CacheManager):
 
     def reserve(self, request: Request, match: PrefixMatch) -> None:
         super().reserve(request, match)
-        keys = self._keys(request)
-        source = self.slots.use_snapshot(keys[len(match.pages) - 1]) if match.pages else CLEAR
+        start = len(match.pages) * self.page_size
+        source = self.slots.use_snapshot(self._key_at(request, start)) if start else CLEAR
         request.state_slot = self.slots.take()
         self.copies.append(Copy("state_slots", source, request.state_slot))
-        self._snapshots[request] = _Snapshots((match.known_pages * self.page_size, len(keys) * self.page_size))
+        landmarks = match.known_pages * self.page_size, len(self._keys(request)) * self.page_size
+        self._snapshots[request] = _Snapshots(landmarks, latest=start)
 
     def chunk_end(self, request: Request, latest: int) -> int:
         """At the next landmark. Short of that, on a page boundary, unless the prompt ends or the chunk reaches none."""
@@ -68,26 +70,34 @@ class StatefulCacheManager(CacheManager):
         snapshots = self._snapshots[request]
         if snapshots.slot is None or written < snapshots.position:
             return
-        key = request.page_keys()[snapshots.position // self.page_size - 1]
-        is_new = self.slots.publish(snapshots.slot, key)
+        if snapshots.latest_is_passing:
+            self.slots.demote(self._key_at(request, snapshots.latest))
+        is_new = self.slots.publish(snapshots.slot, self._key_at(request, snapshots.position))
         snapshots.slot = None
-        if snapshots.passing:
-            self.slots.demote(snapshots.passing)
-        snapshots.passing = key if is_new and snapshots.position not in snapshots.landmarks else None
+        snapshots.latest = snapshots.position
+        snapshots.latest_is_passing = is_new and snapshots.position not in snapshots.landmarks
 
     def withdraw(self, request: Request) -> None:
         super().withdraw(request)
         self.slots.withdraw(self._keys(request))
 
     def release(self, request: Request) -> None:
+        """As with its pages, the snapshots that its next turn may want count as used just now."""
         super().release(request)
+        snapshots = self._snapshots.pop(request)
         self.slots.release(request.state_slot)
-        if (slot := self._snapshots.pop(request).slot) is not None:
-            self.slots.release(slot)
+        if snapshots.slot is not None:
+            self.slots.release(snapshots.slot)
+        for position in (snapshots.landmarks[-1], snapshots.latest):
+            if position and self.slots.has_snapshot(key := self._key_at(request, position)):
+                self.slots.use_snapshot(key)
 
     def reset(self) -> None:
         super().reset()
         self.slots.forget()
+
+    def _key_at(self, request: Request, position: int) -> bytes:
+        return request.page_keys()[position // self.page_size - 1]
 
     def _resumable(self, keys: list[bytes], cached: int) -> int:
         while cached and not self.slots.has_snapshot(keys[cached - 1]):

@@ -104,7 +104,7 @@ def test_prompt_logprobs_of_8192_tokens_over_163840_never_hold_all_the_logits(mo
 
 
 def test_many_prompt_logprobs_come_in_parts_and_none_twice_after_a_preemption(monkeypatch):
-    monkeypatch.setattr("mlaserve.server.scheduler.replica.LOGPROBS_AT_ONCE", 50)
+    monkeypatch.setattr("mlaserve.server.scheduler.results.LOGPROBS_AT_ONCE", 50)
     engine, model = engine_of(max_num_batched_tokens=16)
     (prompt,) = random_prompts([100])
     choice, parts = Choice(Prompt(prompt), Sampling(max_tokens=1), Decoding([b""] * 331), None), []
@@ -115,7 +115,7 @@ def test_many_prompt_logprobs_come_in_parts_and_none_twice_after_a_preemption(mo
             choice.take(output)
             parts.append(len(output.prompt_logprobs or []))
         if replica.stats.steps == 4:
-            replica._preempt(*replica.running.values())
+            replica.roster.preempt(*replica.running.values())
     assert parts == [32, 32, 32, 0] and replica.stats.preemptions == 1
     expected = oracle_logprobs(model, prompt)[range(99), prompt[1:]]
     assert [score.value for score in choice.prompt.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -5,10 +5,10 @@ import types
 
 import pytest
 
-from engine.simulated import VOCABULARY, true_reply
-from engine.test_scheduler import PAGE, World
+from engine.simulated import VOCABULARY
+from engine.world import PAGE, World
 from mlaserve.server.ipc.messages import Constraint, Sampling, Submit
-from mlaserve.server.scheduler import replica
+from mlaserve.server.scheduler import masks
 from mlaserve.server.text import submissions
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 
@@ -45,10 +45,6 @@ class Run(World):
 
     def fan_out(self, prompts, **sampling):
         return [self.submit(one, fanout=len(prompts), **sampling) for one in prompts]
-
-    def assert_true_replies(self):
-        self.drain()
-        assert all(self.tokens[one.id] == true_reply(one.prompt, one.sampling) for one in self.submits)
 
 
 @pytest.mark.parametrize("threshold", [None, 2048])
@@ -191,7 +187,7 @@ def test_only_requests_with_the_same_salt_share_pages():
 
 def test_slow_masks_take_turns_and_hold_up_no_other_request(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(replica.time, "thread_time", lambda: clock.now)
+    monkeypatch.setattr(masks.time, "thread_time", lambda: clock.now)
 
     class Guide:
         active = True

@@ -79,15 +79,15 @@ class LocalEngine(Driver):
         self.runner = startup.start(self.config, Path(folder), device, unconnected_mesh(), ops)
         self.scheduler = Scheduler(self.config, self.runner.limits)
         self.flying, self.plans = deque(), []
-        self.poison_pages(slice(None))
+        self._poison("pages", slice(None))
+        self._poison("state_slots", slice(None))
 
     def poison_pages(self, pages):
-        for cache in self.runner.caches:
-            if cache.scales is None:
-                cache.data[pages] = torch.nan
-            else:
-                cache.data.view(torch.uint8)[pages] = 0x80 if cache.data.dtype == torch.float8_e4m3fnuz else 0x7F
-                cache.scales[pages] = torch.nan
+        self._poison("pages", pages)
+
+    def _poison(self, pool, places):
+        for allocation in self.runner.pools.allocations(pool):
+            allocation.raw[places] = 0x80 if allocation.tensor.dtype == torch.float8_e4m3fnuz else 0xFF  # NaN
 
     def send(self, submit):
         self.scheduler.submit(submit)
