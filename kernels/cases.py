@@ -102,10 +102,10 @@ class Cases:
 
     def experts(
         self, form: str, count: int, top_k: int, hidden: int, width: int, tokens: int,
-        *, total: int = 0, always: int = 0, skew: float = 0.0, capacity: int = 0,
+        *, total: int = 0, always: int = 0, skew: float = 0.0, capacity: int = 0, gate_up_form: str = "",
     ) -> Case:  # fmt: skip
         """`count` of `total` experts are here, the last `always` of them shared. Popularity falls as rank ** -skew."""
-        gate_up = self._weight(form, count, 2 * width, hidden)
+        gate_up = self._weight(gate_up_form or form, count, 2 * width, hidden)
         down = self._weight(form, count, hidden, width)
         held = ExpertWeights(gate_up, down, 0, total or count, live_experts(gate_up, down, self.dtype))
         routed = held.total - always
@@ -125,7 +125,7 @@ class Cases:
             lambda: self.ops.experts(Activations(x), ids, weights, held, valid), reference, tokens,
             (gate_up.nbytes + down.nbytes) * len(own.unique()) / count, 6 * len(own) * hidden * width,
             # A last-bit difference in a hidden value can move it a whole step of its quantization.
-            tolerance={"none": 1.5e-2, "mxfp4": 8e-2}.get(down.rounding, 3e-2),
+            tolerance={0: 1.5e-2, 8: 3e-2, 4: 8e-2}[down.activations.bits],
             operands={"x": x, "ids": ids, "weights": weights, "held": held},
         )  # fmt: skip
 

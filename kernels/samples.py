@@ -4,40 +4,74 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.formats import FP8, FP8_POWER_OF_TWO, INT4, MXFP4, UNQUANTIZED
+from mlaserve.kernels.formats import FP8, NUMBER_FORMATS, UNQUANTIZED, NumberFormat
 from mlaserve.kernels.packing import FP8_MAX
-from mlaserve.kernels.types import FP8_GROUP, NIBBLE_GROUP, KVCache, Weight
+from mlaserve.kernels.types import KVCache, Weight
 
-FORMS = ("dense", "fp8", "fp8_power_of_two", "fp8_channel", "int4", "mxfp4")
+# A weight's form is the name of its number format, or for FP8 blocks that of its activations, or this:
+FP8_BY_ROW = "fp8_channel"
+FORMS = (*NUMBER_FORMATS, FP8_BY_ROW)
+_FP8_DEVIATION = 50
+
+
+def form_of(weight: Weight) -> str:
+    if weight.format.bits != 8:
+        return weight.format.name
+    return weight.activations.name if weight.column_group else FP8_BY_ROW
 
 
 def random_weight(form: str, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Weight:
     """As stored, so still to go through `Ops.prepare`. A GEMM with it about keeps its input's size."""
     stack, rows, columns = shape
     size = columns**-0.5
+    format = FP8 if form == FP8_BY_ROW else NUMBER_FORMATS[form]
+    if not format.quantized:
+        return Weight(format, _normal(shape, size, dtype, device))
+    if format.bits == 4:
+        return _random_nibbles(format, shape, dtype, device)
+    if form == FP8_BY_ROW:
+        data = _normal(shape, _FP8_DEVIATION, torch.float8_e4m3fn, device)
+        return Weight(FP8, data, _around(size / _FP8_DEVIATION, (stack, rows, 1), device), activations=FP8)
+    block = format.group
+    scale = _around(size / _FP8_DEVIATION, (stack, -(-rows // block), -(-columns // block)), device)
+    return Weight(FP8, _normal(shape, _FP8_DEVIATION, torch.float8_e4m3fn, device), scale, block, block, format)
 
-    def spread(*sizes: int) -> Tensor:
-        return torch.empty(sizes, device=device).uniform_(0.5, 1.5)
 
-    def normal(deviation: float, to: torch.dtype) -> Tensor:
-        data = torch.empty(shape, dtype=to, device=device)
-        for matrix in () if data.is_meta else data:
-            matrix.copy_(torch.randn(rows, columns, device=device).mul_(deviation))
-        return data
-
-    if form == "dense":
-        return Weight(UNQUANTIZED, normal(size, dtype))
-    if form == "fp8_channel":
-        return Weight(FP8, normal(50, torch.float8_e4m3fn), spread(stack, rows, 1).mul_(size / 50), activations=FP8)
-    if form in ("fp8", "fp8_power_of_two"):
-        scale = spread(stack, -(-rows // FP8_GROUP), -(-columns // FP8_GROUP)).mul_(size / 50)
-        rounding = FP8 if form == "fp8" else FP8_POWER_OF_TWO
-        return Weight(FP8, normal(50, torch.float8_e4m3fn), scale, FP8_GROUP, FP8_GROUP, rounding)
+def _random_nibbles(
+    format: NumberFormat, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+) -> Weight:
+    stack, rows, columns = shape
+    typical_scale = columns**-0.5 / 4
     data = torch.empty(stack, rows, columns // 2, dtype=torch.uint8, device=device).random_(0, 256)
-    scale = spread(stack, rows, columns // NIBBLE_GROUP).mul_(size / 4)
-    if form == "int4":
-        return Weight(INT4, data, scale.to(dtype), 1, NIBBLE_GROUP)
-    return Weight(MXFP4, data, scale.log2_().round_().add_(127).to(torch.uint8), 1, NIBBLE_GROUP, MXFP4)
+    scale = _around(typical_scale, (stack, rows, -(-columns // format.group)), device)
+    activations = UNQUANTIZED
+    zero_points = None
+    global_scales = None
+    if format.group_zero_points:
+        zero_points = torch.empty_like(scale, dtype=torch.uint8).random_(0, 16)
+    if format.global_scale:
+        global_scales = _around(typical_scale / 100, (stack, rows), device)
+        scale.div_(typical_scale / 100)
+    if format.scale == "e8m0":
+        scale = scale.log2_().round_().add_(127).to(torch.uint8)
+        activations = format
+    elif format.scale == "e4m3":
+        scale = scale.to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        scale = scale.to(dtype)
+    return Weight(format, data, scale, 1, format.group, activations, False, zero_points, global_scales)
+
+
+def _around(typical: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.empty(shape, device=device).uniform_(0.5, 1.5).mul_(typical)
+
+
+def _normal(shape: tuple[int, int, int], deviation: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A matrix at a time, which bounds the float32 copy."""
+    data = torch.empty(shape, dtype=dtype, device=device)
+    for matrix in () if data.is_meta else data:
+        matrix.copy_(torch.randn(matrix.shape, device=device).mul_(deviation))
+    return data
 
 
 def random_cache(

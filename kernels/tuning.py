@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from mlaserve.kernels import tuning_v1
+from mlaserve.kernels.formats import NUMBER_FORMATS, NumberFormat
 
 KeyFields = dict[str, int | str]
 DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
@@ -18,6 +19,16 @@ DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
 def padded(size: int, least: int = 1) -> int:
     """The next power of two."""
     return max(1 << max(size - 1, 0).bit_length(), least)
+
+
+def format_field(weights: NumberFormat, activations: NumberFormat) -> str:
+    """The "format" in a GEMM's key. With 4-bit activations it runs on other instructions, which want other tiles."""
+    return f"{weights.name}_native" if activations.bits == 4 else weights.name
+
+
+def format_in(fields: KeyFields) -> NumberFormat:
+    """That of a key's weights or cache. A key that names none has unquantized operands."""
+    return NUMBER_FORMATS[str(fields.get("format", "dense")).removesuffix("_native")]
 
 
 class TuningKey(NamedTuple):

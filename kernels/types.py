@@ -9,9 +9,7 @@ from torch import Tensor
 
 from mlaserve.kernels.formats import UNQUANTIZED, NumberFormat
 
-Rounding = str
 FP8_GROUP = 128  # activation channels that share a scale
-NIBBLE_GROUP = 32  # columns that share a scale in both 4-bit formats
 
 
 @dataclass(frozen=True)
@@ -19,20 +17,14 @@ class Weight:
     """A stack of [rows, columns] matrices: the experts of a layer, or one ordinary matrix."""
 
     format: NumberFormat
-    data: Tensor  # [stack, rows, columns]; 4-bit kinds: uint8 [stack, rows, columns / 2], low nibble first
+    data: Tensor  # [stack, rows, columns]; 4-bit formats: uint8 [stack, rows, columns / 2], low nibble first
     scale: Tensor | None = None  # [stack, ceil(rows / row_group), ceil(columns / column_group)], any strides
     row_group: int = 1
     column_group: int = 0  # 0: one scale serves a whole row
     activations: NumberFormat = UNQUANTIZED  # what the other operand is quantized to
     shuffled: bool = False  # nibbles are in the order of `packing.shuffle`
-
-    @property
-    def kind(self) -> str:
-        return self.format.name
-
-    @property
-    def rounding(self) -> str:
-        return self.activations.name if self.activations.quantized else "none"
+    zero_points: Tensor | None = None  # uint8, with the shape and the strides of `scale`
+    global_scales: Tensor | None = None  # float32 [stack, rows]: by row, since a matrix may join several stored ones
 
     @property
     def stack(self) -> int:
@@ -44,7 +36,7 @@ class Weight:
 
     @property
     def columns(self) -> int:
-        return self.data.shape[2] * (2 if self.kind in ("int4", "mxfp4") else 1)
+        return self.data.shape[2] * (2 if self.format.bits == 4 else 1)
 
     @property
     def activation_group(self) -> int:
@@ -52,7 +44,8 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+        tensors = self.data, self.scale, self.zero_points, self.global_scales
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 class Activations(NamedTuple):
@@ -60,10 +53,16 @@ class Activations(NamedTuple):
 
     values: Tensor  # [tokens, columns]
     quantized: tuple[Tensor, Tensor] | None = None  # (data, scales [tokens, groups])
-    form: tuple[Rounding, int] | None = None  # how, and in groups of how many channels
+    form: tuple[NumberFormat, int] | None = None  # to what, and in groups of how many channels
 
     def quantized_for(self, weight: Weight) -> tuple[Tensor, Tensor] | None:
-        return self.quantized if self.form == (weight.rounding, weight.activation_group) else None
+        return self.quantized if self.form == (weight.activations, weight.activation_group) else None
+
+    def rows(self, part: slice) -> "Activations":
+        if self.quantized is None:
+            return Activations(self.values[part])
+        data, scales = self.quantized
+        return Activations(self.values[part], (data[part], scales[part]), self.form)
 
 
 class ExpertWeights(NamedTuple):
@@ -75,6 +74,7 @@ class ExpertWeights(NamedTuple):
     # For the self-check. A kernel calls it for each run of tokens, in order, with the values between its two GEMMs
     # [rows, width], and with the row there of each (token, choice), or None where they lie in that order.
     observe: Callable[[Tensor, Tensor | None], None] | None = None
+    swiglu_limit: float | None = None  # L in silu(min(gate, L)) * clamp(up, -L, L)
 
 
 class Routing(NamedTuple):

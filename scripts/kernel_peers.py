@@ -64,13 +64,13 @@ def experts(x, ids, weights, held) -> Calls:
     if held.total > held.down.stack:
         local = torch.arange(held.total, dtype=torch.int32, device=x.device)
         sharing = {"global_num_experts": held.total, "expert_map": local.masked_fill(local >= held.down.stack, -1)}
-    if held.down.kind == "int4":  # random nibbles are as good in Marlin's order as in ours; its result is not checked
+    if held.down.format.bits == 4:  # random nibbles are as good in Marlin's order; its result is not checked
         words = [w.data.view(torch.int32).view(w.stack, w.columns // 16, 2 * w.rows) for w in pair]
         scales = [w.scale.transpose(1, 2).contiguous() for w in pair]
         kind = scalar_types.uint4b8.id
         sharing["workspace"] = marlin_make_workspace_new(x.device, 4)
         return {"Marlin": lambda: fused_marlin_moe(x, *words, None, None, *scales, weights, ids, kind, **sharing)}
-    scales = [w.scale for w in pair if w.kind == "fp8"]
+    scales = [w.scale for w in pair if w.format.bits == 8]
     config = fp8_w8a8_moe_quant_config(*scales, block_shape=[128, 128]) if scales else None
     return {"vLLM": lambda: fused_experts(x, *(w.data for w in pair), weights, ids, quant_config=config, **sharing)}
 

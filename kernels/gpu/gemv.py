@@ -1,7 +1,11 @@
-"""GEMV: one token times a plain matrix. Tiles: `block_n` whole rows (of gate and of up each), in pieces of `block_k`.
+"""GEMV: one token times an unquantized matrix, or times one for each head.
 
-A program has its weights in registers before its input exists. So the memory is busy while the small kernels ahead of
-it run, and no columns are split. Each further token reads the weights again.
+Grid:   (tiles of rows, heads, tokens). Each further token reads the weights again.
+Tile:   `block_n` whole rows (of gate and of up each), in pieces of `block_k` columns.
+Layout: contiguous rows. A thread holds eight neighbouring columns of the weights, and the same eight of the token.
+Bound:  reading the weights.
+Why:    under PDL a program has its weights in registers before its input exists. So the memory is busy while the
+        small kernels ahead of it run, and there is no split-K.
 """
 
 import triton
@@ -9,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
+from mlaserve.kernels.gpu.swiglu import silu
 from mlaserve.kernels.tuning import Tiles, padded
 
 
 @triton.jit
-def _pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Apart, or the compiler would widen all of them to float32 at once, and half as many would fit the registers."""
+def _load_pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
+    """A tuple of [rows, BLOCK_K]. In one piece, the compiler would widen all to float32 at once, and half would fit."""
     pieces = ()
     columns = tl.arange(0, BLOCK_K)[None, :]
     for start in tl.static_range(0, COLUMNS, BLOCK_K):
@@ -27,31 +32,36 @@ def _pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _inner(weights, values):
-    total = tl.zeros((weights[0].shape[0], weights[0].shape[1] // 8), tl.float32)
+def _row_dots(weights, values):
+    """[rows], from two tuples of pieces. Each thread sums its own eight columns, and threads meet only at the end."""
+    rows: tl.constexpr = weights[0].shape[0]
+    eights: tl.constexpr = weights[0].shape[1] // 8
+    total = tl.zeros((rows, eights), tl.float32)
     for piece in tl.static_range(len(weights)):
-        products = weights[piece].to(tl.float32) * values[piece].to(tl.float32)
-        total += tl.sum(tl.reshape(products, (total.shape[0], total.shape[1], 8)), 2)  # a thread holds all eight
+        terms = weights[piece].to(tl.float32) * values[piece].to(tl.float32)
+        total += tl.sum(tl.reshape(terms, (rows, eights, 8)), 2)
     return tl.sum(total, 1)
 
 
 @triton.jit
 def _gemv(
-    x, weights, out, rows, x_token, x_head, w_head,
+    x, weights, out, rows, x_token_stride, x_head_stride, weight_head_stride,
     COLUMNS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     head = tl.program_id(1).to(tl.int64)
     token = tl.program_id(2).to(tl.int64)
-    weights += head * w_head + tl.minimum(row, rows - 1) * COLUMNS
-    gate = _pieces(weights, COLUMNS, BLOCK_K)
+    weights += head * weight_head_stride + tl.minimum(row, rows - 1) * COLUMNS
+    gate = _load_pieces(weights, COLUMNS, BLOCK_K)  # or the only rows
     if GATED:
-        up = _pieces(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
+        up = _load_pieces(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
+
     pdl_wait(PDL)
-    values = _pieces(x + token * x_token + head * x_head + row * 0, COLUMNS, BLOCK_K)  # in the weights' layout
-    total = _inner(gate, values)
+    x_rows = x + token * x_token_stride + head * x_head_stride + row * 0  # once for each row, in the weights' layout
+    values = _load_pieces(x_rows, COLUMNS, BLOCK_K)
+    total = _row_dots(gate, values)
     if GATED:
-        total = total * tl.sigmoid(total) * _inner(up, values)
+        total = silu(total) * _row_dots(up, values)
     tl.store(out + (token * tl.num_programs(1) + head) * rows + row, total, row < rows)
 
 
@@ -72,8 +82,8 @@ def launch_gemv(
         return
     assert out.is_contiguous() and weights[0].is_contiguous()
     runtime.launch(
-        _gemv, (cdiv(rows, tiles.block_n), heads, tokens), tiles, x, weights, out, rows, *x.stride()[:2],
-        weights.stride(0),
-        launch_next_early=launch_next_early, COLUMNS=columns, BLOCK_N=tiles.block_n,
-        BLOCK_K=min(tiles.block_k, padded(columns, 8)), GATED=gated,
+        _gemv, (cdiv(rows, tiles.block_n), heads, tokens), tiles,
+        x, weights, out, rows, x.stride(0), x.stride(1), weights.stride(0),
+        COLUMNS=columns, BLOCK_N=tiles.block_n, BLOCK_K=min(tiles.block_k, padded(columns, 8)), GATED=gated,
+        launch_next_early=launch_next_early,
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """Unpacking 4-bit weights in registers, from the order of `packing.shuffle`.
 
 The compiler unpacks in the matrix instruction's own layout only if the result is made of loads and constants alone.
-One run-time scalar in it would send every tile through shared memory.
+One run-time scalar in it would send every tile through shared memory. So a global scale goes on the sums instead.
 """
 
 import triton
@@ -9,20 +9,21 @@ import triton.language as tl
 
 
 @triton.jit
-def load_scales(rows, step, columns, stride, BLOCK_K: tl.constexpr):
-    """[rows, BLOCK_K / 32] for a step, if possible as 32-bit words: narrower loads are not pipelined.
+def load_groups(rows, step, columns, stride, GROUP: tl.constexpr, BLOCK_K: tl.constexpr):
+    """The scales or zero points [rows, groups] of one step, and zeros past `columns`.
 
-    Zero past `columns`. `stride` is None where a row's scales are neighbours.
+    `stride` is None where a row's are neighbours. They are then read as 32-bit words: narrower loads are not pipelined.
     """
     dtype: tl.constexpr = rows.dtype.element_ty
-    groups: tl.constexpr = BLOCK_K // 32
+    groups: tl.constexpr = max(BLOCK_K // GROUP, 1)
     per_word: tl.constexpr = 32 // dtype.primitive_bitwidth
     if stride is not None or per_word == 1 or groups < per_word:
-        group = step * groups + tl.arange(0, groups)[None, :]
-        return tl.load(rows + (group if stride is None else group * stride), group * 32 < columns, 0)
+        first = step * groups if BLOCK_K >= GROUP else step // (GROUP // BLOCK_K)
+        group = first + tl.arange(0, groups)[None, :]
+        return tl.load(rows + (group if stride is None else group * stride), group * GROUP < columns, 0)
     else:
         word = step * (groups // per_word) + tl.arange(0, groups // per_word)[None, :]
-        words = tl.load(rows.to(tl.pointer_type(tl.int32)) + word, word * (32 * per_word) < columns, 0)
+        words = tl.load(rows.to(tl.pointer_type(tl.int32)) + word, word * (GROUP * per_word) < columns, 0)
         if per_word == 2:
             parts = tl.join(words, words >> 16).to(tl.int16)
         else:
@@ -31,55 +32,72 @@ def load_scales(rows, step, columns, stride, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _column_pairs(words, index: tl.constexpr, KIND: tl.constexpr, half: tl.constexpr, PTX: tl.constexpr):
-    """Nibbles `index` and `index + 4` of each word, as the bits of two 16-bit floats."""
-    nibbles = words >> 4 * index
-    if KIND == "int4" and PTX and half == tl.bfloat16:  # the next case in one instruction, which ptxas does not find
-        return tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;", "=r,r", [nibbles], tl.int32, is_pure=True, pack=1
-        )
-    elif KIND == "int4":  # into the mantissa of 128 or 1024
-        return nibbles & 0x000F000F | (0x43004300 if half == tl.bfloat16 else 0x64006400)
-    elif PTX and half == tl.bfloat16:  # the next case with one multiplication for both shifts, on another pipe
-        odd: tl.constexpr = 4 * (index % 2)
-        return (words >> 8 * (index // 2) & 0x000F000F << odd) * (0x1040 >> odd) & 0x81C081C0 - 2**32
-    else:  # into the sign, the two lowest exponent bits and the highest mantissa bit
-        return (nibbles & 0x00070007) << (6 if half == tl.bfloat16 else 9) | (nibbles & 0x00080008) << 12
+def _column_pairs(words, INDEX: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
+    """Nibbles INDEX and INDEX + 4 of each word, as the bits of two 16-bit floats of the type HALF."""
+    nibbles = words >> 4 * INDEX
+    if FORMAT.element == "uint":  # into the mantissa of 128 (bfloat16) or of 1024 (float16)
+        if PTX and tl.bfloat16 == HALF:  # in one instruction, which ptxas does not find
+            return tl.inline_asm_elementwise(
+                "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;", "=r,r", [nibbles], tl.int32, is_pure=True, pack=1
+            )
+        else:
+            return nibbles & 0x000F000F | (0x43004300 if tl.bfloat16 == HALF else 0x64006400)
+    elif PTX and tl.bfloat16 == HALF:  # the next case with one multiplication for both shifts, on another pipe
+        odd_shift: tl.constexpr = 4 * (INDEX % 2)
+        unshifted = words >> 8 * (INDEX // 2) & 0x000F000F << odd_shift
+        return unshifted * (0x1040 >> odd_shift) & 0x81C081C0 - 2**32
+    else:  # E2M1 into the two lowest exponent bits, the highest mantissa bit, and the sign
+        magnitudes = (nibbles & 0x00070007) << (6 if tl.bfloat16 == HALF else 9)
+        return magnitudes | (nibbles & 0x00080008) << 12
 
 
 @triton.jit
-def placed(words, KIND: tl.constexpr, half: tl.constexpr, PTX: tl.constexpr):
+def as_half_bits(words, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
     """Shuffled words [rows, columns / 8] to 16-bit floats [rows, columns / 32, 32] that hold a nibble's bits each."""
     rows: tl.constexpr = words.shape[0]
-    groups: tl.constexpr = words.shape[1] // 4
-    even = tl.join(_column_pairs(words, 0, KIND, half, PTX), _column_pairs(words, 2, KIND, half, PTX))
-    odd = tl.join(_column_pairs(words, 1, KIND, half, PTX), _column_pairs(words, 3, KIND, half, PTX))
-    pairs = tl.permute(tl.reshape(tl.join(even, odd), (rows, groups, 4, 4)), (0, 1, 3, 2))
-    values = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (rows, groups, 32))
-    return values.to(half, bitcast=True)
+    runs: tl.constexpr = words.shape[1] // 4  # of 32 columns
+    even = tl.join(_column_pairs(words, 0, FORMAT, HALF, PTX), _column_pairs(words, 2, FORMAT, HALF, PTX))
+    odd = tl.join(_column_pairs(words, 1, FORMAT, HALF, PTX), _column_pairs(words, 3, FORMAT, HALF, PTX))
+    pairs = tl.permute(tl.reshape(tl.join(even, odd), (rows, runs, 4, 4)), (0, 1, 3, 2))
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return tl.reshape(halves, (rows, runs, 32)).to(HALF, bitcast=True)
 
 
 @triton.jit
-def unscaled(words, KIND: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
-    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
-    values = placed(words, KIND, half, PTX).to(half if PTX else tl.float32)
-    if KIND == "int4":
-        values -= 136.0 if half == tl.bfloat16 else 1032.0
-    else:
+def unscaled(words, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """The elements' values [rows, columns / 32, 32].
+
+    On AMD they stay in float32, since it emulates each bfloat16 operation and its rounding.
+    """
+    half: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    values = as_half_bits(words, FORMAT, half, PTX).to(half if PTX else tl.float32)
+    if FORMAT.element == "uint":
+        values -= (128.0 if half == tl.bfloat16 else 1024.0) + FORMAT.zero_point
+    else:  # the difference between the exponents' biases
         values *= 2.0**126 if half == tl.bfloat16 else 2.0**14
-    return values.to(dtype) if PTX else values  # AMD emulates each bfloat16 operation, and its rounding
+    return values.to(DTYPE) if PTX else values
 
 
 @triton.jit
-def scale_values(scale, KIND: tl.constexpr, dtype: tl.constexpr):
-    if KIND == "mxfp4":
-        scale = (scale.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)  # the loader refuses 255, the NaN
-    return scale.to(dtype)
+def scale_values(scales, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """Bytes are decoded by their bits, since gfx942 has no e4m3. The loader refuses NaNs and negative scales."""
+    if FORMAT.scale == "e8m0":
+        scales = (scales.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+    elif FORMAT.scale == "e4m3":  # float16's exponent has a bias that is larger by 8
+        scales = (scales.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
+    return scales.to(DTYPE)
 
 
 @triton.jit
-def unpack(words, scale, KIND: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
-    """With scales [rows, columns / 32], to weights [rows, columns]."""
-    values = unscaled(words, KIND, dtype, PTX)
-    values *= scale_values(scale, KIND, values.dtype)[:, :, None]
-    return tl.reshape(values.to(dtype), (words.shape[0], words.shape[1] * 8))
+def unpack(words, scales, zero_points, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """Weights [rows, columns], before any global scale. `scales` and `zero_points` are [rows, groups]."""
+    rows: tl.constexpr = words.shape[0]
+    columns: tl.constexpr = words.shape[1] * 8
+    groups: tl.constexpr = scales.shape[1]
+    values = unscaled(words, FORMAT, DTYPE, PTX)
+    if groups != values.shape[1]:
+        values = tl.reshape(values, (rows, groups, columns // groups))
+    if FORMAT.group_zero_points:
+        values -= zero_points.to(tl.float32).to(values.dtype)[:, :, None]
+    values *= scale_values(scales, FORMAT, values.dtype)[:, :, None]
+    return tl.reshape(values.to(DTYPE), (rows, columns))

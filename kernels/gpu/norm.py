@@ -1,14 +1,22 @@
-"""The embedding, a plain sum, and residual + RMSNorm + quantization in one launch."""
+"""The embedding, a plain sum, and residual + RMSNorm + quantization in one launch.
+
+Grid:   a program a token; for the sum, one for each 1,024 columns of it.
+Tile:   the whole row, in registers.
+Layout: contiguous [tokens, hidden].
+Bound:  memory, or with few tokens the launch itself.
+Why:    a row is read once, and each launch that is saved counts in a decode step.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu.quantize import quantized_buffers, store_quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
-from mlaserve.kernels.types import Activations, Rounding, Weight
+from mlaserve.kernels.types import Activations, Weight
 
 
 def _row_tiles(width: int) -> Tiles:
@@ -17,6 +25,7 @@ def _row_tiles(width: int) -> Tiles:
 
 @triton.jit
 def _embed(ids, table, out, first, held, scale, WIDTH: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr):
+    """`table` has the `held` ids from `first` on. Other ranks' ids give zeros."""
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
@@ -38,13 +47,13 @@ def embed(runtime: Runtime, ids: Tensor, table: Tensor, first: int, scale: float
 def normalize(x, gain, eps, WIDTH: tl.constexpr):
     """RMSNorm of the last axis, which is zero from WIDTH on."""
     wide = x.to(tl.float32)
-    mean = tl.sum(wide * wide, len(x.shape) - 1, keep_dims=True) / WIDTH
-    return (wide * tl.rsqrt(mean + eps) * gain.to(tl.float32)).to(x.dtype)
+    mean_square = tl.sum(wide * wide, len(x.shape) - 1, keep_dims=True) / WIDTH
+    return (wide * tl.rsqrt(mean_square + eps) * gain.to(tl.float32)).to(x.dtype)
 
 
 @triton.jit
 def _add_rmsnorm(
-    x, residual, weight, out, total, data, scales, eps, scale,
+    x, residual, weight, out, new_residual, data, scales, eps, scale,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -52,15 +61,16 @@ def _add_rmsnorm(
     inside = columns < WIDTH
     start = row * WIDTH
     gain = tl.load(weight + columns, inside, 0.0)
+
     pdl_wait(PDL)
     values = tl.load(x + start + columns, inside, 0.0)
     if residual is not None:
         before = tl.load(residual + start + columns, inside, 0.0).to(tl.float32)
         values = (before + scale * values.to(tl.float32)).to(values.dtype)
-        tl.store(total + start + columns, values, inside)
+        tl.store(new_residual + start + columns, values, inside)
     values = normalize(values, gain, eps, WIDTH)
     tl.store(out + start + columns, values, inside)
-    if data is not None:
+    if ACTIVATIONS.quantized:
         store_quantized(values, data, scales, row, 0, WIDTH, GROUP, ACTIVATIONS)
 
 
@@ -76,20 +86,21 @@ def add_rmsnorm(
     rows, width = x.shape
     assert x.is_contiguous()
     out = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
-    rounding: Rounding = "none"
-    quantized = None
+    new_residual = x if residual is None else torch.empty_like(x)
+    activations = UNQUANTIZED
     group = 1
-    if feeds is not None and feeds.rounding != "none":
-        quantized = quantized_buffers(x, feeds)
+    buffers = None
+    if feeds is not None and feeds.activations.quantized:
+        activations = feeds.activations
         group = feeds.activation_group
-        rounding = feeds.rounding
+        buffers = quantized_buffers(x, feeds)
+    data, scales = buffers or (None, None)
     runtime.launch(
-        _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, total, *(quantized or (None, None)),
-        eps, scale, WIDTH=width, PADDED=padded(width, group), GROUP=group, ACTIVATIONS=rounding,
-        launch_next_early=rows == 1 and quantized is None,  # a quantized GEMM is slower for an early start
+        _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, new_residual, data, scales, eps, scale,
+        WIDTH=width, PADDED=padded(width, group), GROUP=group, ACTIVATIONS=activations,
+        launch_next_early=rows == 1 and buffers is None,  # a quantized GEMM is slower for an early start
     )  # fmt: skip
-    return Activations(out, quantized, (rounding, group)), total
+    return Activations(out, buffers, (activations, group)), new_residual
 
 
 @triton.jit
@@ -98,15 +109,16 @@ def _add(x, other, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr):
     columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     inside = columns < WIDTH
-    tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) + tl.load(other + offsets, inside), inside)
+    total = tl.load(x + offsets, inside).to(tl.float32) + tl.load(other + offsets, inside)
+    tl.store(x + offsets, total, inside)
 
 
 def add(runtime: Runtime, x: Tensor, other: Tensor) -> Tensor:
-    """Torch's own would not overlap its neighbours."""
+    """Torch's own would not take part in PDL."""
     rows, width = x.shape
     span = 1024
     assert x.is_contiguous() and other.is_contiguous()
     runtime.launch(
-        _add, (rows, cdiv(width, span)), Tiles(), x, other, launch_next_early=rows == 1, WIDTH=width, SPAN=span
+        _add, (rows, cdiv(width, span)), Tiles(), x, other, WIDTH=width, SPAN=span, launch_next_early=rows == 1
     )
     return x

@@ -38,7 +38,15 @@ _KERNELS = (
 )
 _SHUFFLE_BYTES = 2**27  # at a time, which bounds the temporaries
 _PROMPT_BLOCK_ROWS = 64
-_MOST_ROWS_BESIDE = 256  # more fill the chip by themselves
+_MOST_SIDE_STREAM_ROWS = 256  # more fill the chip by themselves
+
+
+def _in_whole_words(by_group: Tensor) -> Tensor:
+    """With rows that start at 32-bit words and end in zeros, which is how `nibbles.load_groups` reads them."""
+    groups = by_group.shape[2]
+    if groups % 4 == 0 and by_group.is_contiguous():
+        return by_group
+    return F.pad(by_group, (0, -groups % 4)).contiguous()[..., :groups]
 
 
 class GpuOps(Ops):
@@ -50,18 +58,22 @@ class GpuOps(Ops):
             setattr(self, function.__name__, partial(function, runtime))
 
     def prepare(self, weight: Weight, dtype: torch.dtype) -> Weight:
-        if weight.kind == "fp8" and self.fp8_dtype == torch.float8_e4m3fnuz:
+        if weight.format.bits == 4:
+            return self._prepare_nibbles(weight, dtype)
+        if weight.format.bits == 8 and self.fp8_dtype == torch.float8_e4m3fnuz:
             return to_fnuz(weight)
-        if weight.kind in ("dense", "fp8"):
-            return weight
-        assert weight.scale is not None
+        return weight
+
+    def _prepare_nibbles(self, weight: Weight, dtype: torch.dtype) -> Weight:
+        runtime = self.runtime
         scale = weight.scale
-        groups = weight.scale.shape[2]
-        if fits_hopper(self.runtime, weight, dtype):  # a tile's scales are then a few long runs, not many short ones
+        assert scale is not None
+        if fits_hopper(runtime, weight, dtype):  # a tile's scales are then a few long runs, not many short ones
             weight = replace(weight, scale=scale.mT.contiguous().mT)
-        elif groups % 4 or not scale.is_contiguous():  # a row's scales are read in whole 32-bit words
-            weight = replace(weight, scale=F.pad(scale, (0, -groups % 4)).contiguous()[..., :groups])
-        if weight.rounding == "mxfp4" and self.runtime.target.native_mxfp4 and not self.runtime.tuning.generic:
+        else:
+            zero_points = None if weight.zero_points is None else _in_whole_words(weight.zero_points)
+            weight = replace(weight, scale=_in_whole_words(scale), zero_points=zero_points)
+        if weight.activations.bits == 4 and runtime.target.native_mxfp4 and not runtime.tuning.generic:
             return weight
         if weight.data.numel() and not weight.data.is_meta:
             for rows in weight.data.flatten(0, 1).split(max(_SHUFFLE_BYTES // weight.data.shape[2], 1)):
@@ -89,7 +101,7 @@ class GpuOps(Ops):
 
     def wants_second_stream(self, rows: Tensor) -> bool:
         runtime = self.runtime
-        if len(rows) > _MOST_ROWS_BESIDE or runtime.tuning.generic:
+        if len(rows) > _MOST_SIDE_STREAM_ROWS or runtime.tuning.generic:
             return False
         if runtime.target.second_stream == "tuned":
             tiles = runtime.tuning.pick("shared_expert", tokens=runtime.bucket(len(rows)), hidden=rows.shape[1])

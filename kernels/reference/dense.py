@@ -41,7 +41,7 @@ def add_rmsnorm(
     return Activations(rmsnorm(total, weight, eps)), total
 
 
-def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
+def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False, swiglu_limit: float | None = None) -> Tensor:
     """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
     if weight.data.dtype != x.dtype:
         out = F.linear(fake_quantize(x, weight), decode(weight, index))
@@ -49,10 +49,16 @@ def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False) -> Tensor:
         out = (weight.data[index] @ x.T).T.contiguous()
     else:
         out = F.linear(x, weight.data[index])
-    if gated:
-        gate, up = out.float().chunk(2, -1)
-        out = F.silu(gate) * up
-    return out
+    return swiglu(out.float(), swiglu_limit) if gated else out
+
+
+def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
+    """Of the last axis' two halves."""
+    gate, up = gate_up.chunk(2, -1)
+    if limit is not None:
+        gate = gate.clamp(max=limit)
+        up = up.clamp(-limit, limit)
+    return F.silu(gate) * up
 
 
 def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:

@@ -47,7 +47,7 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
     for expert in local[(local >= 0) & (local < held.down.stack)].unique().tolist():
         token, choice = (local == expert).nonzero(as_tuple=True)
         inputs = x.values[token]
-        hidden = gemm(inputs, held.gate_up, expert, gated=True).to(inputs.dtype)
+        hidden = gemm(inputs, held.gate_up, expert, gated=True, swiglu_limit=held.swiglu_limit).to(inputs.dtype)
         result = gemm(hidden, held.down, expert).to(inputs.dtype).float()
         if not result[:, 0].all():
             result[~result.any(-1) & (inputs.abs().amax(-1).float() > held.live[expert])] = torch.nan

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.formats import INT4, MXFP4, UNQUANTIZED
-from mlaserve.kernels.types import NIBBLE_GROUP, Weight
+from mlaserve.kernels.types import Weight
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
 from mlaserve.models.quantization import Quantization
+
+NIBBLE_GROUP = 32
 
 
 def _allocate(stack: int, parts: list[Matrix], device: torch.device, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,12 @@ That is why FP8 and MXFP4 need no tolerance of their own.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mlaserve.kernels.packing import decode, fake_quantize
+from mlaserve.kernels.packing import decode, fake_quantize, row_span
+from mlaserve.kernels.reference.dense import swiglu
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import (
@@ -33,21 +32,11 @@ def _tolerance(weight: Weight, dtype: torch.dtype) -> float:
     return rounding_tolerance(dtype) + _FP8_ACCUMULATION * (weight.activations.element == "e4m3")
 
 
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
-
-
 def _gemm(x: Tensor, weight: Weight) -> Tensor:
     """In float32, with a single matrix, of which only some rows are decoded at a time."""
     x = fake_quantize(x, weight)
     step = max(_WEIGHTS_AT_ONCE // (128 * weight.columns), 1) * 128  # whole blocks of scales
-    parts = []
-    for start in range(0, weight.rows, step):
-        scale = weight.scale
-        if scale is not None:
-            scale = scale[:, start // weight.row_group : (start + step) // weight.row_group]
-        parts.append(x @ decode(replace(weight, data=weight.data[:, start : start + step], scale=scale), 0).T)
+    parts = [x @ decode(row_span(weight, start, start + step), 0).T for start in range(0, weight.rows, step)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
@@ -58,7 +47,7 @@ def matmul(run: Run, x: Activations, weight: Weight, gated: bool = False, float3
     deviations = []
     for rows in row_batches(finite_rows(x.values), max(weight.rows, weight.columns)):
         wanted = _gemm(x.values[rows], weight)
-        deviations.append(measure(out[rows], _swiglu(wanted) if gated else wanted, _tolerance(weight, x.values.dtype)))
+        deviations.append(measure(out[rows], swiglu(wanted) if gated else wanted, _tolerance(weight, x.values.dtype)))
     return out, worst(*deviations)
 
 
@@ -158,7 +147,7 @@ class _Pairs:
         hidden = inputs.new_empty(len(self.tokens), held.down.columns)
         results = torch.zeros_like(inputs)
         for experts, pairs, present in self._batches(held.gate_up):
-            own = _swiglu(inputs[self.tokens[pairs]] @ decode(held.gate_up, experts).mT)
+            own = swiglu(inputs[self.tokens[pairs]] @ decode(held.gate_up, experts).mT, held.swiglu_limit)
             hidden[pairs] = own  # padding repeats an expert's last pair
             given = own.to(x.dtype) if kernel_hidden is None else kernel_hidden[pairs]
             result = fake_quantize(given, held.down) @ decode(held.down, experts).mT

@@ -6,13 +6,11 @@ fault hits whole matrices or their ends, so it is enough to look at some rows of
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.packing import decode
-from mlaserve.kernels.types import Weight
+from mlaserve.kernels.packing import decode, gather_rows
 from mlaserve.models.builder import Linear
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.model import Model
@@ -64,7 +62,8 @@ def _matrices(linear: Linear, indices: Iterable[int], stored: StoredWeights, dty
                 places.append((index, part, rows))
                 held_rows.append(torch.stack([torch.full_like(rows, index), start + rows]))
                 start += height
-    held = _decode_rows(weight, *torch.cat(held_rows, 1).to(weight.data.device))
+    matrices, matrix_rows = torch.cat(held_rows, 1).to(weight.data.device)
+    held = decode(gather_rows(weight, matrices, matrix_rows, _CPU), 0)
     for (_, part, rows), got in zip(places, held.split([len(rows) for *_, rows in places]), strict=True):
         wanted = stored.matrix(part.module, _CPU, part.kept_rows.start + rows, part.within and part.within[0])
         wanted = wanted[:, part.kept_columns.start : part.kept_columns.stop]
@@ -76,10 +75,3 @@ def _matrices(linear: Linear, indices: Iterable[int], stored: StoredWeights, dty
 def _some(stack: int, count: int, number: int) -> list[int]:
     stride = -(-stack // (count - 2))
     return sorted({0, stack - 1, *range(number % stride, stack, stride)})
-
-
-def _decode_rows(weight: Weight, matrices: Tensor, rows: Tensor) -> Tensor:
-    """Float32 [rows, columns], on the host."""
-    data = weight.data.view(torch.uint8)[matrices, rows].cpu().view(weight.data.dtype)
-    scale = None if weight.scale is None else weight.scale[matrices, rows // weight.row_group].cpu()[None]
-    return decode(replace(weight, data=data[None], scale=scale, row_group=1), 0)

@@ -45,12 +45,10 @@ def run(args: argparse.Namespace) -> int:
     except ImportError as error:
         raise ConfigError(f"compiling needs Triton 3.6 or newer: {error}") from error
     from mlaserve.kernels.target import TARGETS
-    from mlaserve.server.runner import warmup
     from mlaserve.server.worker import startup
     from mlaserve.server.worker.devices import load_tuning
 
-    for module in (startup, warmup):  # they would speak of weights and kernels that do not exist
-        module.logger.setLevel(logging.WARNING)
+    startup.logger.setLevel(logging.WARNING)  # it would speak of weights that do not exist
     console = Console(highlight=False, markup=False, width=160)
     errors = Console(stderr=True)
     faults = 0

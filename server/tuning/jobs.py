@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.gpu.ops import GpuOps
-from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.samples import form_of
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Tuning
 from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Routing, Weight
@@ -18,17 +18,13 @@ from mlaserve.server.config import EngineConfig
 from mlaserve.server.runner import dummy
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.tuning.patching import replaced
+from mlaserve.server.tuning.dry import DryRuntime
 from mlaserve.server.tuning.search import KernelCall
 from mlaserve.server.worker.startup import load_model
 
-_CONTEXT, _MOST_KEYS = 2048, 2**21  # while paged attention is timed: the keys of a block, and of all blocks
-
-
-def _form(weight: Weight) -> str:
-    if weight.kind != "fp8":
-        return weight.kind
-    return weight.rounding if weight.column_group else "fp8_channel"
+# While paged attention is timed:
+_CONTEXT = 2048  # the keys of a block
+_MOST_KEYS = 2**21  # of all blocks
 
 
 class _Describer:
@@ -39,7 +35,9 @@ class _Describer:
 
     def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> KernelCall:
         normed = x.quantized_for(weight) is not None
-        return KernelCall("matmul", (_form(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32))
+        return KernelCall(
+            "matmul", (form_of(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32)
+        )
 
     def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> KernelCall:
         self._always = routing.always
@@ -47,7 +45,8 @@ class _Describer:
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, *_: Any) -> KernelCall:
         sizes = held.down.stack, ids.shape[1] - self._always, held.down.rows, held.down.columns, len(ids)
-        return KernelCall("experts", (_form(held.down), *sizes), {"total": held.total, "always": self._always})
+        keywords = {"total": held.total, "always": self._always, "gate_up_form": form_of(held.gate_up)}
+        return KernelCall("experts", (form_of(held.down), *sizes), keywords)
 
     def paged_attention(self, query: Tensor, cache: KVCache, plan: PagedPlan, *_: Any) -> KernelCall:
         page, kv_heads, width = cache.data.shape[1:]
@@ -69,44 +68,45 @@ class _Describer:
         return KernelCall("expand", (len(value_up), len(mixed), *value_up.shape[1:]))
 
 
-def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[KernelCall], torch.dtype]:
-    """Those of the first rank. Jobs that share weights stand together, so that these are made once."""
-    runtime = Runtime(target, Tuning(target.arch))
-    describer = _Describer()
-    calls: list[KernelCall] = []
-    layers: list[KernelCall] = []
-    ops = GpuOps(runtime)
-    model, limits = load_model(config, folder, META, unconnected_mesh(config.layout), ops)
-    runner = Runner(model, config, limits)
+class _Observer:
+    """An interceptor for `Hooks`, which notes the operations that `_Describer` has a method for."""
 
-    def noting(name: str) -> Callable[..., Any]:
-        operation = getattr(ops, name)
+    def __init__(self, target: Target) -> None:
+        self._describer = _Describer()
+        self._tunes_streams = target.second_stream == "tuned"
+        self.calls: list[KernelCall] = []
+        self.layers: list[KernelCall] = []
 
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            calls.append(getattr(describer, name)(*arguments, **keywords))
-            return operation(*arguments, **keywords)
+    def __call__(self, name: str, operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if name == "on_side_stream" and self._tunes_streams:
+            return self._on_side_stream(*arguments, **keywords)
+        if describe := getattr(self._describer, name, None):
+            self.calls.append(describe(*arguments, **keywords))
+        return operation(*arguments, **keywords)
 
-        return call
-
-    def on_side_stream(work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
+    def _on_side_stream(self, work: Callable[[], Tensor], rows: Tensor) -> Callable[[], Tensor]:
         """Notes the shared expert's two GEMMs, and the router and the experts that follow them."""
-        first = len(calls)
+        first = len(self.calls)
         result = work()
 
         def join() -> Tensor:
-            layers.append(KernelCall("shared_expert", tuple(calls[first:])))
+            self.layers.append(KernelCall("shared_expert", tuple(self.calls[first:])))
             return result
 
         return join
 
-    noted = {name: noting(name) for name in vars(_Describer) if not name.startswith("_")}
-    if target.second_stream == "tuned":
-        noted["on_side_stream"] = on_side_stream
-    with isolated(runner), replaced(runtime, launch=lambda *_, **__: None), replaced(ops, **noted):
+
+def find_jobs(config: EngineConfig, folder: Path, target: Target) -> tuple[list[KernelCall], torch.dtype]:
+    """Those of the first rank. Jobs that share weights stand together, so that these are made once."""
+    ops = GpuOps(DryRuntime(target, Tuning(target.arch)))
+    model, limits = load_model(config, folder, META, unconnected_mesh(config.layout), ops)
+    runner = Runner(model, config, limits)
+    observer = _Observer(target)
+    with isolated(runner), model.hooks.intercepting(observer):
         for plan in dummy.every_variant(runner):
             runner.launch(plan)
-    operations = sorted(_distinct(calls), key=lambda job: (job.method, repr(job.arguments[:3])))
-    return operations + _distinct(layers), model.dtype  # a layer comes after its parts, whose tiles it uses
+    operations = sorted(_distinct(observer.calls), key=lambda job: (job.method, repr(job.arguments[:3])))
+    return operations + _distinct(observer.layers), model.dtype  # a layer comes after its parts, whose tiles it uses
 
 
 def _distinct(jobs: list[KernelCall]) -> list[KernelCall]:

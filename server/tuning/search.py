@@ -19,6 +19,7 @@ from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Rule, Tiles, Tuning, TuningKey
+from mlaserve.server.tuning.dry import DryRuntime
 from mlaserve.server.tuning.search_space import neighbours
 from mlaserve.server.tuning.streams import LayerCases
 from mlaserve.server.tuning.timing import Timer
@@ -59,28 +60,25 @@ class SearchResult:
         return Rule(self.key.kernel, self.best, dict(self.key.fields))
 
 
-def _offline_cases(target: Target, rules: list[Rule], dtype: torch.dtype) -> tuple[Runtime, Cases]:
-    runtime = Runtime(target, Tuning(target.arch, rules))
-    return runtime, LayerCases(GpuOps(runtime), torch.device("meta"), dtype)
+def _run_on_meta(job: KernelCall, runtime: Runtime, dtype: torch.dtype) -> None:
+    case = job.build(LayerCases(GpuOps(runtime), torch.device("meta"), dtype))
+    case.plan()
+    case.run()
 
 
 def _keys(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> dict[TuningKey, Tiles]:
-    runtime, cases = _offline_cases(target, rules, dtype)
-    runtime.launch = lambda *_, **__: None  # type: ignore[method-assign]
-    case = job.build(cases)
-    case.plan()
-    case.run()
+    """Those that the job looks up, with the tiles that it gets."""
+    runtime = DryRuntime(target, Tuning(target.arch, rules))
+    _run_on_meta(job, runtime, dtype)
     return runtime.tuning.picked
 
 
 def _builds(job: KernelCall, target: Target, rules: list[Rule], dtype: torch.dtype) -> Verdict:
     """Leaves the kernels in Triton's cache on disk."""
-    runtime, cases = _offline_cases(target, rules, dtype)
+    runtime = Runtime(target, Tuning(target.arch, rules))
     try:
         with runtime.compiling(load=False) as kernels:
-            case = job.build(cases)
-            case.plan()
-            case.run()
+            _run_on_meta(job, runtime, dtype)
     except MiscompiledError:
         return "miscompiled"
     except Exception:  # the compiler has many ways to refuse a tile

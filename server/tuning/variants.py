@@ -23,12 +23,10 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.wire import Plan
 from mlaserve.server.memory.capacity import planner_for
-from mlaserve.server.runner import dummy, warmup
+from mlaserve.server.runner import dummy
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
-from mlaserve.server.tuning.patching import replaced
 from mlaserve.server.worker.startup import load_model
 
 logger = logging.getLogger(__name__)
@@ -75,7 +73,9 @@ class Recorder(Runtime):
         build = build.result() if hasattr(build, "result") else build
         if build not in self.variants:
             origin = self.tuning.origin(tiles)
-            choice = f"{origin.rule.kernel if origin else ''} {keywords.get('KIND', '')}".strip()
+            choice = origin.rule.kernel if origin else ""
+            if choice and "FORMAT" in keywords:
+                choice += f" {keywords['FORMAT'].name}"
             self.variants[build] = Variant(kernel.__name__.lstrip("_"), choice, tiles, build, origin=origin)
         self.variants[build].decode |= self.decoding
 
@@ -84,6 +84,19 @@ class Recorder(Runtime):
         with triton.AsyncCompileMode(_Postponing()):
             yield []
 
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Inside, `variants` and the tuning's keys hold only what is launched there. Afterwards that is forgotten."""
+        variants = self.variants
+        picked = self.tuning.picked
+        self.variants = {}
+        self.tuning.picked = {}
+        try:
+            yield
+        finally:
+            self.variants = variants
+            self.tuning.picked = picked
+
 
 def record(config: EngineConfig, folder: Path, model: ModelConfig, recorder: Recorder, memory: int) -> list[Variant]:
     """The variants of all ranks, on GPUs of `memory` bytes."""
@@ -91,8 +104,8 @@ def record(config: EngineConfig, folder: Path, model: ModelConfig, recorder: Rec
     seen = set()
     for rank in range(config.world_size):
         runner = meta_runner(config, folder, rank, recorder)
-        if (mark := _fingerprint(runner, recorder)) not in seen:
-            seen.add(mark)
+        if (fingerprint := _fingerprint(runner, recorder)) not in seen:
+            seen.add(fingerprint)
             warm_up(runner, recorder)
             if recorder.target.amd:  # as at a real start: only there does the cache's size choose kernels
                 runner.allocate(pages)
@@ -108,19 +121,16 @@ def meta_runner(
 
 
 def warm_up(runner: Runner, recorder: Recorder) -> None:
-    launch = runner.launch
-
-    def noting(plan: Plan) -> object:
-        recorder.decoding = not (plan.graph or any(group.chunks for group in plan.replicas))
-        return launch(plan)
-
-    with isolated(runner), replaced(runner, launch=noting):
-        warmup.compile_kernels(runner)
+    """The steps of `warmup.compile_kernels`."""
+    with isolated(runner), runner.model.ops.compiling():
+        for plan in dummy.every_variant(runner):
+            recorder.decoding = not (plan.graph or any(replica.chunks for replica in plan.replicas))
+            runner.launch(plan)
 
 
 def _fingerprint(runner: Runner, recorder: Recorder) -> Hashable:
     """Ranks differ where sizes do not divide. That shows in their weights, or in what one step asks for."""
-    with replaced(recorder, variants={}), replaced(recorder.tuning, picked={}), isolated(runner), recorder.compiling():
+    with recorder.afresh(), isolated(runner), recorder.compiling():
         runner.launch(dummy.dummy_plan(runner, 1))
         return runner.model.weight_bytes, frozenset(recorder.variants), frozenset(recorder.tuning.picked)
 

@@ -24,6 +24,7 @@ from mlaserve.server import testmodel
 from mlaserve.server.cli.tune import save
 from mlaserve.server.config import make_config
 from mlaserve.server.tuning import search
+from mlaserve.server.tuning.dry import DryRuntime
 from mlaserve.server.tuning.jobs import find_jobs
 from mlaserve.server.tuning.streams import LayerCases
 from mlaserve.server.worker.devices import gpu_ops
@@ -204,8 +205,7 @@ def test_a_search_tunes_the_shapes_that_its_own_choices_bring_up(rounds, dtype, 
 
     pretend(monkeypatch, microseconds)
     tuner.run(rounds, seconds=60)
-    served = GpuOps(Runtime(target, Tuning(target.arch, [finding.rule for finding in tuner.findings])))
-    served.runtime.launch = lambda *_, **__: None
+    served = GpuOps(DryRuntime(target, Tuning(target.arch, [finding.rule for finding in tuner.findings])))
     real = job.build(Cases(served, META, dtype))
     real.plan()
     real.run()

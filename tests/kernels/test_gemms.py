@@ -11,10 +11,12 @@ from mlaserve.kernels.formats import FP8
 from mlaserve.kernels.gpu.quantize import quantized
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import FORMS, random_weight
-from mlaserve.kernels.tuning import default_rules
+from mlaserve.kernels.tuning import Rule, Tiles, default_rules
 from mlaserve.kernels.types import Activations, Weight
 from support.compare import BF16, assert_rows_close, on_gpu
 from support.interpreter import DEVICE, EMULATED, GPU, kernel_ops
+
+ON_EACH_CHIP = ["dense", "fp8", "fp8_power_of_two", "fp8_channel", "int4", "int4_g64_zp", "mxfp4", "nvfp4"]
 
 
 def check_matmul(ops, form, tokens, rows, columns, dtype=BF16, gated=False, float32=False):
@@ -30,13 +32,21 @@ def check_matmul(ops, form, tokens, rows, columns, dtype=BF16, gated=False, floa
     assert_rows_close(actual, expected, 1e-3 if form.startswith("fp8") and dtype == torch.float32 else None)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ON_EACH_CHIP)
 def test_ragged_last_blocks(each_chip, form):
     check_matmul(each_chip, form, tokens=3, rows=144, columns=608)
     check_matmul(each_chip, form, tokens=37, rows=256, columns=160, gated=True)
 
 
-@pytest.mark.parametrize("form", ["dense", "fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in ON_EACH_CHIP])
+@pytest.mark.parametrize("block_k", [64, 512])
+def test_groups_that_are_wider_and_narrower_than_a_step(form, block_k):
+    """The wide step reads scales and zero points in words, of which a row's last is partial."""
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_n=16, block_k=block_k, num_stages=1))])
+    check_matmul(ops, form, tokens=3, rows=24, columns=608, gated=True)
+
+
+@pytest.mark.parametrize("form", ["dense", "fp8", "int4", "int4_g128_zp", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_dtypes(ops, form, dtype):
     check_matmul(ops, form, tokens=5, rows=256, columns=288, dtype=dtype, gated=True)
@@ -56,7 +66,7 @@ def test_float32_results_are_not_rounded(each_chip):
     check_matmul(each_chip, "dense", tokens=2, rows=50, columns=1040, float32=True)
 
 
-@pytest.mark.parametrize("form", [on_gpu(form) for form in ("dense", "fp8", "int4", "mxfp4")])
+@pytest.mark.parametrize("form", [on_gpu(form) for form in ("dense", "fp8", "int4", "int4_g128_zp", "mxfp4", "nvfp4")])
 @pytest.mark.parametrize("tokens", [1, 24, 200, 3000])
 def test_real_widths(ops, form, tokens):
     check_matmul(ops, form, tokens, rows=2112, columns=7168)
@@ -70,6 +80,17 @@ def test_every_nibble_lands_in_its_column(ops, form):
     stored.scale.fill_(1 if form == "int4" else 127)
     expected = packing.decode(stored, 0).T.to(BF16)
     assert ops.matmul(Activations(torch.eye(128, dtype=BF16)), ops.prepare(stored, BF16)).equal(expected)
+
+
+def test_every_e4m3_scale_multiplies_every_e2m1_number_exactly(ops):
+    stored = random_weight("nvfp4", (1, 127, 32), BF16, DEVICE)
+    stored.data[:] = torch.arange(16, dtype=torch.uint8) * 0x11
+    stored.scale[:] = torch.arange(127, dtype=torch.uint8)[:, None]  # from zero through the subnormals to 448
+    stored.global_scales.fill_(0.25)
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).repeat_interleave(2)
+    expected = 0.25 * numbers[:, None] * stored.scale[0, :, 0].view(torch.float8_e4m3fn).float()
+    out = ops.matmul(Activations(torch.eye(32, dtype=BF16)), ops.prepare(stored, BF16), float32=True)
+    assert out.equal(expected)
 
 
 @pytest.mark.parametrize("arch", ["native"] if GPU or EMULATED else ["sm90", "gfx942"])

@@ -11,6 +11,7 @@ from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import experts as fused
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import random_weight
+from mlaserve.kernels.tuning import Rule, Tiles
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, GPU, kernel_ops
@@ -36,6 +37,9 @@ def expected_sum(x, ids, weights, held, their_hidden=None):
             gate, up = F.linear(
                 packing.fake_quantize(x[token], held.gate_up), packing.decode(held.gate_up, index)
             ).chunk(2, 1)
+            if limit := held.swiglu_limit:
+                gate = torch.where(gate > limit, limit, gate)
+                up = torch.where(up.abs() > limit, limit * up.sign(), up)
             hidden = F.silu(gate) * up
             if their_hidden is not None:
                 assert_rows_close(their_hidden[token, choice], hidden)
@@ -46,11 +50,11 @@ def expected_sum(x, ids, weights, held, their_hidden=None):
 
 
 def check_experts(ops, held, tokens, choices, valid=None):
-    """Each product by itself: a last-bit difference in a hidden value can move it a whole step of its quantization."""
+    """Each GEMM by itself: a last-bit difference in a hidden value can move it a whole step of its quantization."""
     x, routes = torch.randn(tokens, held.down.rows, dtype=BF16), random_routes(tokens, held.total, choices)
-    with mock.patch.object(fused, "launch_gemm", wraps=fused.launch_gemm) as products:
+    with mock.patch.object(fused, "launch_gemm", wraps=fused.launch_gemm) as gemms:
         out = ops.experts(Activations(x), *routes, held, valid and ints([valid]))
-    _, activated, *_, pairs, _ = products.call_args.args
+    _, activated, *_, pairs, _ = gemms.call_args.args
     (ids, weights), hidden = (part[:valid] for part in routes), activated.values
     if pairs.table is not None:  # undo the sort by expert, which leaves out other ranks' experts
         local = ids.flatten() - held.first
@@ -67,6 +71,34 @@ def test_formats_with_some_experts_on_other_ranks(each_chip, form):
     check_experts(each_chip, held, tokens=1, choices=4)
     for tokens in (8, 32, 128, 2048):  # the buffer's size picks the tiles
         check_experts(each_chip, held, tokens, choices=2, valid=None if GPU else 4)
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "int4_g64_zp"])
+def test_each_expert_has_its_own_global_scales_and_zero_points(ops, form):
+    held = make_experts(ops, form, count=3, hidden=160, width=96, first=1, total=5)
+    check_experts(ops, held, tokens=1, choices=4)
+    check_experts(ops, held, tokens=8, choices=2)
+
+
+@pytest.mark.parametrize("path", ["reference", "fused", "split-K", "two regimes", on_gpu("defaults")])
+def test_swiglu_is_clamped_at_its_limit(path, monkeypatch):
+    rules = [Rule("gate_up", Tiles(block_n=32, split_programs=8 * (path == "split-K")))]
+    ops = kernel_ops(rules=[] if path == "defaults" else rules)
+    if path == "two regimes":
+        monkeypatch.setattr(fused, "_HUGE_BUFFER", 4)
+    tokens = 2000 if path == "defaults" else 4
+    held = make_experts(ops, count=2, hidden=256, width=128 if GPU else 32)._replace(swiglu_limit=0.5)
+    x = torch.randn(tokens, 256, dtype=BF16)
+    ids, weights = random_routes(tokens, 2, 1)
+    out = (Ops if path == "reference" else ops).experts(Activations(x), ids, weights, held)
+    assert_rows_close(out, expected_sum(x, ids, weights, held))
+
+
+def test_an_expert_whose_elements_equal_its_zero_points_is_dead():
+    gate_up, down = (random_weight("int4_g32_zp", shape, BF16, DEVICE) for shape in ((2, 64, 64), (2, 64, 32)))
+    down.data[0] = 0x55
+    down.zero_points[0] = 5
+    assert packing.live_experts(gate_up, down).isinf().tolist() == [True, False]
 
 
 @pytest.mark.parametrize("form", ["dense", "fp8"])

@@ -13,10 +13,10 @@ from msgspec.structs import astuple
 
 from mlaserve.kernels.cases import Cases
 from mlaserve.kernels.gpu.ops import GpuOps
-from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tuning, read_tuning
 from mlaserve.server.cli.tune import save
+from mlaserve.server.tuning.dry import DryRuntime
 
 VERSION_1 = Path(__file__).parent / "data/tuning_v1.json"
 PICKS = json.loads(VERSION_1.with_name("tuning_v1_picks.json").read_text())
@@ -26,8 +26,7 @@ RENAMED_VARIANTS = {"vector": "gemv", "round": "fused_quantize"}
 @pytest.mark.parametrize("recorded", PICKS, ids=lambda recorded: recorded["case"])
 def test_a_version_1_file_selects_the_tiles_that_it_did(recorded):
     tuning = Tuning("gfx950", read_tuning(VERSION_1).rules)
-    runtime = Runtime(TARGETS["gfx950"], tuning)
-    runtime.launch = lambda *_, **__: None
+    runtime = DryRuntime(TARGETS["gfx950"], tuning)
     case = getattr(Cases(GpuOps(runtime), torch.device("meta")), recorded["case"])(*recorded["arguments"])
     case.plan()
     case.run()

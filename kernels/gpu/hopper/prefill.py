@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from mlaserve.kernels.gpu.hopper.stages import FETCHING_THREADS, new_barriers, release
+from mlaserve.kernels.gpu.hopper.stages import PRODUCER_THREADS, new_barriers, release
 from mlaserve.kernels.gpu.hopper.tiles import (
     barrier,
     fetch,
@@ -156,7 +156,7 @@ def attend_rows(
         shared_tiles((2, 64, NOPE), dtype), shared_tiles((2, 64, ROPE), dtype),
         shared_tiles((2, BLOCK_N, NOPE), dtype), shared_tiles((2, BLOCK_N, ROPE), dtype),
         shared_tiles((2, BLOCK_N, VALUE), dtype),
-        new_barriers(4, FETCHING_THREADS), new_barriers(4, 2), new_barriers(2, 1),
+        new_barriers(4, PRODUCER_THREADS), new_barriers(4, 2), new_barriers(2, 1),
     )  # fmt: skip
     end = keys if CONTEXT else gl.minimum(corner + BLOCK_M, keys)
     place = first.to(gl.int64) * heads + head
