@@ -1,5 +1,6 @@
 """What `mlaserve verify` writes. Imports no torch."""
 
+import functools
 from importlib import metadata
 from platform import python_version
 from typing import Any, Literal
@@ -69,8 +70,12 @@ def faults(ranks: list[RankReport]) -> list[Check]:
     return sorted((check for rank in ranks for check in rank.checks if not check.ok), key=lambda c: c.precedence)
 
 
+@functools.cache  # it parses the metadata of every installed package
 def package_versions() -> dict[str, str | None]:
-    installed = {package.name.lower(): package.version for package in metadata.distributions() if package.name}
+    installed: dict[str, str] = {}
+    for fields in (package.metadata for package in metadata.distributions()):
+        if fields["Name"]:
+            installed.setdefault(fields["Name"].lower(), fields["Version"])  # as in an import, the first one counts
     versions = {name: installed.get(name) for name in ("mlaserve", "torch", "transformers")}
     triton = next((version for name, version in installed.items() if name.endswith(("triton", "triton-rocm"))), None)
     return versions | {"triton": triton, "python": python_version()}
