@@ -170,7 +170,7 @@ def a_ranks_experts_are_numbered_from_zero(patch):
 
 @mutant("sharding", "tp2")
 def the_vocabularys_sections_change_places(patch):
-    around(patch, vocabulary.Vocabulary, "logits", lambda logits, self, x: logits(self, x).roll(self.section, 1))
+    around(patch, vocabulary.Vocabulary, "_gathered", lambda gather, self, x: gather(self, x).roll(self.section, 1))
 
 
 @mutant("sharding", "tp2")
