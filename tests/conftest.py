@@ -1,4 +1,6 @@
+import contextlib
 import os
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,11 @@ elif not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:  # on busy cores, OpenMP's threads spend their time waiting for each other
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the servers that the tests start
+if sys.platform == "linux":
+    # Gloo's socket thread spins on a lock whose holder it has just preempted. Under this policy, which threads and
+    # children inherit, a thread that wakes preempts nobody.
+    with contextlib.suppress(OSError):  # some sandboxes forbid it, and it only saves time
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):

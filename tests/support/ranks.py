@@ -1,5 +1,6 @@
 """Ranks as threads of this process, joined by real gloo groups. They start far sooner than processes do."""
 
+import functools
 import threading
 from collections import deque
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -35,6 +36,12 @@ class Crew:
         return [future.result() for future in futures]
 
 
+@functools.cache
+def _gloo_device(member):
+    """Shared by all engines: a device's thread wakes 100 times a second, and a started rank is never collected."""
+    return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+
+
 class Threads(Crew):
     def __init__(self, layout, ordered=False):
         super().__init__(layout.world)
@@ -44,7 +51,7 @@ class Threads(Crew):
             if size == 1:
                 return RankGroup()
             options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+            options._devices = [_gloo_device(index)]
             options._timeout, options._threads = timedelta(seconds=60), 1
             handle, kind = dist.ProcessGroup(store, index, size), dist.ProcessGroup.BackendType.GLOO
             handle._set_default_backend(kind)
