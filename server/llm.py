@@ -43,6 +43,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: str
     stop_reason: str | int | None
+    schema_error: str | None = None  # how the text breaks its schema; `finish_reason` is then "error"
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,12 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each conversation. The text is as the model wrote it, with reasoning and tool calls."""
         conversations = [messages] if messages and isinstance(messages[0], dict) else messages
-        fields: dict[str, Any] = {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        fields |= {"continue_final_message": continue_final_message, "chat_template_kwargs": chat_template_kwargs}
+        fields = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
         requests: list[list[Choice]] = []
         for one, params in zip(conversations, _each(sampling_params, len(conversations)), strict=True):
             conversation = convert(fields | {"messages": one}, Conversation)
@@ -167,18 +172,29 @@ class LLM:
                     self._engine.send(messages.Abort([output.id]))
 
     def _result(self, choices: list[Choice]) -> RequestOutput:
-        outputs = []
-        for index, choice in enumerate(choices):
-            logprobs = self._logprobs(choice.tokens, choice.logprobs, choice.sampling.logprobs)
-            total = None if logprobs is None else sum(logprob.value for logprob in choice.logprobs)
-            text = "".join(choice.texts)
-            finish = choice.finish or ""
-            outputs.append(CompletionOutput(index, text, choice.tokens, logprobs, total, finish, choice.stop_reason))
         first = choices[0]
-        scores = self._logprobs(first.prompt.ids[1:], first.prompt.logprobs or [], first.sampling.prompt_logprobs)
-        cached = first.start.cached_tokens if first.start else 0
+        prompt = first.prompt
+        scores = self._logprobs(prompt.ids[1:], prompt.logprobs or [], first.sampling.prompt_logprobs)
         return RequestOutput(
-            first.prompt.text, first.prompt.ids, None if scores is None else [None, *scores], outputs, cached
+            prompt=prompt.text,
+            prompt_token_ids=prompt.ids,
+            prompt_logprobs=None if scores is None else [None, *scores],
+            outputs=[self._output(index, choice) for index, choice in enumerate(choices)],
+            num_cached_tokens=first.start.cached_tokens if first.start else 0,
+        )
+
+    def _output(self, index: int, choice: Choice) -> CompletionOutput:
+        assert choice.finish
+        logprobs = self._logprobs(choice.tokens, choice.logprobs, choice.sampling.logprobs)
+        return CompletionOutput(
+            index=index,
+            text="".join(choice.texts),
+            token_ids=choice.tokens,
+            logprobs=logprobs,
+            cumulative_logprob=None if logprobs is None else sum(logprob.value for logprob in choice.logprobs),
+            finish_reason="error" if choice.schema_error else choice.finish,
+            stop_reason=choice.stop_reason,
+            schema_error=choice.schema_error,
         )
 
     def _logprobs(

@@ -8,9 +8,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlaserve.server.api.dispatcher import Dispatcher
-from mlaserve.server.api.gate import error_response
+from mlaserve.server.api.errors import error_response
 from mlaserve.server.api.job import Job
 
+PING_SECONDS = 15.0
 _WRITE_BYTES = 2**18
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -31,29 +32,40 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = self._job
-        watcher = asyncio.create_task(self._watch(receive))
+        watchers = [asyncio.create_task(self._watch_disconnect(receive))]
         try:
             # A stream opens with its first token, so that a failure until then still gets its status.
-            while job.open and not job.events and not job.reply.deferred_ranges():
+            while job.unfinished and not job.events and not job.reply.unsent():
                 await job.changed()
             if job.error and not job.events:
-                await error_response(job.error)(scope, receive, send)
+                await error_response(job.error, scope["path"])(scope, receive, send)
             elif job.reply.streams:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                if job.reply.ping:
+                    watchers.append(asyncio.create_task(self._keep_alive()))
                 # As a task of its own, a wake-up need not resume every layer of the framework above this one.
                 await asyncio.create_task(self._stream(scope["send_body"]))
             else:
                 await self._send_body(scope, receive, send)
         finally:
-            watcher.cancel()
+            for task in watchers:
+                task.cancel()
             self._dispatcher.end(job)
             job.describe(scope["record"])
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._client_gone = True
         self._dispatcher.end(self._job)
+
+    async def _keep_alive(self) -> None:
+        """A stream is silent while its reasoning is hidden or its request preempted, and clients time out on that."""
+        job = self._job
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            job.events += job.reply.ping
+            job.wake()
 
     async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A large body is written while it is made, a choice at a time, so that it is never whole in memory."""
@@ -71,7 +83,7 @@ class Answer(Response):
         job = self._job
         if job.reply.defers:
             await self._stream_deferred(send)
-        while job.open:
+        while job.unfinished:
             if job.events:
                 events = job.events
                 job.events = bytearray()
@@ -86,9 +98,9 @@ class Answer(Response):
         """Make the events that are too large for the event loop in a thread, until no such event is left to come."""
         job = self._job
         while job.reply.defers and not job.error:
-            if ranges := job.reply.deferred_ranges():
-                await self._write_all(job.reply.deferred_events(ranges), send)
-            elif job.open and job.reply.expects_large_events():
+            if unsent := job.reply.unsent():
+                await self._write_all(job.reply.deferred_events(unsent), send)
+            elif job.unfinished and job.reply.expects_large_events():
                 await job.changed()
             else:
                 job.reply.defers = False

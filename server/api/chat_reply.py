@@ -1,23 +1,23 @@
 """The reply of /v1/chat/completions."""
 
+from mlaserve.server.api.encoding import Json, json_array, json_items
 from mlaserve.server.api.protocol import ChatRequest
-from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
+from mlaserve.server.api.replies import MIN_LOGPROB, ChoicesReply
 from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.text.choice import Choice
 from mlaserve.server.text.parser import CallDelta, join_calls
 from mlaserve.server.text.tools import Call
 
 
-class ChatReply(Reply):
-    prefix = "chatcmpl-"
-    objects = ("chat.completion", "chat.completion.chunk")
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl-"
+    body_object = "chat.completion"
+    event_object = "chat.completion.chunk"
     repeats_prompt = False
     _request: ChatRequest
 
     def _fill(self, entry: Json, choice: Choice, start: int, end: int) -> None:
-        message = (
-            self._parse(entry, choice, start, end) if choice.parser else {"content": "".join(choice.texts[start:end])}
-        )
+        message = self._parse(choice, start, end) if choice.parser else {"content": "".join(choice.texts[start:end])}
         if start == 0:  # an event of its own for the role would count as the first token in benchmarks
             message["role"] = "assistant"
         entry["delta" if self.streams else "message"] = message
@@ -28,22 +28,27 @@ class ChatReply(Reply):
             content = json_array(json_items(self._with_alternatives(token, logprob) for token, logprob in pairs))
             entry["logprobs"] = {"content": content}
 
-    def _parse(self, entry: Json, choice: Choice, start: int, end: int) -> Json:
+    def _parse(self, choice: Choice, start: int, end: int) -> Json:
         parser = choice.parser
         assert parser
-        thought = parser.reasoning_tokens
-        last = end - 1 if entry["finish_reason"] else -1
+        counted = parser.reasoning_tokens
+        last = len(choice.tokens) - 1 if choice.finish else None
         deltas = [parser.feed(choice.texts[at], at == last) for at in range(start, end)]
-        self._reasoning_tokens += parser.reasoning_tokens - thought
+        self._reasoning_tokens += parser.reasoning_tokens - counted
+
+        reasoning = "".join(delta.reasoning for delta in deltas)
+        content = "".join(delta.content for delta in deltas)
+        calls = [call for delta in deltas for call in delta.calls]
         message: Json = {}
-        if (reasoning := "".join(delta.reasoning for delta in deltas)) and self._request.include_reasoning is not False:
-            message["reasoning_content"] = message["reasoning"] = reasoning
-        if calls := [call for delta in deltas for call in delta.calls]:
+        if reasoning and self._request.include_reasoning is not False:
+            message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning  # its older name
+        if calls:
             message["tool_calls"] = list(map(_call_piece, calls) if self.streams else map(_call, join_calls(calls)))
-        if (content := "".join(delta.content for delta in deltas)) or not self.streams:
-            message["content"] = content or (None if calls else "")
-        if parser.call_count and entry["finish_reason"] == "stop":
-            entry["finish_reason"] = "tool_calls"
+        if content:
+            message["content"] = content
+        elif not self.streams:
+            message["content"] = None if calls else ""
         return message
 
     def _with_alternatives(self, token: int, logprob: TokenLogprob) -> Json:
@@ -51,7 +56,7 @@ class ChatReply(Reply):
         return self._scored(token, logprob.value) | {"top_logprobs": top}
 
     def _scored(self, id: int, value: float) -> Json:
-        return {"token": self._label(id), "logprob": max(value, FLOOR), "bytes": list(self._tokenizer.piece(id))}
+        return {"token": self._label(id), "logprob": max(value, MIN_LOGPROB), "bytes": list(self._tokenizer.piece(id))}
 
     def _about_prompt(self) -> Json:
         return self._prompt_fields(self.choices[0].prompt)

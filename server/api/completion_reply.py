@@ -4,8 +4,9 @@ from codecs import getincrementaldecoder
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mlaserve.server.api.encoding import Json, json_array, json_items
 from mlaserve.server.api.protocol import CompletionRequest
-from mlaserve.server.api.replies import FLOOR, Json, Reply, json_array, json_items
+from mlaserve.server.api.replies import MIN_LOGPROB, ChoicesReply
 from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 
@@ -19,9 +20,10 @@ class _Columns(NamedTuple):
     text_offset: bytes = b""
 
 
-class CompletionReply(Reply):
-    prefix = "cmpl-"
-    objects = ("text_completion", "text_completion")
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    body_object = "text_completion"
+    event_object = "text_completion"
     repeats_prompt = True
     _request: CompletionRequest
 
@@ -29,17 +31,17 @@ class CompletionReply(Reply):
         request = self._request
         if self.only_scores:
             self._completion_tokens -= end
-            entry |= {"finish_reason": "length", "stop_reason": None}
             end = 0
-        echoed = self._echo(choice.prompt) if request.echo and (start == 0 or request.logprobs is not None) else ""
-        entry["text"] = ("" if start else echoed) + "".join(choice.texts[start:end])
+        text = "".join(choice.texts[start:end])
+        entry["text"] = self._echo(choice.prompt) + text if request.echo and start == 0 else text
         if self._shows_ids:
             entry["token_ids"] = choice.tokens[start:end]
         if start == 0:
             entry |= self._prompt_fields(choice.prompt)
         if choice.sampling.logprobs is None:
             return
-        offsets = [len(echoed) + offset for offset in choice.offsets[start:end]]
+        text_start = len(self._echo(choice.prompt)) if request.echo else 0
+        offsets = [text_start + offset for offset in choice.offsets[start:end]]
         own = self._columns(choice.tokens[start:end], choice.logprobs[start:end], offsets)
         prompt = self._shared(choice.prompt, self._prompt_columns) if request.echo and start == 0 else _Columns()
         entry["logprobs"] = dict(zip(_Columns._fields, map(json_array, prompt, own), strict=True))
@@ -48,7 +50,7 @@ class CompletionReply(Reply):
         pairs = zip(tokens, logprobs, strict=True)
         return _Columns(
             json_items(map(self._label, tokens)),
-            json_items(logprob and max(logprob.value, FLOOR) for logprob in logprobs),
+            json_items(logprob and max(logprob.value, MIN_LOGPROB) for logprob in logprobs),
             json_items(logprob and self._top(token, logprob) for token, logprob in pairs),
             json_items(offsets),
         )
@@ -59,7 +61,7 @@ class CompletionReply(Reply):
     def _top(self, token: int, logprob: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for id, value, _ in ranked(token, logprob, self._alternatives or 0):
-            top.setdefault(self._label(id), max(value, FLOOR))  # of two tokens with one text, the better stays
+            top.setdefault(self._label(id), max(value, MIN_LOGPROB))  # of two with one text, the better stays
         return top
 
     def _echo(self, prompt: Prompt) -> str:

@@ -1,53 +1,35 @@
-"""The routes that take a body: read it, work on it away from the event loop if it is large, and answer."""
+"""The routes that take a body: each turns it into choices for the engine and a reply, or answers at once."""
 
-import asyncio
-import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 from msgspec.structs import replace
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from mlaserve.server.api import protocol
 from mlaserve.server.api.answer import Answer
+from mlaserve.server.api.bodies import BodyReader
 from mlaserve.server.api.chat_reply import ChatReply
 from mlaserve.server.api.completion_reply import CompletionReply
 from mlaserve.server.api.dispatcher import Dispatcher
-from mlaserve.server.api.protocol import MAX_BODY_BYTES, MAX_CHOICES, MAX_PROMPT_TOKENS, read_generation
-from mlaserve.server.api.replies import Json, Reply, encode, json_array
+from mlaserve.server.api.encoding import Json, encode, json_array, json_response
+from mlaserve.server.api.messages.conversation import messages_conversation
+from mlaserve.server.api.messages.protocol import read_messages_request
+from mlaserve.server.api.messages.reply import MessagesReply
+from mlaserve.server.api.protocol import MAX_CHOICES, MAX_PROMPT_TOKENS, read_generation
+from mlaserve.server.api.replies import Reply
+from mlaserve.server.api.responses.conversation import responses_conversation
+from mlaserve.server.api.responses.protocol import read_responses_request
+from mlaserve.server.api.responses.reply import ResponsesReply
+from mlaserve.server.api.responses.tools import Toolbox
+from mlaserve.server.text.choice import Choice
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.grammars import GrammarTrial
-from mlaserve.server.text.params import Conversation, Scheduling, convert
+from mlaserve.server.text.params import Conversation, Options, Scheduling, convert
 from mlaserve.server.text.translator import Translator
 
-T = TypeVar("T")
-
-_INLINE_BYTES = 2048  # less work than the hop to a thread and back is worth
-_INLINE_ID_BYTES = 2**16
-_LARGE_BYTES = 2**19  # decoding a body takes up to thirty times its size in memory, so few of these run at once
-_MAX_UNREAD_BYTES = 2**30  # of all the bodies that are arriving or waiting for a thread
-_BODY_SECONDS = 300
-_GRAMMAR_CLUES = re.compile(rb'"(?:response_format"|structured_outputs"|guided_|tool_choice")')
-_ID_LIST = re.compile(rb'"prompt": ?\[\[?\d[\d, ]*')
-
-
-def json_response(body: Any) -> Response:
-    return Response(body if isinstance(body, bytes) else encode(body), media_type="application/json")
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", status=413)
-
-
-def _is_light(body: bytes) -> bool:
-    """Whether it holds no grammar and little text. A prompt of token ids costs far less than text of its size."""
-    if len(body) > _INLINE_ID_BYTES:
-        return False
-    rest = _ID_LIST.sub(b"", body, 1)
-    return len(rest) <= _INLINE_BYTES and not _GRAMMAR_CLUES.search(rest)
+# Takes a body's fields, the request's id, and a list for the grammar checks that it starts. May run in a thread.
+Prepare = Callable[[Json, str, list[GrammarTrial]], Reply]
 
 
 class Handlers:
@@ -55,9 +37,7 @@ class Handlers:
         self._translator = translator
         self._dispatcher = dispatcher
         self._names = names
-        self._threads = ThreadPoolExecutor(8, "text")
-        self._large_threads = ThreadPoolExecutor(2, "large-text")
-        self._unread = 0
+        self._bodies = BodyReader()
 
     async def completions(self, request: Request) -> Response:
         """Continue prompts of text or token ids."""
@@ -67,20 +47,36 @@ class Handlers:
         """Answer a conversation."""
         return await self._generate(request, self._chat)
 
+    async def messages(self, request: Request) -> Response:
+        """Answer a conversation in the form of Anthropic's Messages API."""
+        return await self._generate(request, self._messages)
+
+    async def count_tokens(self, request: Request) -> Response:
+        """The length of the prompt that /v1/messages would make."""
+        return json_response(await self._bodies.process(request, self._count_tokens))
+
+    async def responses(self, request: Request) -> Response:
+        """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
+        return await self._generate(request, self._responses)
+
+    async def input_tokens(self, request: Request) -> Response:
+        """The length of the prompt that /v1/responses would make."""
+        return json_response(await self._bodies.process(request, self._input_tokens))
+
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return json_response(await self._process(request, self._tokenize))
+        return json_response(await self._bodies.process(request, self._tokenize))
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        return json_response(await self._process(request, self._detokenize))
+        return json_response(await self._bodies.process(request, self._detokenize))
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self._names:
             raise RequestError(f"The model `{asked[:200]}` does not exist; this is {self._names[0]}", "model", 404)
         return asked or self._names[0]
 
-    async def _generate(self, request: Request, prepare: Callable[[Json, str, list[GrammarTrial]], Reply]) -> Response:
+    async def _generate(self, request: Request, prepare: Prepare) -> Response:
         self._dispatcher.check_room(1)
         record = request.scope["record"]
         checks: list[GrammarTrial] = []
@@ -90,49 +86,17 @@ class Handlers:
             reply = prepare(fields, record.id, checks)
             if sum(len(choice.prompt.ids) for choice in reply.choices) > MAX_PROMPT_TOKENS:
                 raise RequestError(f"the prompts of all choices together exceed {MAX_PROMPT_TOKENS} tokens", "n")
-            reply.check_size()
             self._translator.schedule(reply.choices, scheduling)
             return reply
 
-        reply = await self._process(request, work, checks)
+        reply = await self._bodies.process(request, work, checks)
         return Answer(self._dispatcher, self._dispatcher.submit(reply, record.arrived))
-
-    async def _process(self, request: Request, work: Callable[[Json], T], checks: Iterable[GrammarTrial] = ()) -> T:
-        """`work` may start `checks`. They are awaited here, where a slow one holds no thread that others need."""
-        _check_size(int(request.headers.get("content-length", 0)))
-        parts = []
-        size = 0
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for part in request.stream():
-                    parts.append(part)
-                    size += len(part)
-                    self._unread += len(part)
-                    _check_size(size)
-                    if self._unread > _MAX_UNREAD_BYTES:
-                        raise RequestError("too many large requests are waiting to be read", status=429)
-            body = b"".join(parts)
-            parts.clear()
-            if _is_light(body):
-                result = work(protocol.read_body(body))
-            else:
-                threads = self._threads if size <= _LARGE_BYTES else self._large_threads
-                result = await asyncio.wrap_future(threads.submit(lambda: work(protocol.read_body(body))))
-            for check in checks:
-                if not check.problem.done():
-                    await asyncio.shield(asyncio.wrap_future(check.problem))
-                check.wait()
-            return result
-        except (ClientDisconnect, TimeoutError) as error:
-            raise RequestError("the body did not arrive", status=408) from error
-        finally:
-            self._unread -= size
 
     def _complete(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_generation(fields, protocol.CompletionRequest)
         name = self.model_name(request.model)
         prompts = request.prompts()
-        request.settle()
+        request.normalize()
         if len(prompts) * (request.n or 1) > MAX_CHOICES:
             raise RequestError(f"prompts times n exceeds the limit of {MAX_CHOICES}", "prompt")
         logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
@@ -157,17 +121,57 @@ class Handlers:
     def _chat(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_generation(fields, protocol.ChatRequest)
         name = self.model_name(request.model)
-        request.settle()
+        request.normalize()
         if request.echo:
             raise RequestError("echo is not supported in chat: use prompt_logprobs or /v1/completions", "echo")
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        logprobs = (
-            self._translator.alternatives(request.top_logprobs or 0, "top_logprobs") if request.logprobs else None
-        )
+        logprobs = None
+        if request.logprobs:
+            logprobs = self._translator.alternatives(request.top_logprobs or 0, "top_logprobs")
         request.prompt_logprobs = self._translator.alternatives(request.prompt_logprobs, "prompt_logprobs")
         choices = self._translator.chat(convert(fields, Conversation), request, logprobs=logprobs, checks=checks)
         return ChatReply(id, name, request, choices, self._translator.tokenizer)
+
+    def _messages(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
+        request = read_messages_request(fields)
+        name = self.model_name(request.model)
+        conversation = messages_conversation(request, self._translator.parses_reasoning)
+        choice = self._agent_choice(conversation, request, checks)
+        return MessagesReply(id, name, request, choice, self._translator.max_model_len)
+
+    def _count_tokens(self, fields: Json) -> Json:
+        request = read_messages_request(fields)
+        self.model_name(request.model)
+        conversation = messages_conversation(request, self._translator.parses_reasoning)
+        return {"input_tokens": self._prompt_length(conversation)}
+
+    def _responses(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
+        request = read_responses_request(fields)
+        name = self.model_name(request.model)
+        toolbox = Toolbox(request)
+        choice = self._agent_choice(responses_conversation(request, toolbox), request, checks)
+        return ResponsesReply(id, name, fields, request, choice, toolbox.names)
+
+    def _input_tokens(self, fields: Json) -> Json:
+        request = read_responses_request(fields)
+        self.model_name(request.model)
+        conversation = responses_conversation(request, Toolbox(request))
+        return {"object": "response.input_tokens", "input_tokens": self._prompt_length(conversation)}
+
+    def _prompt_length(self, conversation: Conversation) -> int:
+        return sum(map(len, self._translator.chat_windows(conversation)))
+
+    def _agent_choice(self, conversation: Conversation, options: Options, checks: list[GrammarTrial]) -> Choice:
+        """Agents ask for one large `max_tokens` whatever the model, so here the context may lower it."""
+        (choice,) = self._translator.chat(
+            conversation,
+            replace(options, max_tokens=None),
+            logprobs=None,
+            default_max_tokens=options.max_tokens,
+            checks=checks,
+        )
+        return choice
 
     def _tokenize(self, fields: Json) -> bytes:
         request = convert(fields, protocol.TokenizeRequest)

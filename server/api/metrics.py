@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -17,10 +17,13 @@ from mlaserve.server.ipc.messages import Fallback, Ready, ReplicaStats
 SENTINEL_HITS = 3
 SENTINEL_SECONDS = 300
 
+# Bounds of histograms.
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_CHOICES = [1, 2, 5, 10, 20, 50, 100, 200]
+_ROUTE_SECONDS = _SECONDS[::4]
 _STEP_TOKENS = [2**power for power in range(18)]
-_KEYS = ["model_name", "engine"]
+_LABELS = ["model_name", "engine"]
 
 # For each field of `ReplicaStats`: its meaning, then its names, of which all but the first are older ones.
 _GAUGES = {
@@ -39,6 +42,15 @@ _COUNTERS = {
     "graph_steps": ("Steps that replayed a graph", "mlaserve:graph_steps"),
     "sentinel_hits": ("Sequences that the sentinel stopped", "mlaserve:sentinel_hits"),
 }
+
+
+class _Totals(NamedTuple):
+    """As they were at a status line."""
+
+    at: float
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    busy: bool = False
 
 
 class Histogram:
@@ -66,7 +78,9 @@ class Metrics(Collector):
     def __init__(self, model_name: str, replicas: int) -> None:
         self._model_name = model_name
         self.replicas = [ReplicaStats() for _ in range(replicas)]
-        self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.generation_tokens = 0
         self.finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.responses: Counter[int] = Counter()
         self.first_token = Histogram("Arrival to first token", _SECONDS, "time_to_first_token_seconds")
@@ -86,7 +100,7 @@ class Metrics(Collector):
             "Tokens in a prompt's longest choice", _TOKENS, "request_max_num_generation_tokens"
         )
         self.max_tokens = Histogram("The limit on a reply", _TOKENS, "request_params_max_tokens")
-        self.choices = Histogram("Choices for a prompt", _TOKENS[:8], "request_params_n")
+        self.choices = Histogram("Choices for a prompt", _CHOICES, "request_params_n")
         self.step_tokens = Histogram(
             "Tokens of a step; a prompt counts in the step that ends it", _STEP_TOKENS, "iteration_tokens_total"
         )
@@ -96,7 +110,7 @@ class Metrics(Collector):
         self._fallbacks: tuple[Fallback, ...] = ()
         self._hit_times: deque[float] = deque(maxlen=SENTINEL_HITS)
         self._hits = 0
-        self._reported = (time.monotonic(), 0, 0, False)
+        self._reported = _Totals(time.monotonic())
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -123,7 +137,7 @@ class Metrics(Collector):
     def count_route(self, route: str, method: str, status: int, seconds: float) -> None:
         self._routes[route, method, f"{status // 100}xx"] += 1
         if (route, method) not in self._route_seconds:
-            self._route_seconds[route, method] = Histogram("", _SECONDS[::4])
+            self._route_seconds[route, method] = Histogram("", _ROUTE_SECONDS)
         self._route_seconds[route, method].observe(seconds)
 
     def update(self, replicas: list[ReplicaStats], now: float) -> None:
@@ -132,27 +146,31 @@ class Metrics(Collector):
         self._hit_times.extend([now] * min(hits - self._hits, SENTINEL_HITS))
         self._hits = hits
 
-    def suspect(self, now: float) -> bool:
+    def sentinel_alarm(self, now: float) -> bool:
+        """Whether the sentinel has stopped so many sequences lately that the server is unhealthy."""
         return len(self._hit_times) == SENTINEL_HITS and now - self._hit_times[0] < SENTINEL_SECONDS
 
     def status(self, now: float) -> str | None:
         """What happened since the last call; None if the server was idle, and was the time before."""
-        then, prompt, generated, was_busy = self._reported
+        before = self._reported
         running = self._total("running")
         waiting = self._total("waiting")
-        busy = bool(running or waiting or self.generation_tokens > generated)
-        self._reported = (now, self.prompt_tokens, self.generation_tokens, busy)
-        if not (busy or was_busy):
+        busy = bool(running or waiting or self.generation_tokens > before.generation_tokens)
+        self._reported = _Totals(now, self.prompt_tokens, self.generation_tokens, busy)
+        if not (busy or before.busy):
             return None
-        line = (
-            f"{(self.prompt_tokens - prompt) / (now - then):.0f} prompt and "
-            f"{(self.generation_tokens - generated) / (now - then):.1f} generated tokens/s; "
-            f"{running} running, {waiting} waiting; KV cache {max(replica.kv_usage for replica in self.replicas):.1%}; "
-            f"prefix hits {self._total('prefix_hits') / max(self._total('prefix_queries'), 1):.1%}; "
-            f"{self._total('preemptions')} preemptions"
-        )
-        drafted = self._total("draft_tokens")
-        return f"{line}; drafts accepted {self._total('accepted_tokens') / drafted:.1%}" if drafted else line
+        prompt_rate = (self.prompt_tokens - before.prompt_tokens) / (now - before.at)
+        generation_rate = (self.generation_tokens - before.generation_tokens) / (now - before.at)
+        parts = [
+            f"{prompt_rate:.0f} prompt and {generation_rate:.1f} generated tokens/s",
+            f"{running} running, {waiting} waiting",
+            f"KV cache {max(replica.kv_usage for replica in self.replicas):.1%}",
+            f"prefix hits {self._total('prefix_hits') / max(self._total('prefix_queries'), 1):.1%}",
+            f"{self._total('preemptions')} preemptions",
+        ]
+        if drafted := self._total("draft_tokens"):
+            parts.append(f"drafts accepted {self._total('accepted_tokens') / drafted:.1%}")
+        return "; ".join(parts)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -168,20 +186,20 @@ class Metrics(Collector):
         for table, kind in ((_GAUGES, GaugeMetricFamily), (_COUNTERS, CounterMetricFamily)):
             for field, (meaning, *names) in table.items():
                 for name in names:
-                    family = kind(name, meaning, labels=_KEYS)
+                    family = kind(name, meaning, labels=_LABELS)
                     for labels, replica in replicas:
                         family.add_metric(labels, getattr(replica, field))
                     yield family
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
             "Sequences that wait for room or a grammar",
-            labels=[*_KEYS, "reason"],
+            labels=[*_LABELS, "reason"],
         )
         accepted = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafted tokens accepted", labels=[*_KEYS, "position"]
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafted tokens accepted", labels=[*_LABELS, "position"]
         )
         cache = GaugeMetricFamily(
-            "vllm:cache_config_info", "The KV cache's settings", labels=[*_KEYS, *self._cache_config]
+            "vllm:cache_config_info", "The KV cache's settings", labels=[*_LABELS, *self._cache_config]
         )
         for labels, replica in replicas:
             waiting.add_metric([*labels, "capacity"], replica.waiting - replica.deferred)
@@ -199,7 +217,7 @@ class Metrics(Collector):
             ("vllm:prompt_tokens_cached", "Prompt tokens that were not computed again", self.cached_tokens),
             ("vllm:generation_tokens", "Tokens generated", self.generation_tokens),
         ):
-            counter = CounterMetricFamily(name, meaning, labels=_KEYS)
+            counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             counter.add_metric(front, count)
             yield counter
         sources = Counter(local_compute=self.prompt_tokens - self.cached_tokens, local_cache_hit=self.cached_tokens)
@@ -208,19 +226,19 @@ class Metrics(Collector):
             ("vllm:prompt_tokens_by_source", "Prompt tokens read", "source", sources),
             ("mlaserve:http_responses", "HTTP responses begun", "status", self.responses),
         ):
-            counter = CounterMetricFamily(name, meaning, labels=[*_KEYS, label])
+            counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, label])
             for value, count in counts.items():
                 counter.add_metric([*front, str(value)], count)
             yield counter
         fallback = GaugeMetricFamily(
-            "mlaserve:fallback", "1 if these failed at the start, and a slower path serves", labels=[*_KEYS, "kind"]
+            "mlaserve:fallback", "1 if these failed at the start, and a slower path serves", labels=[*_LABELS, "kind"]
         )
         for kind in get_args(Fallback):
             fallback.add_metric([*front, kind], int(kind in self._fallbacks))
         yield fallback
         for histogram in vars(self).values():
             for name in histogram.names if isinstance(histogram, Histogram) else ():
-                buckets = HistogramMetricFamily(f"vllm:{name}", histogram.meaning, labels=_KEYS)
+                buckets = HistogramMetricFamily(f"vllm:{name}", histogram.meaning, labels=_LABELS)
                 histogram.add_to(buckets, front)
                 yield buckets
 

@@ -1,8 +1,7 @@
-"""The request bodies: OpenAI's fields and vLLM's additions. Unknown fields are ignored, and null means absent."""
+"""The limits on every body, and the bodies of vLLM's routes. Unknown fields are ignored, and null means absent."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 
 from mlaserve.server.text.errors import RequestError
@@ -17,6 +16,9 @@ from mlaserve.server.text.params import (
     convert,
 )
 
+MESSAGES_PATH = "/v1/messages"
+RESPONSES_PATH = "/v1/responses"
+
 MAX_HEAD_BYTES = 2**20
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
@@ -24,6 +26,7 @@ MAX_CHOICES = 4096  # prompts times n
 MAX_PROMPT_TOKENS = 2**24  # over all choices
 
 T = TypeVar("T")
+ReplyLength = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 # Fields of other servers that would change the reply, each with the value that does not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -37,7 +40,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "function_call": "none",
 }
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 class StreamOptions(Struct):
@@ -70,7 +72,7 @@ class Generation(Options, kw_only=True):
     guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
     guided_grammar: str | None = None
 
-    def settle(self) -> None:
+    def normalize(self) -> None:
         """Fold synonyms into the fields of `Options`, and refuse combinations that mean nothing."""
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
@@ -115,6 +117,22 @@ class ChatRequest(Generation, kw_only=True):
     include_reasoning: bool | None = None
 
 
+class AgentRequest(Options, kw_only=True):
+    """What the Messages and Responses APIs share with chat. Their replies have no place for choices or logprobs."""
+
+    model: str | None = None
+    stream: bool | None = None
+    max_tokens: ReplyLength | None = None
+    n: Literal[1] | None = None
+    prompt_logprobs: None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def set_format(self, format: StructuredOutputs) -> None:
+        if self.structured_outputs:
+            raise RequestError("give only one of this API's format and structured_outputs", "structured_outputs")
+        self.structured_outputs = format
+
+
 class TokenizeRequest(Struct):
     """Without `prompt`, its body is read as a `Conversation`."""
 
@@ -132,17 +150,11 @@ class DetokenizeRequest(Struct):
 BODIES = (CompletionRequest, ChatRequest, Conversation, Scheduling, TokenizeRequest, DetokenizeRequest)
 
 
-def read_body(body: bytes) -> dict[str, Any]:
-    too_deep = f"the body is nested more than {MAX_NESTING} levels deep"
-    try:
-        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=dict)
-    except RecursionError as error:
-        raise RequestError(too_deep) from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError("the body must be a JSON object in UTF-8", detail=str(error)) from error
-    if _nested_deeper(body, MAX_NESTING):
-        raise RequestError(too_deep)
-    return fields
+def refuse_fields(fields: dict[str, Any], reasons: dict[str, str]) -> None:
+    """`reasons` says, for each field that an API has and this server lacks, what to do instead."""
+    for name, reason in reasons.items():
+        if fields.get(name):
+            raise RequestError(f"{name} is not supported: {reason}", name)
 
 
 def read_generation(fields: dict[str, Any], kind: type[T]) -> T:
@@ -153,14 +165,3 @@ def read_generation(fields: dict[str, Any], kind: type[T]) -> T:
         given = {key: value for key, value in structured.items() if value is not None and value is not False}
         fields = fields | {"structured_outputs": given or None}
     return convert(fields, kind)
-
-
-def _nested_deeper(body: bytes, limit: int) -> bool:
-    """For valid JSON. Walking a decoded body in Python would take a hundred times as long."""
-    if body.count(b"[") + body.count(b"{") <= limit:
-        return False
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(bytes.maketrans(b"{}", b"[]"), _ALL_BUT_STRUCTURE)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    for _ in range(limit):
-        brackets = brackets.replace(b"[]", b"")  # the innermost level
-    return bool(brackets)

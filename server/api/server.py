@@ -18,7 +18,7 @@ from mlaserve.server.api.app import build_app
 from mlaserve.server.api.config import HttpConfig
 from mlaserve.server.api.connection import STALL_SECONDS, Connection, uvicorn_config
 from mlaserve.server.api.dispatcher import Dispatcher
-from mlaserve.server.api.gate import error_response
+from mlaserve.server.api.errors import error_response
 from mlaserve.server.api.listener import listen, url_of
 from mlaserve.server.api.metrics import Metrics
 from mlaserve.server.api.signals import drain_seconds, on_stop_signals
@@ -91,7 +91,7 @@ class HttpServer(uvicorn.Server):
         if scope["path"] in ("/health", "/ping"):
             refusal = Response(status_code=503)
         else:
-            refusal = error_response(RequestError(_SHUTTING_DOWN, status=503))
+            refusal = error_response(RequestError(_SHUTTING_DOWN, status=503), scope["path"])
         refusal.headers["connection"] = "close"  # so that a retry goes through the load balancer again
         await refusal(scope, receive, send)
 

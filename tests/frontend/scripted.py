@@ -93,8 +93,8 @@ class Scripted(Server):
 
 
 @contextlib.contextmanager
-def scripted(folder, http=None, model=None, engine=None, ready=None, **flags):
-    config = HttpConfig(served_model_name=["tiny"], root="tiny", port=0, **(http or {}))
+def scripted(folder, http=None, model=None, engine=None, ready=None, name="tiny", **flags):
+    config = HttpConfig(served_model_name=[name], root="tiny", port=0, **(http or {}))
     engine, text, sockets = ScriptedEngine(**engine or {}), translator(folder, model, **flags), claim_port(config)
     if ready:
         text.fit(ready)

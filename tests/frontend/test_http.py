@@ -260,7 +260,7 @@ def test_old_sentinel_hits_are_forgiven_and_an_idle_server_is_quiet():
     tally = metrics.Metrics("tiny", 1)
     for hits, now, suspect in ((2, 0, False), (3, 301, False), (5, 302, True), (5, 602, False)):
         tally.update([ReplicaStats(sentinel_hits=hits)], now)
-        assert tally.suspect(now) == suspect
+        assert tally.sentinel_alarm(now) == suspect
     tally.generation_tokens = 5
     lines = [tally.status(time.monotonic() + 10 * step) for step in (1, 2, 3)]
     assert "0.5 generated tokens/s" in lines[0] and "0.0 generated" in lines[1] and lines[2] is None

@@ -13,11 +13,13 @@ def test_seeded_schemathesis_gets_no_server_error(live, tmp_path):
     description = live.get("/openapi.json").json()
     schemas = description["components"]["schemas"]
     # Random values would all stop at the model's name, and ask for replies that take minutes.
-    for name in ("CompletionRequest", "ChatRequest", "TokenizeRequest", "DetokenizeRequest"):
+    generating = ("CompletionRequest", "ChatRequest", "MessagesRequest", "ResponsesRequest")
+    for name in (*generating, "TokenizeRequest", "DetokenizeRequest"):
         schemas[name]["properties"]["model"] = {"enum": ["tiny"]}
-    for name in ("CompletionRequest", "ChatRequest"):
+    for name in generating:
         small = {"type": "integer", "minimum": 1, "maximum": 3}
-        schemas[name]["properties"] |= {"n": small, "max_tokens": small, "max_completion_tokens": small}
+        sizes = {"n", "max_tokens", "max_completion_tokens", "max_output_tokens"} & schemas[name]["properties"].keys()
+        schemas[name]["properties"] |= dict.fromkeys(sorted(sizes), small)
         schemas[name]["required"] = [*schemas[name].get("required", []), "max_tokens"]
     (tmp_path / "openapi.json").write_text(json.dumps(description))
     options = "--seed 1 --max-examples 40 --checks not_a_server_error --phases fuzzing --generation-database none"
