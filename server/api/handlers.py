@@ -115,6 +115,7 @@ class Handlers:
             default_max_tokens=16,
             add_special_tokens=request.add_special_tokens,
             checks=checks,
+            cache_salt=_cache_salt(fields),
         )
         return CompletionReply(id, name, request, choices, self._translator.tokenizer)
 
@@ -130,39 +131,46 @@ class Handlers:
         if request.logprobs:
             logprobs = self._translator.alternatives(request.top_logprobs or 0, "top_logprobs")
         request.prompt_logprobs = self._translator.alternatives(request.prompt_logprobs, "prompt_logprobs")
-        choices = self._translator.chat(convert(fields, Conversation), request, logprobs=logprobs, checks=checks)
+        choices = self._translator.chat(
+            convert(fields, Conversation), request, logprobs=logprobs, checks=checks, cache_salt=_cache_salt(fields)
+        )
         return ChatReply(id, name, request, choices, self._translator.tokenizer)
 
     def _messages(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_messages_request(fields)
         name = self.model_name(request.model)
         conversation = messages_conversation(request, self._translator.parses_reasoning)
-        choice = self._agent_choice(conversation, request, checks)
+        choice = self._agent_choice(conversation, request, checks, _cache_salt(fields))
         return MessagesReply(id, name, request, choice, self._translator.max_model_len)
 
     def _count_tokens(self, fields: Json) -> Json:
         request = read_messages_request(fields)
         self.model_name(request.model)
         conversation = messages_conversation(request, self._translator.parses_reasoning)
-        return {"input_tokens": self._prompt_length(conversation)}
+        return {"input_tokens": self._prompt_length(conversation, _cache_salt(fields))}
 
     def _responses(self, fields: Json, id: str, checks: list[GrammarTrial]) -> Reply:
         request = read_responses_request(fields)
         name = self.model_name(request.model)
         toolbox = Toolbox(request)
-        choice = self._agent_choice(responses_conversation(request, toolbox), request, checks)
+        choice = self._agent_choice(responses_conversation(request, toolbox), request, checks, _cache_salt(fields))
         return ResponsesReply(id, name, fields, request, choice, toolbox.names)
 
     def _input_tokens(self, fields: Json) -> Json:
         request = read_responses_request(fields)
         self.model_name(request.model)
         conversation = responses_conversation(request, Toolbox(request))
-        return {"object": "response.input_tokens", "input_tokens": self._prompt_length(conversation)}
+        return {
+            "object": "response.input_tokens",
+            "input_tokens": self._prompt_length(conversation, _cache_salt(fields)),
+        }
 
-    def _prompt_length(self, conversation: Conversation) -> int:
-        return sum(map(len, self._translator.chat_windows(conversation)))
+    def _prompt_length(self, conversation: Conversation, cache_salt: str | None) -> int:
+        return sum(map(len, self._translator.chat_windows(conversation, cache_salt=cache_salt)))
 
-    def _agent_choice(self, conversation: Conversation, options: Options, checks: list[GrammarTrial]) -> Choice:
+    def _agent_choice(
+        self, conversation: Conversation, options: Options, checks: list[GrammarTrial], cache_salt: str | None
+    ) -> Choice:
         """Agents ask for one large `max_tokens` whatever the model, so here the context may lower it."""
         (choice,) = self._translator.chat(
             conversation,
@@ -170,6 +178,7 @@ class Handlers:
             logprobs=None,
             default_max_tokens=options.max_tokens,
             checks=checks,
+            cache_salt=cache_salt,
         )
         return choice
 
@@ -180,7 +189,7 @@ class Handlers:
         if request.prompt is not None:
             windows, _ = translator.text_windows(request.prompt, request.add_special_tokens)
         elif fields.get("messages") is not None:
-            windows = translator.chat_windows(convert(fields, Conversation))
+            windows = translator.chat_windows(convert(fields, Conversation), cache_salt=_cache_salt(fields))
         else:
             raise RequestError("give a prompt or messages", "prompt")
         count = 0
@@ -208,3 +217,7 @@ class Handlers:
             raise RequestError("this server runs without a tokenizer (--skip-tokenizer-init)")
         self._translator.check_ids(request.tokens, "tokens")
         return encode({"prompt": self._translator.tokenizer.decode(request.tokens)})
+
+
+def _cache_salt(fields: Json) -> str | None:
+    return convert(fields, Scheduling).cache_salt

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlaserve.server.ipc.messages import Reasoning, Sampling
+from mlaserve.server.scheduler.numbers import NumberLimit, NumberTokens
 from mlaserve.server.text.compiler import Compiler, explain, new_matcher
 from mlaserve.server.text.errors import GRAMMAR_FAILURE
 from mlaserve.server.text.tokenizer import has_tokenizer, load_tokenizer
@@ -29,6 +30,8 @@ class GrammarTokenizer:
         self.tokens = [*(self.tokenizer.pieces + [b""] * size)[:size], b"<end>"]
         self.eos_token_id = size
         self.special_token_ids = [size, *(id for id in self.tokenizer.controls.values() if id < size)]
+        self.all_bits = (1 << size) - 1
+        self.number_tokens = NumberTokens(self.tokens[:size])
         self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
@@ -36,7 +39,10 @@ class GrammarTokenizer:
 
 
 class Guide:
-    """Follows one reply through its reasoning, if it has any, and then through its grammar, if it has one."""
+    """Follows one reply through its reasoning, if it has any, and then through its grammar, if it has one.
+
+    Masks are Python integers here, whose bit i allows token i.
+    """
 
     def __init__(
         self,
@@ -44,23 +50,22 @@ class Guide:
         matchers: "list[LLMatcher]",
         reasoning: Reasoning | None,
         stop_ids: tuple[int, ...],
+        has_json: bool,
     ) -> None:
         self._vocabulary = vocabulary
         self._matchers = matchers  # a token must suit them all
-        self._reasoning = reasoning
         self._owns_matchers = False
         self._stop_ids = stop_ids
-        self._thinking = bool(reasoning and reasoning.open)  # with a `_reasoning` but not thinking: undecided
-        self._spent = 0
+        self._stop_bits = sum(1 << id for id in set(stop_ids))
+        self._numbers = NumberLimit(vocabulary.number_tokens) if has_json else None
+        self._reasoning = reasoning  # None once it is over, or known not to come
+        self._thinking = bool(reasoning and reasoning.open)
+        self._spent = 0  # of the budget
         self._seen = b""  # the last bytes, in which a tag may have begun
         self._forced: list[int] = []  # the rest of a tag
         if reasoning:
-            encode = vocabulary.tokenizer.encode
-            self._start = encode(reasoning.start)
-            self._end = encode(reasoning.end)
-            interrupt = encode(reasoning.interrupt)
-            barred = {*stop_ids, *interrupt} if len(interrupt) == 1 else set(stop_ids)
-            self._unfinished = self._pack((1 << vocabulary.size) - 1 - sum(1 << id for id in barred))
+            self._start_ids = vocabulary.tokenizer.encode(reasoning.start)
+            self._end_ids = vocabulary.tokenizer.encode(reasoning.end)
             self._check_budget()
 
     @property
@@ -76,30 +81,43 @@ class Guide:
             return self._pack(1 << self._forced[0])
         if not self._matchers:
             return None
-        if self._thinking:  # the answer is still owed
-            return self._unfinished
-        size = self._vocabulary.size
+        if self._thinking:
+            owes_answer = not all(matcher.is_accepting() for matcher in self._own_matchers())
+            return self._pack(self._vocabulary.all_bits & ~self._stop_bits) if owes_answer else None
+        bits = self._grammar_bits()
+        if self._reasoning:  # it may still begin
+            bits |= 1 << self._start_ids[0]
+        return self._pack(bits)
+
+    def advance(self, token: int) -> None:
+        if self._forced and self._forced.pop(0) != token:
+            raise ValueError("a token other than the forced one was sampled")
+        if self._reasoning is None:
+            self._consume(token)
+        elif self._thinking:
+            self._think(self._reasoning, token)
+        else:
+            self._await_start(self._reasoning, token)
+        self._check_budget()
+
+    def _grammar_bits(self) -> int:
         bits = -1
         for matcher in self._own_matchers():
             bits &= int.from_bytes(matcher.compute_bitmask(), "little")
             _check(matcher)
         if not bits:
             raise ValueError(f"{GRAMMAR_FAILURE}: no token suits all of its parts")
-        if bits >> size:
-            bits &= (1 << size) - 1
-            for id in self._stop_ids:
-                bits |= 1 << id
-        return self._pack(bits | 1 << self._start[0] if self._reasoning else bits)
+        if bits >> self._vocabulary.eos_token_id:
+            bits = bits & self._vocabulary.all_bits | self._stop_bits
+        return self._numbers.narrow(bits) if self._numbers else bits
 
-    def advance(self, token: int) -> None:
-        if self._forced and self._forced.pop(0) != token:
-            raise ValueError("a token other than the forced one was sampled")
-        if self._reasoning and self._follow_reasoning(self._reasoning, token):
-            return
+    def _consume(self, token: int) -> None:
         for matcher in self._own_matchers():
             if not (token in self._stop_ids and matcher.is_accepting()):
                 matcher.consume_token(token)
                 _check(matcher)
+        if self._numbers:
+            self._numbers.advance(self._vocabulary.tokens[token])
 
     def _own_matchers(self) -> "list[LLMatcher]":
         """The compiled ones are shared. A copy costs time and memory, so a request that only waits has none."""
@@ -108,30 +126,45 @@ class Guide:
             self._owns_matchers = True
         return self._matchers
 
-    def _follow_reasoning(self, reasoning: Reasoning, token: int) -> bool:
-        """Whether the token belongs to the reasoning. Tags are found in bytes, as the reply's parser finds them."""
-        seen = self._seen = self._seen + self._vocabulary.tokens[token]
-        if self._thinking:
-            self._spent += 1
-            self._seen = seen[-len(reasoning.end + reasoning.interrupt) * 4 :]
-            if reasoning.end.encode() in seen or (reasoning.interrupt and reasoning.interrupt.encode() in seen):
-                self._thinking = False
-                self._reasoning = None
-                self._forced = []
-        elif seen.lstrip().startswith(reasoning.start.encode()):
+    def _await_start(self, reasoning: Reasoning, token: int) -> None:
+        """Tags are found in bytes, as the reply's parser finds them. Blanks may come before the start tag."""
+        is_first = not self._seen.strip()
+        self._seen += self._vocabulary.tokens[token]
+        seen = self._seen.lstrip()
+        tag = reasoning.start.encode()
+        if seen.startswith(tag):
             self._thinking = True
             self._seen = b""
-        elif self._matchers and len(seen) == len(self._vocabulary.tokens[token]) and token == self._start[0]:
-            self._forced = self._start[1:]
-        elif not self._forced and (self._matchers or not reasoning.start.encode().startswith(seen.lstrip())):
-            self._reasoning = None
-            return False
-        self._check_budget()
-        return True
+        elif is_first and token == self._start_ids[0] and not self._suits_grammar(token):
+            self._forced = self._start_ids[1:]
+        elif not self._forced:
+            self._consume(token)
+            if not tag.startswith(seen):
+                self._reasoning = None
+
+    def _suits_grammar(self, token: int) -> bool:
+        return all(matcher.validate_tokens([token]) for matcher in self._own_matchers())
+
+    def _think(self, reasoning: Reasoning, token: int) -> None:
+        self._spent += 1
+        seen = self._seen + self._vocabulary.tokens[token]
+        self._seen = seen[-len((reasoning.end + reasoning.interrupt).encode()) :]
+        _, end, answer = seen.partition(reasoning.end.encode())
+        if not end:
+            at = seen.find(reasoning.interrupt.encode()) if reasoning.interrupt else -1
+            if at < 0:
+                return
+            answer = seen[at:]  # this marker opens the calls, so the grammar has to read it
+        self._thinking = False
+        self._reasoning = None
+        self._forced = []
+        if self._matchers:  # a tag that is spelled in plain tokens may end inside one
+            for id in self._vocabulary.tokenizer.encode(answer.lstrip().decode(errors="ignore")):
+                self._consume(id)
 
     def _check_budget(self) -> None:
         if self._thinking and self._reasoning and self._spent == self._reasoning.budget:
-            self._forced = self._end.copy()
+            self._forced = self._end_ids.copy()
 
     def _pack(self, bits: int) -> bytes:
         return bits.to_bytes(self._vocabulary.mask_bytes, "little")
@@ -155,18 +188,20 @@ class Guides:
         constraint = sampling.constraint
         assert constraint
         folder = Path(constraint.tokenizer or self._model_folder)
+        grammars = (constraint.grammar, *constraint.more_grammars) if constraint.grammar else ()
         guide: Future[Guide] = Future()
 
         def finish(compiled: "Future[list[LLMatcher]]") -> None:
             try:
-                if error := compiled.exception():  # raising the cached one would add to its traceback each time
+                if error := compiled.exception():  # several requests share it, and raising it adds to its traceback
                     raise ValueError(str(error))
                 vocabulary = self._vocabularies[folder]
-                guide.set_result(Guide(vocabulary, compiled.result(), constraint.reasoning, sampling.stop_token_ids))
+                has_json = any("%json" in grammar for grammar in grammars)
+                stop_ids = sampling.stop_token_ids
+                guide.set_result(Guide(vocabulary, compiled.result(), constraint.reasoning, stop_ids, has_json))
             except Exception as error:
                 guide.set_exception(error)
 
-        grammars = (constraint.grammar, *constraint.more_grammars) if constraint.grammar else ()
         self._compile(folder, grammars).add_done_callback(finish)
         return guide
 

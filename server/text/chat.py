@@ -13,6 +13,7 @@ from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.history import Turn, read_history
 from mlaserve.server.text.params import Conversation
 from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptInput, PromptSources
+from mlaserve.server.text.token_cache import TokenCache
 
 # vLLM's names. All of these models write the same tags, and the prompt shows whether one is open.
 REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "glm47", "hy_v3", "hy_v4")
@@ -28,6 +29,7 @@ class Chat:
             raise ConfigError(f"--reasoning-parser {reasoning_parser} is not supported; these are: {names}")
         self._prompt_format = prompt_format
         self._tokenizer = tokenizer = sources.tokenizer
+        self._token_cache = TokenCache(tokenizer)
         self._escaper = sources.escape
         self._escape = sources.escape.mark
         self._defaults = _with_switches(sources.config.default_chat_template_kwargs)
@@ -57,9 +59,9 @@ class Chat:
     def length(self, text: str) -> int:
         return len(text) - text.count(self._escape) * len(self._escape)
 
-    def windows(self, text: str) -> Iterator[list[int]]:
-        if self._escape in text:
-            return self._tokenizer.split_windows(text, self._escape)
+    def windows(self, text: str, cache_salt: str | None) -> Iterator[list[int]]:
+        if self._tokenizer.splits_exactly or self._escape in text:
+            return self._token_cache.windows(text, self._escape, cache_salt)
         return self._tokenizer.windows(text)
 
     def reasoning(self, ids: list[int], budget: int | None, calls_allowed: bool) -> Reasoning | None:

@@ -26,8 +26,6 @@ _PLAIN_WORDS = {
     r"(?i)lexer error|lexer configuration|lexer_fuel|LexerTooComplex": _TOO_COMPLEX,
     r"grammar size|schema too large|symbols\.len": _TOO_LARGE,
     r"doesn't satisfy the grammar|parser stopped": "a token that it does not allow was sampled",  # it quotes the reply
-    r"oneOf constraints": "oneOf is supported only where its branches exclude each other; use anyOf",
-    r"not present in a registry": "a $ref may only point inside the schema",
     r"generate regex for \w+ range": "a minimum or maximum is too large",
     r"lookarounds not supported": "a regex may hold no look-around, word boundary or inner anchor",
     r"(?i)panic|^(parser|internal) ?error": "it is too complex; simplify it",
@@ -36,35 +34,54 @@ _REWORDED = {
     r"^at \d+\(\d+\): ": "",
     r"^(\d+)\((\d+)\): ": r"line \1, column \2: ",
     r"failed to compile JSON schema: ": "",
-    r"Unimplemented keys": "unsupported keywords",
     r"( \(in regex\))?(: )?regex parse error:\n(?s:.*)\nerror: ": r"\2bad regex: ",
     r"; following special tokens.*": "",
 }
 
 
 class Compiler(Generic[T]):
-    """Keeps the latest results. Small grammars have threads of their own, so that no large one delays them."""
+    """Keeps the latest results. Small grammars have threads of their own, so that no large or slow one delays them."""
 
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(16, "grammar")
         self._large = ThreadPoolExecutor(4, "large-grammar")
+        self._slow = ThreadPoolExecutor(2, "slow-grammar")
         self._cache: OrderedDict[Hashable, tuple[Future[T], int]] = OrderedDict()
         self._characters = 0
         self._lock = threading.Lock()
 
-    def submit(self, key: Hashable, characters: int, build: Callable[[], T]) -> Future[T]:
-        """The future is shared, so it must not be cancelled."""
+    def submit(
+        self, key: Hashable, characters: int, build: Callable[[], T], after_timeout: Callable[[], T] | None = None
+    ) -> Future[T]:
+        """If `build` raises `TimeoutError`, `after_timeout` takes its place. The future is shared: never cancel it."""
+        future: Future[T] = Future()
+
+        def attempt(work: Callable[[], T]) -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:  # a panic in llguidance is no `Exception`
+                if isinstance(error, TimeoutError) and after_timeout and work is build:
+                    self._slow.submit(attempt, after_timeout)
+                else:
+                    self._forget(key)  # the cause may pass, as a lack of memory does
+                    future.set_exception(error)
+
         with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key][0]
-            future = (self._small if characters <= _SMALL_CHARACTERS else self._large).submit(build)
+            (self._small if characters <= _SMALL_CHARACTERS else self._large).submit(attempt, build)
             self._cache[key] = (future, characters)
             self._characters += characters
             while len(self._cache) > CACHED_GRAMMARS or (self._characters > CACHED_CHARACTERS and len(self._cache) > 1):
                 _, (_, freed) = self._cache.popitem(last=False)
                 self._characters -= freed
             return future
+
+    def _forget(self, key: Hashable) -> None:
+        with self._lock:
+            _, characters = self._cache.pop(key, (None, 0))
+            self._characters -= characters
 
 
 def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":

@@ -1,175 +1,189 @@
-"""Grammars in llguidance's dialect of Lark, for structured output and forced tool calls."""
+"""From what a request asks of its reply to grammars that are known to compile. All of it runs in the background."""
 
-import json
+import hashlib
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from mlaserve.server.text.compiler import Compiler, explain, new_matcher
+from mlaserve.server.text import lark
+from mlaserve.server.text.choice import Choice
+from mlaserve.server.text.compiler import Compiler
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.params import MAX_GRAMMAR_BYTES, Schema, StructuredOutputs
-from mlaserve.server.text.tokenizer import Tokenizer, any_of
-from mlaserve.server.text.tools import Call, ToolFormat
+from mlaserve.server.text.params import MAX_GRAMMAR_BYTES, StructuredOutputs
+from mlaserve.server.text.schemas.messages import Compile, Disprove, Looseness, Relax, WriteCalls
+from mlaserve.server.text.schemas.sandbox import CpuBudget
+from mlaserve.server.text.tools import ToolFormat
 
-_GAP = r"/\n{1,2}/?"  # models leave a blank line after their reasoning
 # A grammar holds at most 65,525 symbols, and a key of a schema makes about four. So many tools are spread over several
 # grammars, which the reply must all fit. Each knows every name, and leaves the arguments of the others' tools free.
 _KEYS_PER_GRAMMAR = 6000
-_ANY_ARGUMENTS = '%json {"type":"object"}'
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# CPU seconds for all of a request's schemas. Past the first figure it starts over, in a queue of slow requests.
+QUICK_SECONDS = 1.0
+SLOW_SECONDS = 120.0
+_JOB_SECONDS = 10.0  # of those, for one attempt at one schema or grammar
+_DISPROVE_SECONDS = 0.3
 
 
-class Trial(NamedTuple):
-    """A grammar without control tokens, which is compiled to learn whether the field `param` can be enforced."""
+class CallRules(NamedTuple):
+    format: ToolFormat
+    schemas: dict[str, str | None]  # each tool's parameters as JSON; None leaves its arguments free
+    several: bool
+    allows_prose: bool
 
-    lark: str
-    param: str
+
+class GrammarSpec(NamedTuple):
+    """With both an answer and calls, the reply is one or the other."""
+
+    answer: StructuredOutputs | None  # if it is JSON, `json` holds the schema's text
+    calls: CallRules | None
+    after_reasoning: bool
 
 
-class Grammar(NamedTuple):
-    sources: tuple[str, ...]  # for the engine; the reply must fit them all
-    trials: tuple[Trial, ...]
+class Refusal(NamedTuple):
+    """A `RequestError` as plain data. A cached exception would gain a traceback each time that it is raised."""
+
+    message: str
+    param: str | None
+    detail: str
+
+
+Outcome = tuple[str, ...] | Refusal  # the grammars that the reply must all fit
 
 
 class GrammarTrial(NamedTuple):
-    """A trial under way."""
+    """Grammars that are being prepared, and the choices that cannot be submitted without them."""
 
-    problem: Future[str | None]
-    param: str
+    problem: Future[Outcome]
+    choices: list[Choice]
 
     def wait(self) -> None:
-        if problem := self.problem.result():
-            raise RequestError(f"{self.param} cannot be enforced", self.param, detail=problem)
+        outcome = self.problem.result()
+        if isinstance(outcome, Refusal):
+            raise RequestError(outcome.message, outcome.param, detail=outcome.detail)
+        for choice in self.choices:
+            assert choice.sampling.constraint
+            constraint = replace(choice.sampling.constraint, grammar=outcome[0], more_grammars=outcome[1:])
+            choice.sampling = replace(choice.sampling, constraint=constraint)
 
 
 class Checker:
-    def __init__(self) -> None:
-        self._compiler = Compiler[str | None]()
+    """Prepares the grammars of one model, once for each `cache_salt`."""
 
-    def start(self, trial: Trial) -> GrammarTrial:
-        return GrammarTrial(
-            self._compiler.submit(trial.lark, len(trial.lark), lambda: _checked(trial.lark)), trial.param
-        )
+    def __init__(self, controls: dict[str, int]) -> None:
+        self._controls = controls
+        self._compiler = Compiler[Outcome]()
+
+    def start(self, spec: GrammarSpec, cache_salt: str | None) -> Future[Outcome]:
+        def quickly() -> Outcome:
+            return self._prepare(spec, cache_salt, CpuBudget(QUICK_SECONDS))
+
+        def slowly() -> Outcome:
+            try:
+                return self._prepare(spec, cache_salt, CpuBudget(SLOW_SECONDS))
+            except TimeoutError:
+                return Refusal(
+                    "the schemas take too long to compile; simplify them", "tools" if spec.calls else None, ""
+                )
+
+        key = msgspec.json.encode([spec, cache_salt])
+        return self._compiler.submit(key, len(key), quickly, after_timeout=slowly)
+
+    def _prepare(self, spec: GrammarSpec, cache_salt: str | None, budget: CpuBudget) -> Outcome:
+        # The scheduler's cache is keyed by a grammar's text, so a comment keeps the salts apart there too.
+        comment = f"\n// {hashlib.sha256(cache_salt.encode()).hexdigest()}" if cache_salt else ""
+        try:
+            answer = spec.answer and _answer_grammar(spec.answer, spec.after_reasoning, budget) + comment
+            calls = _call_grammars(spec.calls, spec.after_reasoning, self._controls, budget) if spec.calls else []
+        except RequestError as error:
+            detail = str(error).removeprefix(error.summary).removeprefix(": ")
+            return Refusal(error.summary, error.param, detail)
+        if answer and calls:
+            return tuple(lark.either(answer, part) for part in calls)
+        return (answer,) if answer else tuple(part + comment for part in calls)
 
 
-def output_grammar(wanted: StructuredOutputs, after_reasoning: bool) -> Grammar:
-    import llguidance
+def check_size(size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"the schema or grammar is larger than the limit of {MAX_GRAMMAR_BYTES} bytes")
 
-    given = [name for name, value in msgspec.structs.asdict(wanted).items() if value not in (None, False)]
-    if len(given) != 1:
-        raise RequestError("give exactly one of json, json_object, regex, choice and grammar", "structured_outputs")
-    try:
-        if wanted.grammar is not None:
-            from llguidance.gbnf_to_lark import any_to_lark
 
-            lark = _bounded(any_to_lark(_bounded(wanted.grammar)))
-            return Grammar((lark,), (Trial(lark, "structured_outputs"),))
-        schema = msgspec.json.decode(wanted.json) if isinstance(wanted.json, str) else wanted.json
-    except RequestError:
-        raise
-    except Exception as error:  # the GBNF reader raises nothing narrower
-        raise RequestError(
-            f"cannot read structured_outputs.{given[0]}", "structured_outputs", detail=str(error)
-        ) from error
+def _answer_grammar(wanted: StructuredOutputs, after_reasoning: bool, budget: CpuBudget) -> str:
+    if wanted.grammar is not None:
+        return _users_grammar(wanted.grammar, budget)
     if wanted.regex is not None:
-        rule = f"/{llguidance.regex_to_lark(wanted.regex, '')}/" if wanted.regex else '""'
-    elif wanted.choice is not None:
-        rule = "LABEL\nLABEL: " + " | ".join(map(_quote, wanted.choice))  # as one terminal, many cost no more than few
+        rule = lark.regex(wanted.regex)
+    elif wanted.choice is not None:  # as one terminal, many cost no more than few
+        rule = "LABEL\nLABEL: " + " | ".join(map(lark.quote, wanted.choice))
     else:
-        rule = _json({"type": "object"} if wanted.json is None else schema)
-    lark = _bounded(f"start: {rule}")
-    source = f"start: {_GAP} answer\nanswer: {rule}" if after_reasoning else lark
-    return Grammar((source,), (Trial(lark, "response_format"),))
+        assert isinstance(wanted.json, str)
+        rule = lark.json_rule(msgspec.json.decode(_relaxed(wanted.json, budget)))
+    # Tried without the blank line: behind it, a rule that nothing satisfies would go unnoticed.
+    if problem := budget.run(Compile(f"start: {rule}"), _JOB_SECONDS).problem:
+        raise RequestError("response_format cannot be enforced", "response_format", detail=problem)
+    return f"start: {lark.AFTER_REASONING if after_reasoning else ''} answer\nanswer: {rule}"
 
 
-def call_grammar(
-    format: ToolFormat, schemas: dict[str, Schema], several: bool, after_reasoning: bool, tokenizer: Tokenizer
-) -> Grammar:
-    """Arguments are always JSON, even where the model would write tags: only JSON can be held to a whole schema."""
-    for name, schema in schemas.items():
-        if schema.get("type", "object") not in ("object", ["object"]):
-            raise RequestError(f"the parameters of the tool {name} must have the type object", "tools")
-    arguments = {
-        name: _json({"type": "object"} | schema if schema else _NO_ARGUMENTS) for name, schema in schemas.items()
-    }
-    distinct = list(dict.fromkeys(arguments.values()))
-    _bounded("".join(distinct))
-    parts = [
-        {name: rule if rule in enforced else _ANY_ARGUMENTS for name, rule in arguments.items()}
-        for enforced in _spread(distinct)
-    ]
-    return Grammar(
-        tuple(_calls(format, part, several, after_reasoning, tokenizer.controls) for part in parts),
-        tuple(Trial(_calls(format, part, several, False, {}), "tools") for part in parts),
-    )
+def _users_grammar(text: str, budget: CpuBudget) -> str:
+    finding = budget.run(Compile(text, may_be_gbnf=True), _JOB_SECONDS)
+    if finding.problem:
+        raise RequestError("structured_outputs cannot be enforced", "structured_outputs", detail=finding.problem)
+    check_size(len(finding.text.encode()))
+    return finding.text
 
 
-def _spread(rules: list[str]) -> list[set[str]]:
-    parts: list[set[str]] = [set()]
+def _call_grammars(rules: CallRules, after_reasoning: bool, controls: dict[str, int], budget: CpuBudget) -> list[str]:
+    relaxed: dict[str, str] = {}  # by the original
+    for name, schema in rules.schemas.items():
+        if schema is not None and schema not in relaxed:
+            relaxed[schema] = _relaxed(schema, budget, tool=name)
+
+    most_keys = _KEYS_PER_GRAMMAR // (2 if rules.format.tags else 1)  # with tags, the arguments have two forms
+    grammars = []
+    for part in _spread(relaxed, most_keys):
+        job = WriteCalls(
+            format=rules.format,
+            schemas={name: part.get(schema or "") for name, schema in rules.schemas.items()},
+            several=rules.several,
+            allows_prose=rules.allows_prose,
+            after_reasoning=after_reasoning,
+            controls=controls,
+        )
+        finding = budget.run(job, _JOB_SECONDS)
+        if finding.problem and rules.format.tags:  # JSON makes the smaller grammar
+            finding = budget.run(replace(job, allows_tags=False), _JOB_SECONDS)
+        if finding.problem:
+            raise RequestError("tools cannot be enforced", "tools", detail=finding.problem)
+        grammars.append(finding.text)
+    return grammars
+
+
+def _spread(relaxed: dict[str, str], most_keys: int) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = [{}]
     keys = 0
-    for rule in rules:
-        if keys > _KEYS_PER_GRAMMAR:
-            parts.append(set())
+    for original, schema in relaxed.items():
+        own_keys = schema.count('":')
+        if keys and keys + own_keys > most_keys:
+            parts.append({})
             keys = 0
-        parts[-1].add(rule)
-        keys += rule.count('":')
+        parts[-1][original] = schema
+        keys += own_keys
     return parts
 
 
-def _calls(
-    format: ToolFormat, arguments: dict[str, str], several: bool, after_reasoning: bool, controls: dict[str, int]
-) -> str:
-    """`arguments` holds each tool's rule for them."""
-    example = format.write([Call("", "")])
-    markers = any_of(text for text in controls if text in example)
-
-    def literal(text: str) -> str:
-        parts = enumerate(markers.split(text))
-        return " ".join(f"<[{controls[part]}]>" if i % 2 else _quote(part) for i, part in parts if part)
-
-    numbers = {rule: number for number, rule in enumerate(dict.fromkeys(arguments.values()))}
-    rules = [f"arguments_{number}: {rule}" for rule, number in numbers.items()]
-    tail = literal(format.tail)
-    for number, (name, rule) in enumerate(arguments.items()):
-        head = " /[0-9]{1,4}/ ".join(literal(part.format(name=name)) for part in format.head.split("{index}"))
-        rules.append(f"call_{number}: {head} arguments_{numbers[rule]} {tail}")
-    call = f"({' | '.join(f'call_{number}' for number in range(len(arguments)))})"
-    open, close = (format.open, format.close) if format.end else (format.begin + "[", "]")
-    if format.end:
-        call = f"{literal(format.begin)} {call} {literal(format.end)}"
-    more = f"({literal(format.between)} {call})*" if several else ""
-    start = f"start: {_GAP if after_reasoning else ''} {literal(open)} {call} {more} {literal(close)}"
-    return "\n".join([start, *rules])
-
-
-def either(answer: Grammar, calls: Grammar) -> Grammar:
-    """For a reply that must be in a format, unless it calls tools."""
-    sources = []
-    for part in calls.sources:
-        named = {"top": "start: @answer | @calls", "answer": answer.sources[0], "calls": part}
-        sources.append(json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]}))
-    return Grammar(tuple(sources), answer.trials + calls.trials)
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _json(schema: Any) -> str:
-    return f"%json {msgspec.json.encode(schema).decode()}"
-
-
-def _bounded(grammar: str) -> str:
-    if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"the schema or grammar is larger than the limit of {MAX_GRAMMAR_BYTES} bytes")
-    return grammar
-
-
-def _checked(lark: str) -> str | None:
-    """The problem, if compiling it for a vocabulary of bytes finds one. A warning means "not fully enforced"."""
-    from llguidance import LLTokenizer
-
-    matcher = new_matcher(LLTokenizer("byte", slices=[]), lark)
-    problem = matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1])
-    return explain(problem) if problem else None
+def _relaxed(schema: str, budget: CpuBudget, tool: str | None = None) -> str:
+    """As much of the schema as a grammar can enforce."""
+    for looseness in Looseness:
+        finding = budget.run(Relax(schema, looseness, object_only=tool is not None), _JOB_SECONDS)
+        if not finding.too_complex:
+            break
+    problem = finding.problem
+    if not problem and not finding.exact:
+        disproof = budget.run(Disprove(schema), _DISPROVE_SECONDS)
+        problem = None if disproof.too_complex else disproof.problem
+    if problem and tool is not None:
+        raise RequestError("a tool's schema cannot be used", "tools", detail=f"{tool}: {problem}")
+    if problem:
+        raise RequestError("the schema cannot be used", "response_format", detail=problem)
+    return finding.text

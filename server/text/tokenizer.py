@@ -1,9 +1,10 @@
 """Text to ids and back, from `tokenizer.json` exactly as written or from Kimi's `tiktoken.model`."""
 
 import base64
+import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from mlaserve.server.text.windows import WINDOW, encode_windows
 
 # Byte-level vocabularies spell the 68 unprintable bytes with the characters from U+0100 on.
 _UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
-_MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+_MARKUP = re.compile(r"<.+>|\[.+\]|｜.+｜", re.DOTALL)
+_NO_NORMALIZER = {"type": "Sequence", "normalizers": []}  # as DeepSeek writes it
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -51,11 +53,15 @@ class Tokenizer:
         self.end_ids = {self.added[text] for text in [self.named.get("eos_token")] if text in self.added}
         self.prefix: list[int] = []  # what `add_special_tokens` puts before and after a text
         self.suffix: list[int] = []
-        self._added = any_of(self.added)
+        self._passes = [any_of(self.added)]  # each finds added tokens in what those before it have left
+        self.splits_exactly = True  # whether `split_windows` gives the ids of `windows` for every text
 
     def encode_plain(self, text: str) -> list[int]:
         """With no added token recognised. Releases the interpreter lock, as `encode` does."""
         raise RequestError("this server runs without a tokenizer (--skip-tokenizer-init): send token ids")
+
+    def encode_plain_batch(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode_plain(text) for text in texts]
 
     def encode(self, text: str) -> list[int]:
         return list(chain.from_iterable(self.split_windows(text)))
@@ -69,14 +75,29 @@ class Tokenizer:
         yield self.encode_plain(text)
 
     def split_windows(self, text: str, escape: str = "") -> Iterator[list[int]]:
-        """Find the added tokens, then drop `escape`: a marker that it broke up is encoded as ordinary text."""
-        start = 0
-        for marker in self._added.finditer(text):
-            if marker.start() > start:
-                yield from self.plain_windows(text[start : marker.start()].replace(escape, ""))
-            yield [self.added[marker[0]]]
-            start = marker.end()
-        yield from self.plain_windows(text[start:].replace(escape, ""))
+        for part in self.split(text, escape):
+            yield from self.plain_windows(part) if isinstance(part, str) else [[part]]
+
+    def split(self, text: str, escape: str = "") -> Iterator[str | int]:
+        """The added tokens' ids, and the text between them without `escape`: a marker that it broke up stays text."""
+        parts: Iterator[str | int] = iter([text])
+        for markers in self._passes:
+            parts = self._split_at(markers, parts)
+        return (part.replace(escape, "") if isinstance(part, str) else part for part in parts)
+
+    def _split_at(self, markers: re.Pattern[str], parts: Iterator[str | int]) -> Iterator[str | int]:
+        for part in parts:
+            if isinstance(part, int):
+                yield part
+                continue
+            start = 0
+            for marker in markers.finditer(part):
+                if marker.start() > start:
+                    yield part[start : marker.start()]
+                yield self.added[marker[0]]
+                start = marker.end()
+            if start < len(part):
+                yield part[start:]
 
     def wrap(self, windows: Iterator[list[int]]) -> tuple[Iterator[list[int]], int]:
         """Add the tokenizer's own special tokens, but never a second BOS. Also returns how many went in front."""
@@ -134,6 +155,14 @@ class JsonTokenizer(Tokenizer):
         for marker, id in self.controls.items():
             pieces[id] = marker.encode()
 
+        # The library finds the tokens that are matched as written, then those that are matched in normalized text.
+        literal = [token.content for token in added.values() if not token.normalized]
+        normalized = [token.content for token in added.values() if token.normalized]
+        self._passes = [any_of(texts) for texts in (literal, normalized) if texts]
+        normalizes = backend.normalizer is not None and json.loads(backend.normalizer.__getstate__()) != _NO_NORMALIZER
+        reads_context = any(token.lstrip or token.rstrip or token.single_word for token in added.values())
+        self.splits_exactly = not (reads_context or (normalized and normalizes))
+
         probe = backend.encode("a")
         body = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self.prefix = probe.ids[: body[0]]
@@ -143,6 +172,9 @@ class JsonTokenizer(Tokenizer):
 
     def encode_plain(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_plain_batch(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self._plain.encode_batch_fast(texts, add_special_tokens=False)] if texts else []
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -240,7 +272,19 @@ def read_text(path: Path) -> str:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `texts` that starts at a position, as group 1."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+    distinct = sorted(set(texts))
+    return re.compile(f"({_trie_pattern(distinct) if distinct else '(?!)'})")
+
+
+def _trie_pattern(texts: list[str]) -> str:
+    """For sorted texts. As a flat list, DeepSeek's 800 markers would each be tried at every "<" of a prompt."""
+    first_and_last = zip(texts[0], texts[-1], strict=False)  # what these two share, all share
+    shared = "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], first_and_last))
+    tails = [text[len(shared) :] for text in texts if text != shared]
+    branches = [_trie_pattern(list(group)) for _, group in groupby(tails, lambda tail: tail[0])]
+    if not branches:
+        return re.escape(shared)
+    return f"{re.escape(shared)}(?:{'|'.join(branches)}){'?' if texts[0] == shared else ''}"
 
 
 class _Listed(msgspec.Struct):

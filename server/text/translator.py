@@ -17,11 +17,11 @@ from mlaserve.server.ipc.messages import MAX_LOGPROBS, Constraint, Ready, Reason
 from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt, Validator
 from mlaserve.server.text.config import TextConfig
-from mlaserve.server.text.constraints import chat_rules, completion_rules
+from mlaserve.server.text.constraints import reply_rules
 from mlaserve.server.text.errors import ContextOverflow, RequestError
 from mlaserve.server.text.escape import Escaper
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
-from mlaserve.server.text.grammars import Checker, Grammar, GrammarTrial
+from mlaserve.server.text.grammars import Checker, GrammarSpec, GrammarTrial
 from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
@@ -45,8 +45,8 @@ class Translator:
         self.ready: Ready | None = None
         self._max_logprobs = MAX_LOGPROBS
         self._has_priorities = False
-        self._checker = Checker()
         self.tokenizer = tokenizer = Tokenizer() if config.skip_tokenizer_init else load_tokenizer(self.folder)
+        self._checker = Checker({text: id for text, id in tokenizer.controls.items() if id < self.vocab_size})
         self.template = load_template(self.folder, tokenizer, config.chat_template) if tokenizer.pieces else None
         self._chat = self._load_chat(folder, model.prompt_format) if tokenizer.pieces else None
         if (config.tool_call_parser or config.reasoning_parser) and not self._chat:
@@ -123,14 +123,17 @@ class Translator:
         windows = self.tokenizer.windows(text)
         return (windows, 0) if add_special_tokens is False else self.tokenizer.wrap(windows)
 
-    def chat_windows(self, conversation: Conversation, refuse_overlong: bool = False) -> Iterator[list[int]]:
+    def chat_windows(
+        self, conversation: Conversation, refuse_overlong: bool = False, *, cache_salt: str | None = None
+    ) -> Iterator[list[int]]:
+        """It reuses the ids of earlier turns with the same `cache_salt`."""
         if not self._chat:
             lack = "chat template; start it with --chat-template" if self.tokenizer.pieces else "tokenizer"
             raise RequestError(f"this server has no {lack}, or use /v1/completions", "messages")
         text = self._chat.render(conversation)
         if refuse_overlong:
             self._refuse_overlong(self._chat.length(text))
-        windows = self._chat.windows(text)
+        windows = self._chat.windows(text, cache_salt)
         return self.tokenizer.wrap(windows)[0] if conversation.add_special_tokens else windows
 
     def encode(self, prompt: str | list[int], add_special_tokens: bool | None) -> Prompt:
@@ -152,17 +155,18 @@ class Translator:
         default_max_tokens: int | None = None,
         add_special_tokens: bool | None = None,
         checks: list[GrammarTrial] | None = None,
+        cache_salt: str | None = None,
     ) -> list[Choice]:
         """`n` choices for each prompt, in order. Given `checks`, it leaves the wait for a grammar's to the caller."""
-        rules = completion_rules(options)
-        sampling = self._sampling(options, logprobs, self._check(rules.grammar, checks), None)
+        rules = reply_rules(options)
+        sampling = self._sampling(options, logprobs, rules.grammar is not None, None)
         decoding = self._decoding(options, self._text_pieces, rules.validator)
         keep = self._tokens_to_keep(options, default_max_tokens)
         choices = []
         for given in prompts:
             prompt = self._prompt(given, add_special_tokens, keep)
             choices += self._choices(prompt, options, default_max_tokens, sampling, decoding, lambda: None)
-        return choices
+        return self._constrain(choices, rules.grammar, checks, cache_salt)
 
     def chat(
         self,
@@ -173,25 +177,28 @@ class Translator:
         default_max_tokens: int | None = None,
         raw: bool = False,
         checks: list[GrammarTrial] | None = None,
+        cache_salt: str | None = None,
     ) -> list[Choice]:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
         keep = self._tokens_to_keep(options, default_max_tokens)
-        ids, _ = collect(self.chat_windows(conversation, refuse_overlong=keep is None), keep, self.max_model_len)
+        windows = self.chat_windows(conversation, refuse_overlong=keep is None, cache_salt=cache_salt)
+        ids, _ = collect(windows, keep, self.max_model_len)
         prompt = Prompt(ids)
         assert self._chat
         tools = self._tool_use(conversation, raw)
         reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, tools is not None)
-        rules = chat_rules(options, tools, reasoning is not None, self.tokenizer)
+        rules = reply_rules(options, tools, after_reasoning=reasoning is not None)
         read = tools or self._unwanted_calls(conversation, options)
         pieces = self._call_pieces if read else self._reasoning_pieces if reasoning else self._text_pieces
-        return self._choices(
+        choices = self._choices(
             prompt,
             options,
             default_max_tokens,
-            self._sampling(options, logprobs, self._check(rules.grammar, checks), reasoning),
+            self._sampling(options, logprobs, rules.grammar is not None, reasoning),
             self._decoding(options, pieces, rules.validator),
             lambda: ReplyParser(reasoning, read) if reasoning or read else None,
         )
+        return self._constrain(choices, rules.grammar, checks, cache_salt)
 
     def _tool_use(self, conversation: Conversation, raw: bool) -> ToolUse | None:
         """None if the reply may call no tool."""
@@ -227,15 +234,21 @@ class Translator:
             return ToolUse(format=format, schemas={})
         return None
 
-    def _check(self, grammar: Grammar | None, checks: list[GrammarTrial] | None) -> tuple[str, ...]:
-        if grammar is None:
-            return ()
-        for check in [self._checker.start(trial) for trial in grammar.trials]:
+    def _constrain(
+        self,
+        choices: list[Choice],
+        spec: GrammarSpec | None,
+        checks: list[GrammarTrial] | None,
+        cache_salt: str | None,
+    ) -> list[Choice]:
+        """They have their grammar once its trial has been waited for."""
+        if spec:
+            trial = GrammarTrial(self._checker.start(spec, cache_salt), choices)
             if checks is None:
-                check.wait()
+                trial.wait()
             else:
-                checks.append(check)
-        return grammar.sources
+                checks.append(trial)
+        return choices
 
     def _prompt(self, given: str | list[int], add_special_tokens: bool | None, keep: int | None) -> Prompt:
         if not isinstance(given, str):
@@ -267,26 +280,21 @@ class Translator:
         return keep
 
     def _sampling(
-        self, options: Options, logprobs: int | None, grammars: tuple[str, ...], reasoning: Reasoning | None
+        self, options: Options, logprobs: int | None, has_grammar: bool, reasoning: Reasoning | None
     ) -> Sampling:
-        """All but the length and the seed, which differ between choices."""
+        """All but the grammar, which comes later, and the length and the seed, which differ between choices."""
         self.check_ids(options.logit_bias, "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         stop_ids = set(options.stop_token_ids or ()) | (set() if options.ignore_eos else self.end_ids)
-        if grammars and (options.min_tokens or options.ignore_eos or not stop_ids):
+        if has_grammar and (options.min_tokens or options.ignore_eos or not stop_ids):
             raise RequestError("a constrained reply must be free to end: drop min_tokens and ignore_eos", "min_tokens")
         if options.min_tokens and len(stop_ids) == self.vocab_size:
             raise RequestError("min_tokens leaves no token to sample", "min_tokens")
         constraint = None
-        if grammars or (reasoning and reasoning.budget is not None):
+        if has_grammar or (reasoning and reasoning.budget is not None):
             if not self.tokenizer.pieces:
                 raise RequestError("structured output needs a tokenizer (--skip-tokenizer-init)", "response_format")
-            constraint = Constraint(
-                tokenizer=str(self.folder),
-                grammar=grammars[0] if grammars else None,
-                reasoning=reasoning,
-                more_grammars=grammars[1:],
-            )
+            constraint = Constraint(tokenizer=str(self.folder), reasoning=reasoning)
         values = self._defaults | {key: value for key in MODEL_DEFAULTS if (value := getattr(options, key)) is not None}
         if values.get("top_p") == 0:  # keeps the best token alone
             values |= {"top_p": 1.0, "top_k": 1}

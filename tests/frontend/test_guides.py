@@ -24,9 +24,15 @@ class Rig:
         self.text = translator(folder, {"vocab_size": vocab}, **flags)
         self.guides, self.vocab = Guides(folder, vocab), vocab
 
+    def conversation(self, **fields):
+        return convert(fields | {"messages": [{"role": "user", "content": "?"}]}, Conversation)
+
+    def choices(self, **fields):
+        options = convert(fields | {"max_tokens": 4000}, Options)
+        return self.text.chat(self.conversation(**fields), options, logprobs=None)
+
     def start(self, **fields):
-        fields |= {"messages": [{"role": "user", "content": "?"}], "max_tokens": 2000}
-        (choice,) = self.text.chat(convert(fields, Conversation), convert(fields, Options), logprobs=None)
+        (choice,) = self.choices(**fields)
         return choice, self.guides.start(choice.sampling).result()
 
     def allowed(self, guide):
@@ -36,25 +42,54 @@ class Rig:
         assert len(mask) == 4 * -(-self.vocab // 32)
         return [id for id in range(len(mask) * 8) if mask[id // 8] >> id % 8 & 1]
 
-    def walk(self, seed, lead="", **fields):
-        """Reasoning, content and calls of a reply that starts with `lead` and goes on at random."""
+    def say(self, text, end=True, **fields):
+        """The choice whose reply is this text or these ids; None if the masks forbid it."""
         choice, guide = self.start(**fields)
-        draw, given = random.Random(seed), self.text.tokenizer.encode(lead)
+        ids = self.text.tokenizer.encode(text) if isinstance(text, str) else text
+        for token in [*ids, *[END_OF_TURN] * end]:
+            if (mask := guide.mask()) and not mask[token // 8] >> token % 8 & 1:
+                return None
+            step(choice, guide, token)
+        return choice
+
+    def generate(self, pick, lead, **fields):
+        """The choice whose reply starts with `lead`, and goes on with what `pick` takes from the allowed ids."""
+        choice, guide = self.start(**fields)
+        given = self.text.tokenizer.encode(lead)
         while not choice.finish:
             allowed = self.allowed(guide)
-            solid = [id for id in allowed if self.text.tokenizer.piece(id).strip(b" \t\r")]
-            token = given.pop(0) if given else draw.choice(solid or allowed)
+            token = given.pop(0) if given else pick(allowed)
             assert token in allowed and len(choice.tokens) < 2000
-            guide.advance(token)
-            choice.take(Output(0, [token], "stop" if token in choice.sampling.stop_token_ids else None))
-        if not choice.parser:
-            return "", "".join(choice.texts), []
-        delta = choice.parser.feed("".join(choice.texts), last=True)
-        return (
-            delta.reasoning,
-            delta.content,
-            [(call.name, json.loads(call.arguments)) for call in join_calls(delta.calls)],
-        )
+            step(choice, guide, token)
+        return choice
+
+    def walk(self, seed, lead="", **fields):
+        """Reasoning, content and calls of a reply that starts with `lead` and goes on at random."""
+        draw = random.Random(seed)
+
+        def pick(allowed):
+            return draw.choice([id for id in allowed if self.text.tokenizer.piece(id).strip(b" \t\r")] or allowed)
+
+        return parsed(self.generate(pick, lead, **fields))
+
+    def prefer(self, liked, lead="", **fields):
+        """The choice of a model that writes one of the `liked` characters wherever it may, and else tries to end."""
+        favorites = [*(self.text.tokenizer.encode(character)[0] for character in liked), END_OF_TURN]
+        favorites += self.text.tokenizer.encode('}],1"')
+        return self.generate(lambda ids: next((id for id in favorites if id in ids), ids[-1]), lead, **fields)
+
+
+def step(choice, guide, token):
+    guide.advance(token)
+    choice.take(Output(0, [token], "stop" if token in choice.sampling.stop_token_ids else None))
+
+
+def parsed(choice):
+    """Its reasoning, content and calls."""
+    if not choice.parser:
+        return "", "".join(choice.texts), []
+    delta = choice.parser.feed("".join(choice.texts), last=True)
+    return delta.reasoning, delta.content, [(call.name, json.loads(call.arguments)) for call in join_calls(delta.calls)]
 
 
 def is_weather(value):
@@ -118,7 +153,7 @@ def test_a_finished_grammar_allows_every_stop_id_and_nothing_else(rig):
 def test_a_reply_cannot_end_while_its_answer_is_owed(rig):
     _, guide = rig.start(tools=TOOLS, tool_choice="required", reasoning_effort="high")
     barred = set(range(VOCAB)) - set(rig.allowed(guide))
-    assert barred == {EOS, END_OF_TURN, rig.text.tokenizer.added["<|tool_calls_section_begin|>"]}
+    assert barred == {EOS, END_OF_TURN}
 
 
 @pytest.mark.parametrize("budget", [0, 3])
@@ -148,6 +183,15 @@ def test_tags_of_several_tokens_and_kimis_tokenizer(tmp_path):
     assert reasoning == "abc" and is_weather(json.loads(content))
 
 
+def test_an_answer_that_starts_inside_the_end_tags_last_token_is_held_too(tmp_path):
+    write_tokenizer(tmp_path, [">a"])
+    rig = Rig(tmp_path, reasoning_parser="deepseek_r1")
+    _, guide = rig.start(structured_outputs={"choice": ["ab"]})
+    for token in rig.text.tokenizer.encode("<think>Hm.</think") + rig.text.tokenizer.encode(">a"):
+        guide.advance(token)
+    assert rig.allowed(guide) == rig.text.tokenizer.encode("b")
+
+
 def test_failures_stay_with_their_request(rig):
     with pytest.raises(ValueError, match="missing"):
         rig.guides.start(Sampling(max_tokens=1, constraint=Constraint(grammar="start: missing"))).result()
@@ -160,11 +204,8 @@ def test_failures_stay_with_their_request(rig):
 @pytest.mark.parametrize(
     ("wanted", "cause"),
     [
-        ({"json": {"type": "word"}}, "Invalid type"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": "{"}, "cannot read"),
         ({"json": {"description": "x" * 2**20}}, "larger than the limit"),
-        ({"json": {"$ref": "#"}}, "no text can satisfy it$"),
         ({"regex": "("}, "cannot be enforced"),
         ({"regex": r"[^\s\S]"}, "cannot be enforced"),
         ({"grammar": "start: <[331]>"}, "too large"),

@@ -17,7 +17,7 @@ from frontend.scripted import connect, events, scripted, until
 from mlaserve.server.api import dispatcher, metrics, protocol
 from mlaserve.server.ipc.messages import Output, ReplicaStats, TokenLogprob
 from mlaserve.server.process.child import EngineDied
-from mlaserve.server.text import grammars
+from mlaserve.server.text.schemas import sandbox
 from mlaserve.server.text.tokenizer import JsonTokenizer
 from support.tokenizers import END_OF_TURN, write_tokenizer
 
@@ -167,7 +167,7 @@ def test_vllms_extra_fields(server):
         ({"suffix": "x"}, "suffix"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"prompt_logprobs": 1}, "cannot be streamed"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "cannot be enforced"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "(at /type)"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "free to end"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "text": "Hello"}]}, "no content"),
@@ -304,8 +304,8 @@ def test_tokenizing_a_huge_prompt_holds_up_nobody(server, monkeypatch):
 
 
 def test_checking_a_grammar_holds_up_nobody(server, monkeypatch):
-    check, entered, finish = grammars._checked, threading.Event(), threading.Event()
-    monkeypatch.setattr(grammars, "_checked", lambda *given: entered.set() or (finish.wait(60) and check(*given)))
+    check, entered, finish = sandbox.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(sandbox, "run", lambda *given: entered.set() or (finish.wait(60) and check(*given)))
     with ThreadPoolExecutor() as pool:
         held = pool.submit(server.complete, "x", response_format={"type": "json_object"})
         assert entered.wait(60) and server.complete("x")["choices"][0]["text"] == "ok" and not held.done()

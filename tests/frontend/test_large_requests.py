@@ -18,6 +18,7 @@ from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Start, To
 from mlaserve.server.scheduler import guides
 from mlaserve.server.text import compiler, grammars, submissions
 from mlaserve.server.text.errors import RequestError
+from mlaserve.server.text.schemas import sandbox
 from support.tokenizers import write_tokenizer
 
 SCHEMA = {"type": "object", "properties": {f"field_{i}": {"enum": [i], "title": "x" * 40} for i in range(1300)}}
@@ -120,7 +121,7 @@ def test_max_logprobs_bounds_every_field(folder, most, allowed, refused):
 
 
 def test_a_long_prompt_and_a_large_schema_are_sent_and_checked_once(server, monkeypatch):
-    checks = counted(monkeypatch, grammars, "_checked")
+    checks = counted(monkeypatch, grammars.Checker, "_prepare")
     for _ in range(2):
         server.complete([5] * 5000, n=128, guided_json=SCHEMA)
     sent = len(msgspec.msgpack.encode(server.engine.submits))
@@ -146,9 +147,9 @@ def test_the_cache_of_grammars_is_bounded_by_count_and_size():
 
 
 def test_many_slow_compiles_hold_up_neither_text_nor_a_small_grammar(server, monkeypatch):
-    check, finish = grammars._checked, threading.Event()
+    run, finish = sandbox.run, threading.Event()
     monkeypatch.setattr(
-        grammars, "_checked", lambda lark: check(lark) if len(lark) < 9000 else finish.wait(60) and None
+        sandbox, "run", lambda job, limit: (len(job.grammar) < 9000 or finish.wait(60)) and run(job, limit)
     )
     started = counted(monkeypatch, grammars.Checker, "start")
     with ThreadPoolExecutor(20) as pool:
@@ -203,14 +204,7 @@ def test_tools_that_are_spread_over_several_grammars_are_all_held_to_their_schem
     [
         ({"regex": "("}, "unclosed group"),
         ({"regex": r"a\b"}, "word boundary"),
-        ({"json": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
-        ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 2}]}}, "use anyOf"),
         ({"json": {"$ref": "urn:x"}}, "inside the schema"),
-        ({"json": {"not": {}}}, r'unsupported keywords: \["not"\]'),
-        (
-            {"json": {"allOf": [{"anyOf": [{"required": [i + j]} for j in "abcdef"]} for i in "abcdefg"]}},
-            "too many parts",
-        ),
         ({"grammar": "start: <|nothing|>"}, r"unknown special token: .<\|nothing\|>.$"),
         ({"grammar": 'start: "a" ) "b"'}, "line 1, column 12"),
     ],
