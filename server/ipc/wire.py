@@ -85,7 +85,7 @@ class ReplicaPlan(Struct, array_like=True):
     chunks: list[Chunk] = []
     admits: list[Admit] = []
     pages: bytes = b""  # (row, index in the row, page) for each new entry of the page table
-    masks: list[RowMask] = []
+    masks: list[RowMask] = []  # of the chunks that sample; those of decode rows come later, in `Masks`
     logprobs: list[tuple[int, int]] = []  # (sequence, alternatives)
     copies: list[Copy] = []
 
@@ -97,6 +97,13 @@ class Plan(Struct, tag=True):
     tokens: list[int]  # per replica
     sequences: list[int]
     graph: GraphShape | None  # the one to replay; None: run eagerly
+    awaits_masks: bool = False  # run its forward pass, and sample only once `Masks` has come
+
+
+class Masks(Struct, tag=True):
+    """For the decode rows of the last plan. They depend on the result of the step before it, so they come apart."""
+
+    replicas: list[list[RowMask]]
 
 
 class Result(Struct, tag=True):
@@ -151,6 +158,6 @@ class Leave(Struct, tag=True):
     ranks: list[int]
 
 
-ToWorker = Plan | Recheck | Vote | Profile
+ToWorker = Plan | Masks | Recheck | Vote | Profile
 ToNode = Pulse | Stop
 ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Leave | Stop

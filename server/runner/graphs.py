@@ -1,6 +1,7 @@
 """Steps as CUDA or HIP graphs: one for each bucket of decode rows, and one for each bucket of a short mixed step."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from mlaserve.models.model import Model
 from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits
 from mlaserve.server.runner.inputs import StepInputs
-from mlaserve.server.runner.step import StepOutputs
+from mlaserve.server.runner.step import StepFunction, StepOutputs
+
+T = TypeVar("T")
 
 # Past the last, the device takes longer over a step than the host takes to launch it.
 _TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
@@ -29,10 +32,20 @@ def input_buffer(model: Model, limits: Limits) -> Tensor:
     return torch.zeros(size, dtype=torch.int32, device=model.device)
 
 
+class _Captured(NamedTuple):
+    """A step as one graph, and as its two halves for when it awaits masks. Either way it leaves `outputs`."""
+
+    whole: torch.cuda.CUDAGraph
+    forward: torch.cuda.CUDAGraph
+    finish: torch.cuda.CUDAGraph
+    outputs: StepOutputs
+
+
 class Graphs:
     """Owns all that a replay reads or leaves behind, apart from the weights, the caches and the table.
 
     The graphs share one memory pool, since only one runs at a time and its results are copied out of the pool.
+    Only a first half leaves its results there, so no other graph may run before its second half.
     """
 
     def __init__(self, model: Model, limits: Limits, width: int) -> None:
@@ -44,37 +57,51 @@ class Graphs:
         self._kept = self.inputs.new_empty(limits.max_seqs, 2 + width)
         self._logits = self.inputs.new_empty((samples, config.vocab_size), dtype=logit)
         self._states = self.inputs.new_empty((graph_shapes(limits)[-1].size, config.hidden_size), dtype=model.dtype)
-        self._graphs: dict[GraphShape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
+        self._graphs: dict[GraphShape, _Captured] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def capture(self, shape: GraphShape, inputs: StepInputs, step: Callable[[StepInputs], StepOutputs]) -> None:
+    def capture(self, shape: GraphShape, inputs: StepInputs, step: StepFunction) -> None:
         """`inputs` must be all padding, since the step also runs once for real. Capture the largest shapes first."""
-
-        def step_and_keep() -> StepOutputs:
-            kept, logits, states = step(inputs)
-            assert logits is not None and states is not None
-            states = _copied(states, self._states) if shape.mixed else None
-            return StepOutputs(_copied(kept, self._kept), _copied(logits, self._logits), states)
-
-        graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            step_and_keep()  # libraries set up their workspaces and connections on first use, which no graph can hold
+            # Libraries set up their workspaces and connections on first use, which no graph can hold.
+            self._keep(shape, step(inputs))
             self._stream.synchronize()
             self._mesh.await_watchdogs()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = step_and_keep()
-            finally:
-                graph.capture_end()
+            whole, outputs = self._record(lambda: self._keep(shape, step(inputs)))
+            forward, forward_pass = self._record(lambda: step.forward(inputs))
+            finish, _ = self._record(lambda: self._keep(shape, step.finish(forward_pass)))
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs[shape] = graph, outputs
+        self._graphs[shape] = _Captured(whole, forward, finish, outputs)
 
     def replay(self, shape: GraphShape) -> StepOutputs:
-        graph, outputs = self._graphs[shape]
-        graph.replay()
-        return outputs
+        captured = self._graphs[shape]
+        captured.whole.replay()
+        return captured.outputs
+
+    def replay_forward(self, shape: GraphShape) -> None:
+        self._graphs[shape].forward.replay()
+
+    def replay_finish(self, shape: GraphShape) -> StepOutputs:
+        captured = self._graphs[shape]
+        captured.finish.replay()
+        return captured.outputs
+
+    def _record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            return graph, work()
+        finally:
+            graph.capture_end()
+
+    def _keep(self, shape: GraphShape, outputs: StepOutputs) -> StepOutputs:
+        """Copies, outside the pool."""
+        kept, logits, states = outputs
+        assert logits is not None and states is not None
+        states = _copied(states, self._states) if shape.mixed else None
+        return StepOutputs(_copied(kept, self._kept), _copied(logits, self._logits), states)
 
 
 def _copied(tensor: Tensor, buffer: Tensor) -> Tensor:

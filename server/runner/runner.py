@@ -1,5 +1,7 @@
 """Runs plans on one rank. Launching a step and reading its result are separate, so that steps overlap."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +13,13 @@ from mlaserve.models.cache import StatePools
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import TokenLogprob
-from mlaserve.server.ipc.wire import SAMPLE, Limits, Plan, ReplicaPlan, Result
+from mlaserve.server.ipc.wire import SAMPLE, Limits, Masks, Plan, ReplicaPlan, Result
 from mlaserve.server.memory.sizing import state_layout
 from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.graphs import Graphs
 from mlaserve.server.runner.inputs import StepInputs, step_inputs
 from mlaserve.server.runner.logprobs import batch_width, score, to_messages
-from mlaserve.server.runner.step import StepOutputs, run_step
+from mlaserve.server.runner.step import StepFunction, StepOutputs
 from mlaserve.server.runner.table import Table
 from mlaserve.server.runner.transfer import download, upload
 
@@ -32,6 +34,14 @@ class Launched(NamedTuple):
     checksums: Tensor | None  # per token: not finite if the token's state is not
     offsets: tuple[int, ...]
     done: torch.cuda.Event | None
+
+
+class Unsampled(NamedTuple):
+    """A step whose forward pass is on its way, and which awaits its masks."""
+
+    plan: Plan
+    inputs: StepInputs
+    finish: Callable[[], StepOutputs]
 
 
 class Runner:
@@ -51,39 +61,35 @@ class Runner:
         """Whatever the layers kept so far is lost."""
         self.pools = StatePools(self.state_layout, pages, state_slots, self.model.device, self.model.ops.fp8_dtype)
         self.caches: list[Any] = self.model.bind_caches(self.pools)
+        self.step = StepFunction(self.model, self.caches, self.table.requests, self.config.block_size)
 
     def inputs(self, plan: Plan, buffer: Tensor | None = None) -> StepInputs:
         return step_inputs(plan, self.model, self.table, self.config.block_size, buffer)
 
-    def step(self, inputs: StepInputs) -> StepOutputs:
-        return run_step(self.model, self.caches, self.table.requests, self.config.block_size, inputs)
-
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
-        """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
-        own = plan.replicas[self.replica]
-        graphs = self.graphs if plan.graph and self.limits.buckets else None
-        if own.copies:
-            run_copies(own.copies, self.pools, self.model.device)
-        self.table.apply(own)
-        inputs = self.inputs(plan, graphs.inputs if graphs else None)
+        """A whole step, which awaits no masks."""
+        assert not plan.awaits_masks
+        graphs = self._graphs_for(plan)
+        inputs = self._prepare(plan, graphs)
         outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
-        checksums = None
-        prompt_scores = []
-        if own.chunks:
-            assert outputs.states is not None
-            checksums = download(outputs.states.sum(1, dtype=torch.float32))
-            prompt_scores = self._score_prompts(own, inputs, outputs.states)
-        by_width: dict[int, list[int]] = {}
-        for index, (_, top) in enumerate(own.logprobs):
-            by_width.setdefault(batch_width(top), []).append(index)
-        scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
-        kept = download(outputs.kept[: plan.sequences[self.replica]])
-        done = None
-        if self.model.device.type == "cuda":
-            done = torch.cuda.Event()
-            done.record()
-        return Launched(own, kept, scores, prompt_scores, checksums, inputs.offsets, done)
+        return self._download(plan, inputs, outputs)
+
+    @torch.inference_mode()
+    def launch_forward(self, plan: Plan) -> Unsampled:
+        """The first half of a step. The next launch must be its second half."""
+        graphs = self._graphs_for(plan)
+        inputs = self._prepare(plan, graphs)
+        if graphs and plan.graph:
+            graphs.replay_forward(plan.graph)
+            return Unsampled(plan, inputs, partial(graphs.replay_finish, plan.graph))
+        return Unsampled(plan, inputs, partial(self.step.finish, self.step.forward(inputs)))
+
+    @torch.inference_mode()
+    def launch_finish(self, step: Unsampled, masks: Masks) -> Launched:
+        if own := masks.replicas[self.replica]:
+            self.table.set_masks(own)
+        return self._download(step.plan, step.inputs, step.finish())
 
     def result(self, step: Launched) -> Result:
         if step.done:
@@ -106,6 +112,37 @@ class Runner:
                 to_messages(scored.numpy(), chunk.prompt_logprobs or 0) if sound and scored is not None else []
             )
         return Result(self.replica, kept.tobytes(), logprobs, prompt_logprobs, faulty)
+
+    def _graphs_for(self, plan: Plan) -> Graphs | None:
+        """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
+        return self.graphs if plan.graph and self.limits.buckets else None
+
+    def _prepare(self, plan: Plan, graphs: Graphs | None) -> StepInputs:
+        own = plan.replicas[self.replica]
+        if own.copies:
+            run_copies(own.copies, self.pools, self.model.device)
+        self.table.apply(own)
+        return self.inputs(plan, graphs.inputs if graphs else None)
+
+    def _download(self, plan: Plan, inputs: StepInputs, outputs: StepOutputs) -> Launched:
+        """Score what the plan asks for, and start all that `result` needs on its way to the host."""
+        own = plan.replicas[self.replica]
+        checksums = None
+        prompt_scores = []
+        if own.chunks:
+            assert outputs.states is not None
+            checksums = download(outputs.states.sum(1, dtype=torch.float32))
+            prompt_scores = self._score_prompts(own, inputs, outputs.states)
+        by_width: dict[int, list[int]] = {}
+        for index, (_, top) in enumerate(own.logprobs):
+            by_width.setdefault(batch_width(top), []).append(index)
+        scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
+        kept = download(outputs.kept[: plan.sequences[self.replica]])
+        done = None
+        if self.model.device.type == "cuda":
+            done = torch.cuda.Event()
+            done.record()
+        return Launched(own, kept, scores, prompt_scores, checksums, inputs.offsets, done)
 
     def _score_samples(self, plan: ReplicaPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
         """A chunk has only one sample; it fills its other rows with repeats."""

@@ -1,5 +1,7 @@
 """The step function: gather, forward, sample, commit, draft. It never waits for the device, so a graph can hold it.
 
+It has two halves, because a grammar's masks may come late: `forward` reads no mask, and `finish` starts by sampling.
+
 Speculation needs no rejection rule. The noise is keyed by position, so the sample after each draft
 is the very token that plain decoding would draw there; a draft counts if it equals the sample before it.
 """
@@ -26,51 +28,39 @@ class StepOutputs(NamedTuple):
     states: Tensor | None  # one row a token
 
 
-def run_step(model: Model, caches: list[Any], table: Requests, page_size: int, inputs: StepInputs) -> StepOutputs:
-    step = _Step(model, caches, table, page_size, inputs)
-    return step.run_decode() if inputs.prompts is None else step.run_mixed(inputs.prompts)
+class ForwardPass(NamedTuple):
+    """What a step's first half leaves for the second."""
+
+    inputs: StepInputs
+    batch: Batch
+    states: Tensor  # one row a token
+    samples: TokenInputs  # the tokens whose successors are sampled
+    logits: Tensor | None  # one row for each of those; None: nothing is sampled
 
 
-class _Step:
-    def __init__(self, model: Model, caches: list[Any], table: Requests, page_size: int, inputs: StepInputs) -> None:
+class StepFunction:
+    def __init__(self, model: Model, caches: list[Any], table: Requests, page_size: int) -> None:
         self.model = model
         self.caches = caches
         self.table = table
         self.page_size = page_size
-        self.inputs = inputs
         self.decode_len = table.pending.shape[1]
 
-    def run_decode(self) -> StepOutputs:
-        """Decode rows alone: every token is sampled after."""
-        rows = self.inputs.decode_rows
-        tokens = TokenInputs(*rows.new_empty(_FIELDS, len(rows) * self.decode_len))
-        plans = [self.gather(rows, tokens)]
-        batch = self.batch(tokens, self.inputs.valid, plans, len(tokens.ids))
-        states = self.model(batch, self.caches)
-        logits, sampled, kept = self._sample_and_commit(states, tokens)
-        if self.model.drafter:
-            self.model.drafter(states, batch._replace(ids=sampled), self.caches, _Proposal(self, kept))
-        return StepOutputs(kept, logits, states)
+    def __call__(self, inputs: StepInputs) -> StepOutputs:
+        return self.finish(self.forward(inputs))
 
-    def run_mixed(self, prompts: PromptInputs) -> StepOutputs:
-        """Decode rows and prompt chunks: only the decode tokens and the ends of prompts are sampled after."""
-        inputs = self.inputs
-        fields, plans = self._mixed_tokens(prompts)
-        tokens = TokenInputs(*fields[:, :-1])
-        samples = TokenInputs(*fields.index_select(1, prompts.sample_indices))
-        batch = self.batch(tokens, inputs.valid, plans, prompts.paged_tokens, prompts.expanded)
-        states = self.model(batch, self.caches)
-        if inputs.sampling:
-            logits, sampled, kept = self._sample_and_commit(prompts.at_samples(states), samples)
-        else:  # no prompt ends here
-            logits = None
-            sampled = inputs.rows[:0]
-            kept = inputs.rows.new_empty(0, t.KEPT_TOKENS + self.decode_len)
+    def forward(self, inputs: StepInputs) -> ForwardPass:
+        if inputs.prompts is None:
+            return self._forward_decode(inputs)
+        return self._forward_mixed(inputs, inputs.prompts)
+
+    def finish(self, forward: ForwardPass) -> StepOutputs:
+        sampled, kept = self._sample_and_commit(forward)
         if self.model.drafter:
-            following = prompts.following.index_put_((prompts.sample_indices,), sampled)[:-1]
-            proposal = _Proposal(self, kept) if len(inputs.rows) else None
-            self.model.drafter(states, batch._replace(ids=following), self.caches, proposal)
-        return StepOutputs(kept, logits, states)
+            batch = forward.batch._replace(ids=_following(forward.inputs.prompts, sampled))
+            proposal = _Proposal(self, forward.inputs, kept) if len(forward.inputs.rows) else None
+            self.model.drafter(forward.states, batch, self.caches, proposal)
+        return StepOutputs(kept, forward.logits, forward.states)
 
     def gather(self, rows: Tensor, tokens: TokenInputs, draft: int = 0) -> _Plans:
         """Fill `tokens` from the table, with the rows' pending tokens or one draft of each. Plans their attention."""
@@ -96,38 +86,66 @@ class _Step:
         """The replica's first rank binds the others, whatever they drew."""
         return self.model.mesh.tp.broadcast(self.model.ops.sample(logits, self.table, rows, positions))
 
-    def _mixed_tokens(self, prompts: PromptInputs) -> tuple[Tensor, list[_Plans]]:
+    def _forward_decode(self, inputs: StepInputs) -> ForwardPass:
+        """Decode rows alone: every token is sampled after."""
+        rows = inputs.decode_rows
+        tokens = TokenInputs(*rows.new_empty(_FIELDS, len(rows) * self.decode_len))
+        plans = [self.gather(rows, tokens)]
+        batch = self.batch(tokens, inputs.valid, plans, len(tokens.ids))
+        states = self.model(batch, self.caches)
+        return ForwardPass(inputs, batch, states, tokens, self.model.vocabulary.logits(states))
+
+    def _forward_mixed(self, inputs: StepInputs, prompts: PromptInputs) -> ForwardPass:
+        """Decode rows and prompt chunks: only the decode tokens and the ends of prompts are sampled after."""
+        fields, plans = self._mixed_tokens(inputs.decode_rows, prompts)
+        tokens = TokenInputs(*fields[:, :-1])
+        samples = TokenInputs(*fields.index_select(1, prompts.sample_indices))
+        batch = self.batch(tokens, inputs.valid, plans, prompts.paged_tokens, prompts.expanded)
+        states = self.model(batch, self.caches)
+        logits = self.model.vocabulary.logits(prompts.at_samples(states)) if inputs.sampling else None
+        return ForwardPass(inputs, batch, states, samples, logits)
+
+    def _mixed_tokens(self, decode_rows: Tensor, prompts: PromptInputs) -> tuple[Tensor, list[_Plans]]:
         """The prompts' tokens from the host, with the decode rows' from the table in front."""
         fields = prompts.tokens.clone()
         plans = []
-        if len(self.inputs.decode_rows):
-            plans.append(self.gather(self.inputs.decode_rows, TokenInputs(*fields)))
+        if len(decode_rows):
+            plans.append(self.gather(decode_rows, TokenInputs(*fields)))
         if prompts.blocks is not None:
             plans.append(self.model.plan_attention(self.table.pages, prompts.blocks, prompts.block_tokens, self.caches))
         from_host = TokenInputs(*prompts.tokens).rows >= 0  # a graph's spare decode rows lie over prompt tokens
         return torch.where(from_host, prompts.tokens, fields), plans
 
-    def _sample_and_commit(self, states: Tensor, samples: TokenInputs) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the token drawn from each row of them, and what was kept of those."""
-        inputs = self.inputs
-        logits = self.model.vocabulary.logits(states)
-        sampled = self.sample(logits, samples.rows, samples.positions)
+    def _sample_and_commit(self, forward: ForwardPass) -> tuple[Tensor, Tensor]:
+        """The token drawn from each row of the logits, and what was kept of those."""
+        inputs = forward.inputs
+        if forward.logits is None:
+            return inputs.rows[:0], inputs.rows.new_empty(0, t.KEPT_TOKENS + self.decode_len)
+        sampled = self.sample(forward.logits, forward.samples.rows, forward.samples.positions)
         kept = self.model.ops.commit(self.table, inputs.rows[: inputs.sampling], inputs.decoding, sampled)
-        return logits, sampled, kept
+        return sampled, kept
+
+
+def _following(prompts: PromptInputs | None, sampled: Tensor) -> Tensor:
+    """The successor of each of a step's tokens: the next of its prompt, or else its sample."""
+    if prompts is None:
+        return sampled
+    return prompts.following.index_put_((prompts.sample_indices,), sampled)[:-1]
 
 
 class _Proposal:
     """The step's side of `drafters.base.Proposal`."""
 
-    def __init__(self, step: _Step, kept: Tensor) -> None:
+    def __init__(self, step: StepFunction, inputs: StepInputs, kept: Tensor) -> None:
         self.drafts = step.decode_len - 1
         self._step = step
+        self._inputs = inputs
         self._kept = kept
-        self._rows = step.inputs.rows
+        self._rows = inputs.rows
         self._lengths = step.table.length[self._rows]
 
     def at_last_kept(self, per_token: Tensor) -> Tensor:
-        prompts = self._step.inputs.prompts
+        prompts = self._inputs.prompts
         per_sample = per_token if prompts is None else prompts.at_samples(per_token)
         last = per_sample.index_select(0, self._kept[:, t.KEPT_LAST])
         missing = len(self._rows) - len(last)  # every replica drafts for as many rows
@@ -140,4 +158,4 @@ class _Proposal:
     def batch_of(self, draft: int) -> Batch:
         tokens = TokenInputs(*self._rows.new_empty(_FIELDS, len(self._rows)))
         plans = [self._step.gather(self._rows, tokens, draft)]
-        return self._step.batch(tokens, self._step.inputs.valid_sequences, plans, len(self._rows))
+        return self._step.batch(tokens, self._inputs.valid_sequences, plans, len(self._rows))

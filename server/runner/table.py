@@ -6,7 +6,7 @@ import torch
 from mlaserve.kernels import types as t
 from mlaserve.kernels.types import Requests
 from mlaserve.server.ipc.messages import MAX_LOGIT_BIAS
-from mlaserve.server.ipc.wire import SAMPLE, Admit, ReplicaPlan
+from mlaserve.server.ipc.wire import SAMPLE, Admit, ReplicaPlan, RowMask
 from mlaserve.server.runner.transfer import upload
 
 GREEDY_BELOW = 1e-5
@@ -48,12 +48,16 @@ class Table:
             rows, lengths = upload(list(zip(*ends, strict=True)), self.device)
             table.length[rows] = lengths
         if plan.masks:
-            everything = b"\xff" * 4 * table.allowed.shape[1]
-            bits = np.frombuffer(b"".join(mask or everything for _, mask in plan.masks), np.int32)
-            flags = [mask is not None for _, mask in plan.masks]
-            rows, masked, allowed = upload([[row for row, _ in plan.masks], flags, bits], self.device)
-            table.integers[:, t.MASKED][rows] = masked
-            table.allowed[rows] = allowed.view(len(rows), -1)
+            self.set_masks(plan.masks)
+
+    def set_masks(self, masks: list[RowMask]) -> None:
+        table = self.requests
+        everything = b"\xff" * 4 * table.allowed.shape[1]
+        bits = np.frombuffer(b"".join(mask or everything for _, mask in masks), np.int32)
+        flags = [mask is not None for _, mask in masks]
+        rows, masked, allowed = upload([[row for row, _ in masks], flags, bits], self.device)
+        table.integers[:, t.MASKED][rows] = masked
+        table.allowed[rows] = allowed.view(len(rows), -1)
 
     def _admit(self, admit: Admit) -> tuple[np.ndarray, np.ndarray]:
         sampling = admit.sampling

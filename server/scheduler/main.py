@@ -82,8 +82,8 @@ class Service:
                     f"a step has not finished within {timeout:g} s (--distributed-timeout-seconds): "
                     "a rank or a collective is hung"
                 )
-            while plan := scheduler.plan():
-                self.ranks.send(plan)
+            while order := scheduler.masks() or scheduler.plan():
+                self.ranks.send(order)
                 changed = True
             update = scheduler.take_update()
             if changed or update.outputs:

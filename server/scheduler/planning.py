@@ -8,7 +8,7 @@ import numpy as np
 
 from mlaserve.server.ipc.wire import SAMPLE, Admit, Chunk, Limits, ReplicaPlan
 from mlaserve.server.scheduler.admission import admit, admit_overtakers
-from mlaserve.server.scheduler.masks import MaskAllowance, next_mask
+from mlaserve.server.scheduler.masks import MaskAllowance, next_mask, resting_rows
 from mlaserve.server.scheduler.policy import RANK
 from mlaserve.server.scheduler.request import Request
 from mlaserve.server.scheduler.roster import NO_LOGPROBS, Roster
@@ -23,6 +23,7 @@ class PlannedStep(NamedTuple):
     rows: np.ndarray  # of its sequences
     tickets: np.ndarray
     chunk_tickets: list[int]
+    guided_rows: list[int]  # the decode rows whose masks are still to come
 
 
 class StepPlanner:
@@ -34,6 +35,7 @@ class StepPlanner:
         self._decode_len = decode_len
         self._plan = ReplicaPlan()
         self._new_pages: list[tuple[int, int, int]] = []  # as `ReplicaPlan.pages`
+        self._guided_rows: list[int] = []
         self._tokens = 0
 
     def run(self) -> PlannedStep:
@@ -58,10 +60,9 @@ class StepPlanner:
         """Give every decoding request room for its step. Where pages run out, some request yields."""
         roster = self._roster
         columns = roster.columns
-        resting = self._mask_decode_rows() if roster.guided else []
         ready = columns.decoding & (columns.min_length < columns.limit)
-        if resting:
-            ready[resting] = False
+        if roster.guided:
+            ready[resting_rows(roster, ready)] = False
         rows = ready.nonzero()[0]
         ahead = self._decode_len + self._limits.draft_positions
         needed = np.minimum(columns.max_length[rows] + ahead, columns.limit[rows])
@@ -71,6 +72,8 @@ class StepPlanner:
             self._make_room(row, positions)
         if roster.stats.preemptions > preemptions:
             rows = rows[columns.decoding[rows]]
+        if roster.guided:
+            self._guided_rows = [row for row in roster.guided if ready[row]]
         columns.min_length[rows] += 1
         columns.max_length[rows] += self._decode_len
         return rows
@@ -85,21 +88,6 @@ class StepPlanner:
                 roster.columns.room[row] = len(request.pages) * page_size
             else:
                 roster.preempt(roster.policy.victim())
-
-    def _mask_decode_rows(self) -> list[int]:
-        """Returns the rows that sit this step out. They are the first to get their masks for the next."""
-        guided = self._roster.guided
-        allowance = MaskAllowance()
-        resting = []
-        for row, request in list(guided.items()):
-            if not self._roster.columns.decoding[row]:
-                continue
-            if allowance.is_spent(request):
-                resting.append(row)
-            else:
-                guided[row] = guided.pop(row)
-                self._add_mask(request, allowance)
-        return resting
 
     def _divide_budget(self, may_admit: bool) -> dict[Request, int]:
         """The size of each chunk: first what is reserved for overtakers, then the rest in the order of the line."""
@@ -143,7 +131,7 @@ class StepPlanner:
         else:
             if request.guide:
                 rests = self._tokens and first_masks.is_spent(request)  # but never in a step that has nothing else
-                if rests or not self._add_mask(request, first_masks):
+                if rests or not self._add_first_mask(request, first_masks):
                     return
             following = SAMPLE
             self._roster.start_decoding(request)
@@ -152,8 +140,8 @@ class StepPlanner:
         self._tokens += end - start
         request.planned = end
 
-    def _add_mask(self, request: Request, allowance: MaskAllowance) -> bool:
-        """False if the guide failed."""
+    def _add_first_mask(self, request: Request, allowance: MaskAllowance) -> bool:
+        """All its tokens are known, so this mask need not wait. False if the guide failed."""
         mask = next_mask(self._roster, request)
         allowance.charge(request)
         if mask:
@@ -175,4 +163,6 @@ class StepPlanner:
         scored = (alternatives != NO_LOGPROBS).nonzero()[0]
         plan.logprobs = list(zip(scored.tolist(), alternatives[scored].tolist(), strict=True))
         chunk_tickets = [columns.ticket[chunk.row] for chunk in plan.chunks]
-        return PlannedStep(plan, self._tokens, len(decode_rows), rows, columns.ticket[rows], chunk_tickets)
+        return PlannedStep(
+            plan, self._tokens, len(decode_rows), rows, columns.ticket[rows], chunk_tickets, self._guided_rows
+        )

@@ -15,7 +15,8 @@ from collections import deque
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import Output, ReplicaStats
-from mlaserve.server.ipc.wire import Limits, Result
+from mlaserve.server.ipc.wire import Limits, Result, RowMask
+from mlaserve.server.scheduler.masks import decode_masks
 from mlaserve.server.scheduler.planning import PlannedStep, StepPlanner
 from mlaserve.server.scheduler.results import ResultReader
 from mlaserve.server.scheduler.roster import Roster
@@ -49,6 +50,11 @@ class Replica:
         self.stats.steps += 1
         self.stats.graph_steps += graph
         self._ask_for_snapshots()
+
+    def masks(self) -> list[RowMask]:
+        """For the guided decode rows of the one step in flight."""
+        (step,) = self._in_flight
+        return decode_masks(self.roster, step.guided_rows)
 
     def update(self, result: Result) -> None:
         self._reader.read(self._in_flight.popleft(), result)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Submit, Update
-from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits, Plan, ReplicaPlan, Result
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits, Masks, Plan, ReplicaPlan, Result
 from mlaserve.server.scheduler.replica import Replica
 from mlaserve.server.scheduler.request import Request
 
@@ -51,6 +51,7 @@ class Scheduler:
         self._seeds = random.Random(config.seed)
         self._constraint: Constraint | None = None  # of the latest `Submit`
         self._latest: Request | None = None
+        self._owes_masks = False  # to the last plan
         self.in_flight = 0
 
     def submit(self, submit: Submit) -> None:
@@ -83,10 +84,9 @@ class Scheduler:
             replica.cache.reset()
 
     def plan(self) -> Plan | None:
-        """None if there is nothing to do until a result or a request comes."""
+        """None if there is nothing to do until a result or a request comes, or until `masks` has been called."""
         self._collect_guides()
-        # A mask depends on the last token, so a guided request leaves no room for overlap.
-        if self.in_flight >= (1 if any(replica.roster.guided for replica in self.replicas) else DEPTH):
+        if self.in_flight >= DEPTH or self._owes_masks:
             return None
         steps = [replica.plan() for replica in self.replicas]
         tokens = [step.tokens for step in steps]
@@ -98,7 +98,15 @@ class Scheduler:
         for replica, step in zip(self.replicas, steps, strict=True):
             replica.launched(step, graph=graph is not None)
         self.in_flight += 1
-        return Plan(plans, tokens, sequences, graph)
+        self._owes_masks = any(step.guided_rows for step in steps)
+        return Plan(plans, tokens, sequences, graph, awaits_masks=self._owes_masks)
+
+    def masks(self) -> Masks | None:
+        """If the last plan awaits masks, and the tokens that they depend on have come."""
+        if not self._owes_masks or self.in_flight > 1:
+            return None
+        self._owes_masks = False
+        return Masks([replica.masks() for replica in self.replicas])
 
     def update(self, result: Result) -> bool:
         """Whether this result completed a step."""

@@ -11,9 +11,9 @@ import zmq
 
 from mlaserve.server.checks.selfcheck import recheck_graph
 from mlaserve.server.ipc.sockets import open_socket, ranks_address, readable
-from mlaserve.server.ipc.wire import Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
+from mlaserve.server.ipc.wire import Masks, Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
 from mlaserve.server.process.child import Launch, run_child
-from mlaserve.server.runner.runner import Launched, Runner
+from mlaserve.server.runner.runner import Launched, Runner, Unsampled
 from mlaserve.server.worker.devices import choose_device, choose_ops
 from mlaserve.server.worker.rendezvous import connect
 from mlaserve.server.worker.startup import start
@@ -69,10 +69,11 @@ class Profiler:
                 logger.error("cannot write %s: %s", path, error)
 
 
-def run_plans(runner: Runner, line: Line, tracer: Profiler) -> None:
-    """While a step runs, watch both for its end and for the next plan. When idle, sleep."""
+def run_plans(runner: Runner, line: Line, profiler: Profiler) -> None:
+    """While a step runs, watch both for its end and for the next message. When idle, sleep."""
     reports = runner.model.mesh.tp.index == 0
     flying = deque[Launched]()
+    unsampled: Unsampled | None = None
     while True:
         if flying and (flying[0].done is None or flying[0].done.query()):
             step = flying.popleft()
@@ -80,12 +81,18 @@ def run_plans(runner: Runner, line: Line, tracer: Profiler) -> None:
                 line.send(runner.result(step))
         elif not flying or readable(line.socket):
             message = line.receive()
-            if isinstance(message, Plan):
+            if isinstance(message, Plan) and message.awaits_masks:
+                unsampled = runner.launch_forward(message)
+            elif isinstance(message, Plan):
                 flying.append(runner.launch(message))
+            elif isinstance(message, Masks):
+                assert unsampled
+                flying.append(runner.launch_finish(unsampled, message))
+                unsampled = None
             elif isinstance(message, Recheck):
                 recheck_graph(runner, message.turn)
             elif not isinstance(message, Vote):
-                tracer.switch(message.on)
+                profiler.switch(message.on)
 
 
 def work(launch: Launch) -> None:

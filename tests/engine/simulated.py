@@ -10,16 +10,26 @@ from mlaserve.server.ipc.wire import CLEAR, SAMPLE, Result
 
 VOCABULARY, STOP = 50, 0
 WINDOW = 5
+SHIFTING = (
+    "shift"  # a grammar whose masks move each of a reply's first tokens by a number that the reply so far decides
+)
+SHIFTED_TOKENS = 12
 
 
 def successor(context):
     return hash(tuple(context)) % VOCABULARY
 
 
+def shift_after(reply):
+    return 1 + hash(tuple(reply)) % 40 if len(reply) < SHIFTED_TOKENS else 0
+
+
 def true_reply(prompt, sampling):
     tokens = list(prompt)
+    shifting = sampling.constraint and sampling.constraint.grammar == SHIFTING
     while len(tokens) < len(prompt) + sampling.max_tokens:
-        tokens.append(successor(tokens))
+        shift = shift_after(tokens[len(prompt) :]) if shifting else 0
+        tokens.append((successor(tokens) + shift) % VOCABULARY)
         if tokens[-1] in sampling.stop_token_ids:
             break
     return tokens[len(prompt) :]
@@ -74,7 +84,7 @@ class Row:
     def __init__(self, admit):
         self.state_slot = admit.state_slot
         self.limit = admit.prompt_length + admit.sampling.max_tokens - 1
-        self.pages, self.length, self.pending, self.masked = {}, None, None, False
+        self.pages, self.length, self.pending, self.mask = {}, None, None, None
 
 
 class Blind:
@@ -83,7 +93,7 @@ class Blind:
     def __init__(self, replica):
         self.replica = replica
 
-    def run(self, plan):
+    def run(self, plan, masks):
         sequences = len(plan.decode) // 4 + sum(chunk.following == SAMPLE for chunk in plan.chunks)
         chunks = len(plan.chunks)
         return Result(
@@ -99,7 +109,7 @@ class Device:
         self.rows, self.cache, self.draft_cache = {}, {}, {}
         self.slots = [None] * state_slots
 
-    def run(self, plan):
+    def run(self, plan, masks):
         for order in plan.copies:
             assert order.pool == "state_slots"
             cleared = order.source == CLEAR
@@ -108,8 +118,8 @@ class Device:
         self.rows |= {admit.row: Row(admit) for admit in plan.admits}
         for row, index, page in np.frombuffer(plan.pages, np.int32).reshape(-1, 3).tolist():
             self.rows[row].pages[index] = page
-        for row, mask in plan.masks:
-            self.rows[row].masked = mask is not None
+        for row, mask in plan.masks + masks:
+            self.rows[row].mask = mask
         self.written, self.advanced, samples = set(), set(), []
         for row in (self.rows[index] for index in np.frombuffer(plan.decode, np.int32).tolist()):
             context = self._compute(row, row.length, row.pending, self.drafts)
@@ -159,8 +169,8 @@ class Device:
         return context
 
     def _commit(self, row, start, pending, context):
-        kept = [successor(context[: start + 1])]
-        while len(kept) < len(pending) and kept[-1] == pending[len(kept)] and not row.masked:
+        kept = [(successor(context[: start + 1]) + sum(row.mask or b"")) % VOCABULARY]
+        while len(kept) < len(pending) and kept[-1] == pending[len(kept)] and row.mask is None:
             kept.append(successor(context[: start + 1 + len(kept)]))
         row.length, future = min(start + len(kept), row.limit), context[: start + 1] + kept
         for _ in range(self.drafts):

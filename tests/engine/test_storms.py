@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from engine.simulated import STOP, VOCABULARY, true_reply
-from engine.world import PAGE, World
+from engine.simulated import SHIFTING, STOP, VOCABULARY, true_reply
+from engine.world import PAGE, FlakyGuide, World
 from mlaserve.server.ipc.messages import Constraint
 from mlaserve.server.ipc.wire import CLEAR
 from mlaserve.server.scheduler import masks
@@ -16,11 +17,17 @@ from mlaserve.server.scheduler.slots import SlotPool
 from mlaserve.server.scheduler.stateful import StatefulCacheManager
 
 
+@pytest.fixture(autouse=True)
+def guides_clock(monkeypatch):
+    monkeypatch.setattr(masks, "time", SimpleNamespace(thread_time=lambda: FlakyGuide.clock))
+
+
 def storm(seed, stateful):
     chance = random.Random(seed)
     pick = chance.choice
     sizes = pick([1, 1, 3]), pick([0, 0, 1, 3, 7]), pick([3, 8, 12, 40]), pick([1, 4, 9]), pick([5, 16, 50, 300])
     threshold, priorities = pick([None, None, 0, 7]), pick([[0], [-1, 0, 0, 1]])
+    guided = pick([0, 0.1, 0.6])
     slots = pick([1, 2, 5, 12, 40]) if stateful else 0
     world = World(chance, *sizes, caching=chance.random() < 0.85, slots=slots, long_prefill_token_threshold=threshold)
     context, texts = world.limits.max_model_len, [[]]
@@ -37,7 +44,7 @@ def storm(seed, stateful):
                 max_tokens=min(pick([1, 2, 17, room]), room),
                 stop_token_ids=pick([(), (STOP,)]),
                 prompt_logprobs=pick([None] * 5 + [0]),
-                constraint=Constraint() if chance.random() < 0.1 else None,
+                constraint=Constraint(grammar=SHIFTING) if chance.random() < guided else None,
             )
             texts.append(prompt + true_reply(prompt, world.submits[request].sampling))
         elif event < 0.19 and world.submits:
@@ -78,9 +85,7 @@ def check_storm(seed, stateful):
 
 @pytest.mark.parametrize("stateful", [False, True], ids=["pages", "slots"])
 @pytest.mark.parametrize("seeds", [range(start, start + 25) for start in (0, 25, 50, 75)], ids=str)
-def test_every_request_gets_the_reply_that_it_gets_alone_and_nothing_leaks(seeds, stateful, monkeypatch):
-    monkeypatch.setattr(masks, "SLOW_MASK_SECONDS", -1 if seeds[0] % 50 else 1e9)  # all masks are slow, or none
-    monkeypatch.setattr(masks, "SLOW_MASKS_SECONDS", 0)
+def test_every_request_gets_the_reply_that_it_gets_alone_and_nothing_leaks(seeds, stateful):
     seen = sum((check_storm(seed, stateful) for seed in seeds), Counter())
     assert all(seen[key] for key in ("stop", "length", "abort", "error", "preempted", "hit", "kept", "rejected"))
 
@@ -115,6 +120,10 @@ def hits_ignore_snapshots(resumable, cache, keys, cached):
     return CacheManager._resumable(cache, keys, cached)
 
 
+def a_row_goes_without_its_mask(sound, replica):
+    return sound(replica)[1:]
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "fault"),
     [
@@ -123,6 +132,7 @@ def hits_ignore_snapshots(resumable, cache, keys, cached):
         (StatefulCacheManager, "snapshot", a_snapshot_is_not_retaken_after_rejected_drafts),
         (StatefulCacheManager, "release", a_snapshot_under_way_is_not_released),
         (Replica, "launched", a_copy_runs_again_a_step_later),
+        (Replica, "masks", a_row_goes_without_its_mask),
         (SlotPool, "take", an_evicted_snapshot_stays_listed),
     ],
 )

@@ -4,7 +4,7 @@ import random
 from collections import Counter, deque
 from concurrent.futures import Future
 
-from engine.simulated import Blind, Device, true_reply
+from engine.simulated import Blind, Device, shift_after, true_reply
 from mlaserve.server.config import make_config
 from mlaserve.server.ipc.messages import Sampling, Submit
 from mlaserve.server.ipc.wire import Limits
@@ -14,19 +14,26 @@ PAGE = 16
 
 
 class FlakyGuide:
-    """Allows every token, and now and then fails."""
+    """Follows the grammar `SHIFTING`. Now and then it fails, or is slow by `FlakyGuide.clock`."""
 
-    active = True
+    clock = 0.0
 
     def __init__(self, chance):
         self.chance = chance
+        self.reply = []
+
+    @property
+    def active(self):
+        return bool(shift_after(self.reply))
 
     def mask(self):
-        if self.chance.random() < 0.2:
+        FlakyGuide.clock += self.chance.choice([0, 0, 0, 0.015, 0.2])
+        if self.chance.random() < 0.08:
             raise ValueError("the grammar cannot continue")
+        return bytes([shift_after(self.reply)])
 
     def advance(self, token):
-        pass
+        self.reply.append(token)
 
 
 class World:
@@ -63,6 +70,7 @@ class World:
             for replica in range(replicas)
         ]
         self.flying, self.submits, self.tokens, self.ends, self.cached = deque(), [], {}, {}, {}
+        self.masks = None  # for the step in flight that awaited them
 
     def make_guide(self, sampling):
         return FlakyGuide(self.chance)
@@ -84,6 +92,7 @@ class World:
         self.ends.setdefault(request, "abort")
 
     def plan(self):
+        self.send_masks()
         if plan := self.scheduler.plan():
             assert max(plan.tokens) <= self.limits.max_tokens and max(plan.sequences) <= self.limits.max_seqs
             assert plan.graph is None or plan.graph.size >= max(plan.tokens if plan.graph.mixed else plan.sequences)
@@ -92,10 +101,18 @@ class World:
         return plan
 
     def finish_step(self):
+        self.send_masks()
         if self.flying:
-            for device, part in zip(self.devices, self.flying.popleft().replicas, strict=True):
-                self.scheduler.update(device.run(part))
+            plan = self.flying.popleft()
+            assert plan.awaits_masks == bool(self.masks)
+            masks = self.masks.replicas if self.masks else [[]] * len(self.devices)
+            self.masks = None
+            for device, part, own in zip(self.devices, plan.replicas, masks, strict=True):
+                self.scheduler.update(device.run(part, own))
         self.collect()
+
+    def send_masks(self):
+        self.masks = self.scheduler.masks() or self.masks
 
     def collect(self):
         for output in self.scheduler.take_update().outputs:
@@ -107,6 +124,10 @@ class World:
         for replica in self.scheduler.replicas:
             held = Counter(page for request in replica.running.values() for page in request.pages)
             assert replica.cache.pages.available == self.limits.pages - len(held), "a page is lost, or held and free"
+            if self.limits.state_slots:
+                under_way = sum(snapshots.slot is not None for snapshots in replica.cache._snapshots.values())
+                slots = replica.cache.slots.available + len(replica.running) + under_way
+                assert slots == self.limits.state_slots, "a state slot is lost, or held and free"
 
     def drain(self):
         for _ in range(20_000):

@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from support.engines import LocalEngine, random_prompts
+from support.guides import assert_guided_and_free_replies_are_the_models, start_chain_guide
 from support.stock import assert_matches, stock
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +58,29 @@ def test_drafts_inside_graphs_change_no_token():
     assert_matches(model, replies)
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain.generate(prompts, max_tokens=40)]
     assert engine.stats[0].draft_tokens and engine.stats[0].graph_steps
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_steps_that_await_masks_run_in_halves_and_match_transformers(drafts, monkeypatch):
+    engine, model = engine_for("deepseek_v3", draft=True, num_speculative_tokens=drafts, start_guide=start_chain_guide)
+    launch_forward = engine.runner.launch_forward
+    overlapped = []
+
+    def behind_a_stall(plan):
+        """The forward pass is launched while the device is still busy with what came before."""
+        torch.cuda._sleep(100_000_000)
+        stall = torch.cuda.Event()
+        stall.record()
+        unsampled = launch_forward(plan)
+        if plan.graph:
+            overlapped.append(not stall.query() and engine.scheduler.in_flight == 2)
+        return unsampled
+
+    assert_guided_and_free_replies_are_the_models(engine, model)
+    assert {plan.graph and plan.graph.mixed for plan in engine.plans if plan.awaits_masks} == {None, False, True}
+    monkeypatch.setattr(engine.runner, "launch_forward", behind_a_stall)
+    assert_guided_and_free_replies_are_the_models(engine, model)
+    assert sum(overlapped) > len(overlapped) / 2  # pinning a new buffer may wait
 
 
 @pytest.fixture(scope="module")

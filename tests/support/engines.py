@@ -71,14 +71,14 @@ class Driver:
 class LocalEngine(Driver):
     """The real scheduler and runner of one rank, overlapped as between processes. The cache starts poisoned."""
 
-    def __init__(self, folder, ops=None, **flags):
+    def __init__(self, folder, ops=None, start_guide=None, **flags):
         super().__init__()
         self.config = make_config(model=str(folder), **SMALL | flags)
         device = torch.device(self.config.device)
         ops = ops or choose_ops(self.config, device)
         self.runner = startup.start(self.config, Path(folder), device, unconnected_mesh(), ops)
-        self.scheduler = Scheduler(self.config, self.runner.limits)
-        self.flying, self.plans = deque(), []
+        self.scheduler = Scheduler(self.config, self.runner.limits, start_guide)
+        self.flying, self.plans, self.unsampled = deque(), [], None
         self._poison("pages", slice(None))
         self._poison("state_slots", slice(None))
 
@@ -93,16 +93,26 @@ class LocalEngine(Driver):
         self.scheduler.submit(submit)
 
     def receive(self):
-        while plan := self.scheduler.plan():
-            self.plans.append(plan)
-            self.flying.append(self.runner.launch(plan))
+        while self._launch():
+            pass
         if self.flying:
             self.scheduler.update(self.runner.result(self.flying.popleft()))
         return self.scheduler.take_update()
 
     def drain(self):
-        while self.flying:
+        while self.scheduler.in_flight:
             self.advance()
+
+    def _launch(self):
+        if masks := self.scheduler.masks():
+            self.flying.append(self.runner.launch_finish(self.unsampled, masks))
+        elif plan := self.scheduler.plan():
+            self.plans.append(plan)
+            if plan.awaits_masks:
+                self.unsampled = self.runner.launch_forward(plan)
+            else:
+                self.flying.append(self.runner.launch(plan))
+        return masks or plan
 
 
 class ProcessEngine(Driver):

@@ -11,10 +11,19 @@ class EagerGraphs:
     def capture(self, shape, inputs, step):
         if self.stale and (bound := getattr(inputs, self.stale)) is not None:  # to a copy that nobody updates
             inputs = inputs._replace(**{self.stale: bound.clone()})
-        self.steps[shape] = lambda: step(inputs)
+        self.steps[shape] = step, inputs
 
     def replay(self, shape):
-        return self.steps[shape]()
+        step, inputs = self.steps[shape]
+        return step(inputs)
+
+    def replay_forward(self, shape):
+        step, inputs = self.steps[shape]
+        self.forward_pass = step.forward(inputs)
+
+    def replay_finish(self, shape):
+        step, _ = self.steps[shape]
+        return step.finish(self.forward_pass)
 
 
 def capture_eager_graphs(runner, stale=None):
