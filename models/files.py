@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METADATA = ["*.json", "*.jinja", "*.model"]
+_PROMPT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template. They are read, and never run
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -33,8 +34,8 @@ def locate(model: str, revision: str | None = None, cache: str | None = None, *,
             model,
             revision=revision,
             cache_dir=cache,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
+            allow_patterns=[*patterns, _PROMPT_ENCODERS],
+            ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # those in subfolders
             local_files_only=constants.HF_HUB_OFFLINE,  # or some releases ask the hub for a commit's list of files
         )
     except Exception as error:  # among them those of an HTTP client, which differs between releases

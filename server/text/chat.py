@@ -78,7 +78,7 @@ class Chat:
             return None
         # Models start their calls without closing their reasoning. A mere JSON list is too weak a sign of that.
         format = self.tool_format
-        interrupt = format.triggers[0] if calls_allowed and format and format.end else ""
+        interrupt = format.triggers[0] if calls_allowed and format and not format.is_list else ""
         return Reasoning(
             start=self._tags.start, end=self._tags.end, interrupt=interrupt, open=opened >= 0, budget=budget
         )
@@ -86,6 +86,8 @@ class Chat:
     def _render_unfinished(self, given: PromptInput) -> str:
         """Formats trim a finished message and drop its reasoning. So they get a stand-in, and the text is put there."""
         *earlier, last = given.turns
+        if last.calls:
+            raise RequestError("a message with tool calls cannot be continued", "continue_final_message")
         stand_in = self._escape[::-1]
         turns = [*earlier, replace(last, parts=[stand_in], reasoning=None)]
         start, found, _ = self._prompt_format.render(replace(given, turns=turns)).partition(stand_in)

@@ -20,9 +20,8 @@ class Prompt(Struct):
     ids: list[int]
     text: str | None = None  # as the caller wrote it, if it did and all of it is used
     added: int = 0  # this many ids at the start stand for nothing in that text
-    logprobs: list[TokenLogprob] | None = (
-        None  # for all ids but the first. Its first choice brings them, for all choices
-    )
+    # For all ids but the first. The prompt's first choice brings them, for all of its choices.
+    logprobs: list[TokenLogprob] | None = None
 
 
 class Decoding(Struct, frozen=True):

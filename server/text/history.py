@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict, deque
-from itertools import count, groupby
+from collections.abc import Iterable
+from itertools import count, groupby, takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_PARTS = ("thinking", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 class Turn(Struct, frozen=True):
@@ -44,19 +45,28 @@ def read_history(messages: list[Message]) -> list[Turn]:
 
 def _turn(message: Message) -> Turn:
     role = _ROLES[message.role]
-    content = message.refusal if message.content is None else message.content
-    given = [dump_json(content)] if isinstance(content, dict) else [content] if isinstance(content, str) else content
     parts = []
     thoughts = []
-    for part in given or []:
+    for part in _content_parts(message):
         if isinstance(part, Part) and part.type in _REASONING_PARTS and role == "assistant":
             thoughts.append(part.thinking or part.text or "")
         else:
             parts.append(_part_text(part))
+    # The last of these keeps an empty text apart from none, as templates do.
     reasoning = message.reasoning_content or message.reasoning or "".join(thoughts) or message.reasoning_content
+    return Turn(role, parts, message.name, reasoning, _past_calls(message), message.tool_call_id)
+
+
+def _content_parts(message: Message) -> list[Part | str]:
+    content = message.refusal if message.content is None else message.content
+    if isinstance(content, dict):  # a tool's result that the client has not encoded
+        return [dump_json(content)]
+    return [content] if isinstance(content, str) else content or []
+
+
+def _past_calls(message: Message) -> list[Call]:
     past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
-    calls = [Call(call.function.name or "", arguments_text(call.function.arguments), call.id or "") for call in past]
-    return Turn(role, parts, message.name, reasoning, calls, message.tool_call_id)
+    return [Call(call.function.name or "", arguments_text(call.function.arguments), call.id or "") for call in past]
 
 
 def _part_text(part: Part | str) -> str:
@@ -78,9 +88,20 @@ def fold_late_system(turns: list[Turn], otherwise: Role) -> list[Turn]:
             folded += [replace(turn, role=otherwise) for turn in group]
         else:
             *parts, last = folded[-1].parts or [""]
-            joined = "\n\n".join([last, *("\n".join(turn.parts) for turn in group)])
-            folded[-1] = replace(folded[-1], parts=[*parts, joined])
+            folded[-1] = replace(folded[-1], parts=[*parts, f"{last}\n\n{_paragraphs(group)}"])
     return folded
+
+
+def merge_first_systems(turns: list[Turn]) -> list[Turn]:
+    """Make one of the system messages that open a conversation."""
+    leading = list(takewhile(lambda turn: turn.role == "system", turns))
+    if len(leading) < 2:
+        return turns
+    return [replace(leading[0], parts=[_paragraphs(leading)]), *turns[len(leading) :]]
+
+
+def _paragraphs(turns: Iterable[Turn]) -> str:
+    return "\n\n".join("\n".join(turn.parts) for turn in turns)
 
 
 def order_results(turns: list[Turn]) -> list[Turn]:

@@ -166,7 +166,7 @@ class _ReplyReader:
     def _until(self, sought: regex.Pattern, sink: Sink) -> Reading[regex.Match | None]:
         """The next tag or start of a call."""
         while found := (yield from self._scanner.until(sought, sink)):
-            if found.groupdict().get("tag") or (self.calls and self.calls.is_call(found)):
+            if found.groupdict().get("tag") or (self.calls and self.calls.is_call(found, self._is_reasoning)):
                 break
             sink(self._scanner.take(found.end("name") - found.start()))
         return found

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from mlaserve.server.text.broken_json import read_object
 from mlaserve.server.text.params import MAX_TOOL_NAME, NOT_IN_TOOL_NAME, Schema
 
 # Parts of patterns. Both are bounded, so that a stream holds back little while it waits for the rest of a tag.
 GAP = r"\s{0,64}"
 NAME = rf"(?P<name>[^\s{NOT_IN_TOOL_NAME}][^{NOT_IN_TOOL_NAME}]{{0,{MAX_TOOL_NAME - 1}}}?)"
+
+INVALID: Any = object()  # in place of a JSON value
 
 
 def new_call_id() -> str:
@@ -70,6 +73,10 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
     id: str = ""  # with {name} and {index}, where the model reads the ids of past calls and knows no other form
 
     @property
+    def is_list(self) -> bool:
+        return not self.end
+
+    @property
     def triggers(self) -> tuple[str, ...]:
         """The texts at which a reply's content ends and its calls start."""
         return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin, *self.other_begins))))
@@ -79,12 +86,12 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
             self.head.format(name=escape(call.name), index=index) + self._write_arguments(call, escape) + self.tail
             for index, call in enumerate(calls)
         ]
-        if not self.end:
+        if self.is_list:
             return f"{self.begin}[{self.between.join(parts)}]"
         return self.open + self.between.join(self.begin + part + self.end for part in parts) + self.close
 
     def _write_arguments(self, call: Call, escape: Callable[[str], str]) -> str:
-        return self.tags.write(argument_values(call.arguments), escape) if self.tags else escape(call.arguments)
+        return self.tags.write(read_object(call.arguments), escape) if self.tags else escape(call.arguments)
 
 
 class Markup(NamedTuple):
@@ -116,20 +123,6 @@ def arguments_text(arguments: Any) -> str:
     while text.lstrip().startswith('"') and (inner := load_json(text)) is not INVALID:
         text = inner
     return "{}" if text.strip() in ("", "null") else text
-
-
-def argument_values(text: str) -> dict[str, Any]:
-    """For a prompt that takes no text: as much of an object as the text holds, which may be nothing."""
-    import pydantic_core
-
-    try:
-        values = pydantic_core.from_json(text, allow_partial="trailing-strings")
-    except ValueError:
-        return {}
-    return values if isinstance(values, dict) else {}
-
-
-INVALID: Any = object()
 
 
 def load_json(text: str) -> Any:

@@ -90,6 +90,18 @@ FAMILIES = {
 }
 
 
+DSML = "｜DSML｜"
+DEEPSEEK_TURNS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
+FAMILIES["deepseek_v32"] = Family(
+    [DSML],
+    f'<{DSML}function_calls>\n<{DSML}invoke name="weather">\n'
+    f'<{DSML}parameter name="city" string="true">75</{DSML}parameter>\n'
+    f'<{DSML}parameter name="days" string="false">2</{DSML}parameter>\n</{DSML}invoke>\n'
+    f'<{DSML}invoke name="now">\n\n</{DSML}invoke>\n</{DSML}function_calls>',
+    TEMPLATE,
+)
+
+
 def _suffixed(text):
     for marker in FAMILIES["hy_v3"].markers:
         text = text.replace(marker, marker[:-1] + ":opensource>")
@@ -98,3 +110,8 @@ def _suffixed(text):
 
 _hy3 = FAMILIES["hy_v3"]
 FAMILIES["hy_v3_suffixed"] = Family([*map(_suffixed, _hy3.markers)], _suffixed(_hy3.markup), _suffixed(_hy3.template))
+FAMILIES["hy_v4"] = Family(
+    [_suffixed(marker) for marker in _hy3.markers if marker != "<tool_sep>"],
+    _suffixed(f"<tool_calls>{FAMILIES['glm47'].markup}</tool_calls>"),
+    _suffixed(_hy3.template.replace("<tool_sep>", "")),
+)

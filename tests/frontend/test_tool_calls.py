@@ -79,6 +79,37 @@ def test_markup_that_ends_before_a_whole_name_comes_back_as_text(served, stream)
     assert (choice.message.content, calls(choice.message), choice.finish_reason) == (text, [], "stop")
 
 
+def test_a_stream_gives_the_name_and_then_the_arguments_piece_by_piece(served):
+    server, family = served
+    server.say(family.markup.replace("75", "x" * 50))
+    chunks = server.client.chat.completions.create(model="tiny", messages=ASK, tools=TOOLS, stream=True)
+    first, *rest = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or [] if call.index == 0]
+    assert (first.type, first.function.name) == ("function", "weather") and first.id
+    assert all(call.id is call.function.name is None for call in rest)
+    assert sum("x" in call.function.arguments for call in rest) == 50
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_cut_off_by_the_limit_says_so_and_can_be_sent_back(served, stream):
+    server, family = served
+    server.say(family.markup)
+    limit = len(server.tokenizer.encode(family.markup[: family.markup.index("75") + 1]))
+    choice = ask(server, stream, tools=TOOLS, max_tokens=limit).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (call.function.arguments, choice.finish_reason) == ('{"city": "7', "length")
+    past = {"id": call.id, "type": "function", "function": {"name": "weather", "arguments": call.function.arguments}}
+    history = [{"role": "assistant", "tool_calls": [past]}, {"role": "tool", "tool_call_id": call.id, "content": "bad"}]
+    assert calls(ask(server, stream, [*ASK, *history], tools=TOOLS).choices[0].message) == CALLS
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning_or_a_call(served, stream):
+    server, family = served
+    server.say(f"<think>75 END</think>{family.markup}Done END more")
+    choice = ask(server, stream, tools=TOOLS, stop=["END", "75"]).choices[0]
+    assert (choice.message.reasoning, choice.message.content, calls(choice.message)) == ("75 END", "Done ", CALLS)
+
+
 def test_tool_choice_none_and_a_single_call(served):
     server, family = served
     server.say("Well.\n" + family.markup)

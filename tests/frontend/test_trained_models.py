@@ -35,6 +35,25 @@ def served_texts(client):
     yield "".join(chunk.choices[0].delta.content for chunk in chunks)
 
 
+def streamed_calls(client, tool_choice):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "The current weather in a city", "parameters": schema}
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(
+        model="trained",
+        messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
+        tools=[{"type": "function", "function": tool}],
+        tool_choice=tool_choice,
+        temperature=0,
+        max_tokens=48,
+        stream=True,
+    ):
+        state.handle_chunk(chunk)
+    (choice,) = state.current_completion_snapshot.choices
+    assert choice.finish_reason == "tool_calls" and not choice.message.content
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+
+
 def connect(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
@@ -44,18 +63,8 @@ def test_granite():
     expected = list(expected_texts(GRANITE))
     with serve(GRANITE, *FLAGS) as server:
         assert list(served_texts(connect(server))) == expected
-        schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-        tool = {"name": "get_weather", "description": "The current weather in a city", "parameters": schema}
-        reply = connect(server).chat.completions.create(
-            model="trained",
-            messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
-            tools=[{"type": "function", "function": tool}],
-            tool_choice="required",
-            temperature=0,
-            max_tokens=48,
-        )
-    (call,) = reply.choices[0].message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        for tool_choice in ("auto", "required"):
+            assert streamed_calls(connect(server), tool_choice) == [("get_weather", {"city": "Oslo"})]
 
 
 @pytest.mark.skipif(not CONVERTER.exists(), reason="the tool that rewrites SmolLM2 as an MLA model is not here")

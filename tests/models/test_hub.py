@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
@@ -16,6 +17,7 @@ from support.server import serve
 from support.stock import stock
 
 NAME = "someone/model"
+ENCODER = "encoding/encoding_dsv32.py"
 NEW, OLD = "a" * 40, "b" * 40
 COMMITS = {"main": NEW, "nightly": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
 
@@ -29,8 +31,9 @@ class Hub(BaseHTTPRequestHandler):
         commit = next((COMMITS[part] for part in parts if part in COMMITS), NEW)
         held = {path.name: path.read_bytes() for path in stock("deepseek_v3")[0].iterdir()}
         held["commit.json"] = json.dumps({"commit": commit}).encode()
+        held |= dict.fromkeys([ENCODER, "encoding/tests/input.json", "inference/model.py", "model.py"], b"# unused")
         if "resolve" in parts:
-            body = held[parts[-1]]
+            body = held["/".join(parts[parts.index("resolve") + 2 :])]
         elif "tree" in parts:
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _hash(data)} for name, data in held.items()
@@ -91,6 +94,11 @@ def test_a_cached_branch_tag_or_commit_is_found_offline(fetched, asked, listed, 
         folder = locate(NAME, asked, str(tmp_path), weights=weights)
         assert files.read_json(folder / "commit.json") == {"commit": COMMITS[asked or "main"]}
         assert (folder / "model.safetensors").exists()
+
+
+def test_a_prompt_encoder_is_the_only_code_and_the_only_file_of_a_subfolder_that_is_fetched(hub, tmp_path):
+    folder = locate(NAME, None, str(tmp_path))
+    assert {*folder.glob("*.py"), *filter(Path.is_file, folder.glob("*/**/*"))} == {folder / ENCODER}
 
 
 @pytest.mark.parametrize("asked", ["v1", OLD])

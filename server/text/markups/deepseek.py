@@ -24,7 +24,7 @@ V3 = Markup(
     format=replace(
         V31.format,
         head=f"function{_SEP}{{name}}\n```json\n",
-        head_pattern=rf"function{_SEP}{GAP}{NAME}{GAP}```(?:json|(?P<next>[\s{{]))",
+        head_pattern=rf"function{_SEP}{GAP}{NAME}{GAP}(?:```json|(?:```{GAP})?(?P<next>\{{))",
         tail="\n```",
         between="\n",
     ),

@@ -58,26 +58,36 @@ class DeepSeekV32Format(PromptFormat):
             turns = [Turn("system", []), *turns]
         # Reasoning is shown only from the last user message on.
         last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
-        thinks_from = last_user if given.variables.get("thinking") is True else len(turns)
+        thinks = given.variables.get("thinking") is True
+        thinks_from = last_user if thinks else len(turns)
 
         pieces = [_BOS, self._content(turns[0]), self._tools(given.functions)]
-        for at, turn in enumerate(turns[1:], 1):
-            following = turns[at + 1].role if at + 1 < len(turns) else None
-            think_tag = self.think_tags.start if at >= thinks_from else self.think_tags.end
-            if turn.role == "system":
-                pieces.append(self._content(turn))
-            elif turn.role == "user":
-                pieces += [_USER, self._content(turn)]
-                pieces += [_ASSISTANT, think_tag] if following or given.opens_reply else []
-            elif turn.role == "assistant":
-                pieces.append(self._assistant(turn, shows_reasoning=at > thinks_from))
-            else:
-                pieces += [] if turns[at - 1].role == "tool" else ["\n\n<function_results>"]
-                pieces += ["\n<result>", self._content(turn), "</result>"]
-                pieces += [] if following == "tool" else ["\n</function_results>\n\n", think_tag]
+        for at in range(1, len(turns)):
+            pieces.append(self._turn(turns, at, thinks_from))
+            if turns[at].role == "user" and (at + 1 < len(turns) or given.opens_reply):
+                pieces += [_ASSISTANT, self._think_tag(at >= thinks_from)]
         if given.opens_reply and turns[-1].role in ("system", "assistant"):
-            pieces += [_ASSISTANT, self.think_tags.start if thinks_from < len(turns) else self.think_tags.end]
+            pieces += [_ASSISTANT, self._think_tag(thinks)]
         return "".join(pieces)
+
+    def _turn(self, turns: list[Turn], at: int, thinks_from: int) -> str:
+        turn = turns[at]
+        if turn.role == "system":
+            return self._content(turn)
+        if turn.role == "user":
+            return _USER + self._content(turn)
+        if turn.role == "assistant":
+            return self._assistant(turn, shows_reasoning=at > thinks_from)
+        # The results of one turn's calls share a block, and the assistant goes on after it without a role marker.
+        text = f"\n<result>{self._content(turn)}</result>"
+        if turns[at - 1].role != "tool":
+            text = "\n\n<function_results>" + text
+        if at + 1 == len(turns) or turns[at + 1].role != "tool":
+            text += "\n</function_results>\n\n" + self._think_tag(at >= thinks_from)
+        return text
+
+    def _think_tag(self, thinks: bool) -> str:
+        return self.think_tags.start if thinks else self.think_tags.end
 
     def _content(self, turn: Turn) -> str:
         return self._escape.text(self.part_separator(turn.role).join(turn.parts))

@@ -5,14 +5,15 @@ from typing import Any, get_args
 
 import msgspec
 
+from mlaserve.server.text.broken_json import read_object
 from mlaserve.server.text.errors import RequestError
-from mlaserve.server.text.history import Role, Turn, fold_late_system, order_results, rename_calls
+from mlaserve.server.text.history import Role, Turn, fold_late_system, merge_first_systems, order_results, rename_calls
 from mlaserve.server.text.markups import choose_format
 from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptInput, PromptSources, ThinkTags
 from mlaserve.server.text.prompt_formats.typescript import declare_functions
 from mlaserve.server.text.template import Template
 from mlaserve.server.text.tokenizer import KimiTokenizer
-from mlaserve.server.text.tools import JSON_LIST, Call, argument_values, dump_json
+from mlaserve.server.text.tools import JSON_LIST, Call, dump_json
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_THINK = "no_think"  # the effort by which Hy3 and Hy4 switch reasoning off
@@ -30,9 +31,8 @@ class _Abilities:
         as_text = dump_json({_PROBE: 1})
         self.tools = _PROBE in template.attempt([_ASK], [_TOOL])
         self.arguments_as_text = as_text in template.attempt(_call_and_result(as_text))
-        self._arguments = as_text if self.arguments_as_text else {_PROBE: 1}
-        history = _call_and_result(self._arguments)
-        self.sample = template.attempt(history, [_TOOL]) or template.attempt([_ASK], [_TOOL])
+        history = _call_and_result(as_text if self.arguments_as_text else {_PROBE: 1})
+        self.sample = template.attempt(history, [_TOOL]) or template.attempt([_ASK], [_TOOL])  # it shows the markup
         self.calls = _PROBE in template.attempt(history)
         self.call_ids = "id_0" in template.attempt(history)
         self.late_system = _PROBE in template.attempt([_ASK, {"role": "system", "content": _PROBE}])
@@ -71,17 +71,17 @@ class JinjaFormat(PromptFormat):
         self._efforts = _named_efforts(template.source)
         added = "\n".join(sources.tokenizer.added)
         self.tool_format = choose_format(sources.config.tool_call_parser, [self._shows.sample, added])
-        if tag := re.search(r"<think:\w+>", template.source) or re.search(
-            r"<think(:\w+)?>", self._shows.sample + added
-        ):
-            self.think_tags = ThinkTags(tag[0], "</" + tag[0].removeprefix("<"))
+        self.think_tags = _find_think_tags(template.source, self._shows.sample + added)
 
     def part_separator(self, role: Role) -> str:
         own = self._shows.part_separators.get(role)
         return super().part_separator(role) if own is None else own
 
     def render(self, given: PromptInput) -> str:
-        functions = msgspec.to_builtins(given.functions, order="sorted") if self._sorts_tools else given.functions
+        tools: list[dict[str, Any]] = [{"type": "function", "function": function} for function in given.functions]
+        if self._sorts_tools:
+            tools = msgspec.to_builtins(tools, order="sorted")
+        functions = [tool["function"] for tool in tools]
         turns = self._arrange(given.turns)
         messages = [self._message(turn) for turn in turns]
         if functions and given.may_call and not self._shows.tools:
@@ -95,18 +95,17 @@ class JinjaFormat(PromptFormat):
         variables = self._variables(given.variables)
         if functions and "tools_ts_str" in self._template.source:
             variables["tools_ts_str"] = self._escape.text(declare_functions(functions))
-        tools = [{"type": "function", "function": function} for function in self._escape.value(functions)]
         return self._template.render(
             **variables,
             messages=messages,
-            tools=(msgspec.to_builtins(tools, order="sorted") if self._sorts_tools else tools) or None,
+            tools=self._escape.value(tools) or None,
             documents=self._escape.value(given.documents),
             add_generation_prompt=given.opens_reply,
         )
 
     def _arrange(self, turns: list[Turn]) -> list[Turn]:
         if not self._shows.late_system:
-            turns = fold_late_system(turns, otherwise="user")
+            turns = fold_late_system(merge_first_systems(turns), otherwise="user")
         if not self._shows.call_ids:
             turns = order_results(turns)
         if self.tool_format and self.tool_format.id:
@@ -117,6 +116,11 @@ class JinjaFormat(PromptFormat):
         if taken := sorted(given.keys() & (self._template.reserved | {"self"})):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         variables = self._escape.value(given)
+        effort = self._effort(variables)
+        return variables if effort is None else variables | {"reasoning_effort": effort}
+
+    def _effort(self, variables: dict[str, Any]) -> Any:
+        """The lowest level that the template knows and that is no lower than the one asked for."""
         effort = variables.get("reasoning_effort")
         if _NO_THINK in self._template.source:
             if variables.get("thinking") is False:
@@ -126,7 +130,7 @@ class JinjaFormat(PromptFormat):
         if self._efforts and effort in _EFFORTS:
             at_least = _EFFORTS[_EFFORTS.index(effort) :]
             effort = next((named for named in self._efforts if named in at_least), self._efforts[-1])
-        return variables if effort is None else variables | {"reasoning_effort": effort}
+        return effort
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         escape = self._escape
@@ -154,7 +158,7 @@ class JinjaFormat(PromptFormat):
 
     def _past_call(self, call: Call) -> dict[str, Any]:
         escape = self._escape
-        arguments = call.arguments if self._shows.arguments_as_text else argument_values(call.arguments)
+        arguments = call.arguments if self._shows.arguments_as_text else read_object(call.arguments)
         function = {"name": escape.text(call.name), "arguments": escape.value(arguments)}
         return {"id": escape.text(call.id), "type": "function", "function": function}
 
@@ -169,6 +173,12 @@ class JinjaFormat(PromptFormat):
             messages[0]["content"].append({"type": "text", "text": "\n\n" + text})
         else:
             messages[0]["content"] += "\n\n" + text
+
+
+def _find_think_tags(source: str, evidence: str) -> ThinkTags:
+    """Hy's checkpoints add a suffix, which a template may spell out or put together."""
+    start = re.search(r"<think:\w+>", source) or re.search(r"<think(:\w+)?>", evidence)
+    return ThinkTags(start[0], "</" + start[0].removeprefix("<")) if start else ThinkTags()
 
 
 def _named_efforts(source: str) -> list[str]:

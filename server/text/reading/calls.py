@@ -33,7 +33,7 @@ class CallPieces(Struct):
 def call_start(format: ToolFormat) -> str:
     """The source of a pattern for all that precedes a call's arguments, or its item in a list."""
     begin = literal(format.begin, *format.other_begins)
-    if not format.end:
+    if format.is_list:
         bracket = r"\[?" if format.begin else r"\["
         return rf"{GAP}{begin}{GAP}{bracket}{GAP}(?P<next>\{{)"
     outer = f"(?:{literal(format.open)}{GAP})?" if format.open else ""
@@ -56,18 +56,20 @@ class CallReader:
         self._pieces = []
         return pieces
 
-    def is_call(self, start: regex.Match) -> bool:
+    def is_call(self, start: regex.Match, in_reasoning: bool) -> bool:
         """Whether a match of `call_start` is one, and not prose about the markup."""
-        if not self._format.end or start["name"] in self._tools.schemas:
+        if self._format.is_list or self._tool_name(start["name"]) in self._tools.schemas:
             return True
-        return bool(_PLAUSIBLE_NAME.fullmatch(start["name"]))  # the client can tell the model that it has no such tool
+        # An answer may call a tool that does not exist, so that the client can tell the model so.
+        is_in_a_sentence = f" {start['name']} " in start[0]
+        return not in_reasoning and not is_in_a_sentence and bool(_PLAUSIBLE_NAME.fullmatch(start["name"]))
 
     def read(self, start: regex.Match, not_a_call: Sink) -> Reading[bool]:
         """From a match of `call_start` to the call's end, with any closing markup. False if it was no call."""
         scanner = self._scanner
         groups = start.groupdict()
         markup = scanner.take(len(start[0]) - len(groups.get("next") or ""))
-        if not self._format.end:
+        if self._format.is_list:
             return (yield from self._read_list(markup, not_a_call))
         name = self._open(start["name"], groups.get("id"))
         first = yield from scanner.peek(_FIRST_CHARACTER)
@@ -140,10 +142,8 @@ class CallReader:
 
     def _open(self, name: str, id: str | None) -> str:
         """Start a call, and return its name."""
-        schemas = self._tools.schemas
-        if name not in schemas and name.removeprefix("functions.") in schemas:
-            name = name.removeprefix("functions.")
-        self._is_wanted = bool(schemas) and (self._tools.several or not self.count)
+        name = self._tool_name(name)
+        self._is_wanted = bool(self._tools.schemas) and (self._tools.several or not self.count)
         if self._is_wanted:
             if not id or id in self._ids or id in self._tools.past_ids:
                 id = new_call_id()
@@ -151,6 +151,11 @@ class CallReader:
             self._pieces.append(CallPieces(self.count, id, name, []))
             self.count += 1
         return name
+
+    def _tool_name(self, written: str) -> str:
+        """Models that have seen tools in a namespace put it before a name."""
+        bare = written.removeprefix("functions.")
+        return bare if written not in self._tools.schemas and bare in self._tools.schemas else written
 
     def _write(self, arguments: str) -> None:
         if self._is_wanted and arguments:

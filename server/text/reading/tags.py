@@ -6,6 +6,8 @@ only before another key or the call's end, and only if it closes no tag that the
 
 from typing import Any
 
+import regex
+
 from mlaserve.server.text.params import Schema
 from mlaserve.server.text.reading.scanner import Reading, Scanner, Sink, literal, pattern
 from mlaserve.server.text.reading.value_types import allowed_values
@@ -13,6 +15,7 @@ from mlaserve.server.text.reading.values import ValueWriter
 from mlaserve.server.text.tools import GAP, INVALID, ArgumentTags, ToolFormat, dump_json
 
 _LONGEST_KEY = 1024
+_MOST_EARLIER = 16  # arguments of a call that may choose the branch of a union for later ones
 _MOST_DOUBTS = 64  # in a reply. Each costs a pass over the rest of it
 
 
@@ -48,12 +51,13 @@ class TagReader:
             writer = ValueWriter(allowed_values(schema, key, earlier), self._is_string(opened), sink)
             if not (yield from self._read_value(writer.add)):
                 return
-            if (value := writer.close()) is not INVALID:
+            if (value := writer.close()) is not INVALID and len(earlier) < _MOST_EARLIER:
                 earlier[key] = value
         if (yield from scanner.skip(self._call_end)):
             sink("}")
 
-    def _is_string(self, opened: Any) -> bool | None:
+    def _is_string(self, opened: regex.Match | None) -> bool | None:
+        """What the tag that opens a value says of its type, if anything."""
         marks = {self._tags.string_open.strip(): True, self._tags.json_open.strip(): False}
         return marks.get(opened["tag"]) if opened else None
 

@@ -39,7 +39,10 @@ class Allowed(NamedTuple):
 
 def allowed_values(root: Schema, key: str, earlier: dict[str, Any]) -> Allowed:
     """`earlier` arguments of the call rule out those branches of a union that list other values for them."""
-    return _Lookup(root, key, earlier).argument(root, 0)
+    allowed = _Lookup(root, key, earlier).argument(root, 0)
+    if earlier and not allowed.types:  # an earlier argument may fit no branch at all
+        return _Lookup(root, key, {}).argument(root, 0)
+    return allowed
 
 
 class _Lookup:
@@ -82,10 +85,11 @@ class _Lookup:
             yield _any_of(read(branch, depth + 1) for branch in _items(branches))
 
     def _is_ruled_out(self, properties: dict[str, Any]) -> bool:
-        if len(properties) > _MOST_VISITS:
-            return False
-        tags = ((self._earlier[key], _listed(part)) for key, part in properties.items() if key in self._earlier)
-        return any(len(values) == 1 and values[0] != given for given, values in tags)
+        for key, given in self._earlier.items():
+            listed = _listed(properties.get(key))
+            if listed and given not in listed:
+                return True
+        return False
 
     def _visit(self, schema: Any, depth: int) -> bool:
         if not isinstance(schema, dict):
