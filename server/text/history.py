@@ -1,6 +1,5 @@
 """Messages as clients really send them, brought to one form. Nothing that the model itself has said is refused."""
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import count, groupby, takewhile
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.params import Message, Part, PastCall
-from mlaserve.server.text.tools import Call, arguments_text, dump_json
+from mlaserve.server.text.tools import Call, arguments_text, dump_json, id_index
 
 Role = Literal["system", "user", "assistant", "tool"]
 _ROLES: dict[str, Role] = {
@@ -163,8 +162,7 @@ class _Renamer:
 
     def _id(self, call: Call) -> str:
         index = next(self._indices)
-        stem = self._form.format(name=call.name, index="")
-        if call.id.startswith(stem) and re.fullmatch("[0-9]+", call.id[len(stem) :]) and call.id not in self._used:
+        if id_index(call, self._form) and call.id not in self._used:
             return call.id
         while (id := self._form.format(name=call.name, index=index)) in self._used:
             index = next(self._indices)

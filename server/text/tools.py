@@ -27,6 +27,13 @@ class Call(msgspec.Struct):
     id: str = msgspec.field(default_factory=new_call_id)
 
 
+def id_index(call: Call, id_form: str) -> str | None:
+    """The digits of the index in the call's id, if that has the form of `ToolFormat.id`."""
+    stem = id_form.format(name=call.name, index="")
+    digits = call.id.removeprefix(stem)
+    return digits if digits != call.id and digits.isascii() and digits.isdigit() else None
+
+
 class ArgumentTags(msgspec.Struct, frozen=True, kw_only=True):
     """An argument is `key_open KEY key_close value_open VALUE value_close`. A string stands bare, all else as JSON."""
 
@@ -82,10 +89,10 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin, *self.other_begins))))
 
     def write(self, calls: list[Call], escape: Callable[[str], str] = str) -> str:
-        parts = [
-            self.head.format(name=escape(call.name), index=index) + self._write_arguments(call, escape) + self.tail
-            for index, call in enumerate(calls)
-        ]
+        parts = []
+        for place, call in enumerate(calls):
+            head = self.head.format(name=escape(call.name), index=id_index(call, self.id) or place)
+            parts.append(head + self._write_arguments(call, escape) + self.tail)
         if self.is_list:
             return f"{self.begin}[{self.between.join(parts)}]"
         return self.open + self.between.join(self.begin + part + self.end for part in parts) + self.close

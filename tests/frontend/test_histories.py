@@ -1,6 +1,7 @@
 """What clients really send becomes the prompt that a model's publisher would make of it."""
 
 import json
+import re
 
 import pytest
 
@@ -105,7 +106,7 @@ def test_an_untidy_tool_is_shown_and_can_be_called(family, function):
 
 IDS = (
     "{% for m in messages %}{{ m.content }} "
-    "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    "{% for call in m.tool_calls %}{{ call.id }} {{ call.function.arguments }} {% endfor %}{{ m.tool_call_id }} {% endfor %}"
 )
 
 
@@ -119,9 +120,10 @@ IDS = (
         ([calling("functions.f:0"), result("functions.f:0")] * 2, [0, 0, 1, 1]),
     ],
 )
-def test_kimi_sees_only_ids_of_its_own_form(load, history, ids):
-    shown = prompt(load(IDS, KIMI), [ASK, *history])
-    assert [word for word in shown.split() if word not in ("Rain?", "ok")] == [f"functions.f:{index}" for index in ids]
+@pytest.mark.parametrize("template", [IDS, IDS.replace("m.tool_calls", "[]")], ids=["shows calls", "drops calls"])
+def test_kimi_sees_only_ids_of_its_own_form(load, template, history, ids):
+    shown = prompt(load(template, KIMI), [ASK, *history])
+    assert re.findall(r"functions\.f:(\d+)", shown) == list(map(str, ids))
 
 
 def test_results_follow_their_calls_order_where_the_prompt_has_no_ids(load):
