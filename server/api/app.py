@@ -19,6 +19,7 @@ from mlaserve.server.api.errors import error_response
 from mlaserve.server.api.gate import Gate
 from mlaserve.server.api.handlers import Handlers
 from mlaserve.server.api.messages.protocol import MessagesRequest
+from mlaserve.server.api.preparation import Preparation, model_name
 from mlaserve.server.api.protocol import BODIES, MESSAGES_PATH, RESPONSES_PATH
 from mlaserve.server.api.responses.protocol import NOT_STORED, ResponsesRequest
 from mlaserve.server.api.tracing import Tracer
@@ -33,9 +34,8 @@ def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher
     app = FastAPI(title="mlaserve", version=version("mlaserve"), docs_url=None, redoc_url=None, redirect_slashes=False)
     translator.follow(dispatcher.engine.config)
     dispatcher.metrics.describe_engine(dispatcher.engine.config, translator.ready)
-    handlers = Handlers(translator, dispatcher, config.served_model_name)
-    _add_body_routes(app, handlers)
-    _add_model_routes(app, config, translator, handlers)
+    _add_body_routes(app, Handlers(translator, dispatcher, config.served_model_name))
+    _add_model_routes(app, config, translator)
     _add_operator_routes(app, dispatcher)
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -57,15 +57,19 @@ def build_app(config: HttpConfig, translator: Translator, dispatcher: Dispatcher
 
 def _add_body_routes(app: FastAPI, handlers: Handlers) -> None:
     """The bodies are read by msgspec, so FastAPI has to be told what they hold."""
+    generating = handlers.generating
+    immediate = handlers.immediate
+    chat_body = _all_of("ChatRequest", "Conversation", "Scheduling")
+    tokenize_body = {"anyOf": [_schema("TokenizeRequest"), _schema("Conversation")]}
     for path, handler, schema in (
-        ("/v1/completions", handlers.completions, _all_of("CompletionRequest", "Scheduling")),
-        ("/v1/chat/completions", handlers.chat_completions, _all_of("ChatRequest", "Conversation", "Scheduling")),
-        (MESSAGES_PATH, handlers.messages, _all_of("MessagesRequest", "Scheduling")),
-        (f"{MESSAGES_PATH}/count_tokens", handlers.count_tokens, _schema("MessagesRequest")),
-        (RESPONSES_PATH, handlers.responses, _all_of("ResponsesRequest", "Scheduling")),
-        (f"{RESPONSES_PATH}/input_tokens", handlers.input_tokens, _schema("ResponsesRequest")),
-        ("/tokenize", handlers.tokenize, {"anyOf": [_schema("TokenizeRequest"), _schema("Conversation")]}),
-        ("/detokenize", handlers.detokenize, _schema("DetokenizeRequest")),
+        ("/v1/completions", generating(Preparation.completions), _all_of("CompletionRequest", "Scheduling")),
+        ("/v1/chat/completions", generating(Preparation.chat_completions), chat_body),
+        (MESSAGES_PATH, generating(Preparation.messages), _all_of("MessagesRequest", "Scheduling")),
+        (f"{MESSAGES_PATH}/count_tokens", immediate(Preparation.count_tokens), _schema("MessagesRequest")),
+        (RESPONSES_PATH, generating(Preparation.responses), _all_of("ResponsesRequest", "Scheduling")),
+        (f"{RESPONSES_PATH}/input_tokens", immediate(Preparation.input_tokens), _schema("ResponsesRequest")),
+        ("/tokenize", immediate(Preparation.tokenize), tokenize_body),
+        ("/detokenize", immediate(Preparation.detokenize), _schema("DetokenizeRequest")),
     ):
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         refusals: dict[int | str, Any] = {"4XX": {"description": "Refused; `error.message` says why"}}
@@ -85,7 +89,7 @@ def _add_body_routes(app: FastAPI, handlers: Handlers) -> None:
     app.openapi = describe  # type: ignore[method-assign]
 
 
-def _add_model_routes(app: FastAPI, config: HttpConfig, translator: Translator, handlers: Handlers) -> None:
+def _add_model_routes(app: FastAPI, config: HttpConfig, translator: Translator) -> None:
     started = datetime.now(UTC).replace(microsecond=0)
 
     def card(name: str, request: Request) -> Json:
@@ -113,7 +117,7 @@ def _add_model_routes(app: FastAPI, config: HttpConfig, translator: Translator, 
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str, request: Request) -> Response:
-        return json_response(card(handlers.model_name(name), request))
+        return json_response(card(model_name(name, config.served_model_name), request))
 
     if config.enable_tokenizer_info_endpoint:
 

@@ -24,7 +24,8 @@ def claim_port(config: HttpConfig) -> list[socket.socket]:
         addresses = sorted({(family, address) for family, *_, address in found})
         for family, (host, port, *scope) in addresses:
             try:
-                sockets.append(_bind(family, (host, sockets[0].getsockname()[1] if sockets else port, *scope)))
+                shared_port = sockets[0].getsockname()[1] if sockets else port  # port 0 is chosen once
+                sockets.append(_bind(family, (host, shared_port, *scope)))
             except OSError as error:  # "localhost" names ::1 even where IPv6 is off
                 if not sockets or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
@@ -59,7 +60,8 @@ def listen(sockets: list[socket.socket], backlog: int) -> None:
 
 def url_of(sockets: list[socket.socket], config: HttpConfig) -> str:
     host, port = sockets[0].getsockname()[:2]
-    return f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+    scheme = "https" if config.ssl_certfile else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _check_tls(config: HttpConfig) -> None:

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 
 from mlaserve.server.bench.results import Level
 
-_BUSY_CLIENT = 0.9
+Curves = Mapping[str, Sequence[Level]]  # by label
+
+_BUSY_CLIENT = 0.9  # of a core
 _ERRORS_SHOWN = 3  # a server that dies cuts each reply at another length, and so gives each its own message
 
 
@@ -59,34 +62,50 @@ def caveats(level: Level) -> list[str]:
     return [f"concurrency {level.workload.concurrency}: {note}" for note in notes]
 
 
-def save_plot(panels: Mapping[str, Mapping[str, Sequence[Level]]], path: Path) -> None:
+class _Point(NamedTuple):
+    clients: int
+    latency_ms: float
+    tokens_per_s: float
+
+
+def save_plot(panels: Mapping[str, Curves], path: Path) -> None:
     """One panel for each title, one curve for each label. Needs matplotlib."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.8 * len(panels), 4), layout="constrained")
-    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        decodes = all(level.tpot_ms for levels in curves.values() for level in levels if level.completed)
-        for index, (label, levels) in enumerate(curves.items()):
-            points = sorted(
-                (
-                    level.workload.concurrency,
-                    latency.p50,
-                    level.output_tokens_per_s if decodes else level.input_tokens_per_s,
-                )
-                for level in levels
-                if (latency := level.tpot_ms if decodes else level.ttft_ms)
-            )
-            axes.plot([x for _, x, _ in points], [y for _, _, y in points], marker="o", label=label)
-            for clients, x, y in points:
-                side, offset = ("left", (6, -4)) if index % 2 else ("right", (-4, 5))
-                axes.annotate(str(clients), (x, y), offset, textcoords="offset points", ha=side, fontsize=8)
-        axes.set_xlabel(f"median time {'per output' if decodes else 'to first'} token, ms (labels: clients)")
-        axes.set_ylabel(f"{'output' if decodes else 'input'} tokens/s")
-        axes.set_title(title, parse_math=False)
-        axes.margins(0.1)
-        axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
-        axes.grid(alpha=0.3)
-        if len(curves) > 1:
-            axes.legend()
+    (row,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (title, curves) in zip(row, panels.items(), strict=True):
+        _draw_panel(axes, title, curves)
     figure.savefig(path, dpi=130)
+
+
+def _draw_panel(axes: Any, title: str, curves: Curves) -> None:
+    """It shows decoding, or else prefill, where replies have only one token."""
+    decodes = all(level.tpot_ms for levels in curves.values() for level in levels if level.completed)
+    for index, (label, levels) in enumerate(curves.items()):
+        points = _points(levels, decodes)
+        latencies = [point.latency_ms for point in points]
+        rates = [point.tokens_per_s for point in points]
+        axes.plot(latencies, rates, marker="o", label=label)
+        side, offset = ("left", (6, -4)) if index % 2 else ("right", (-4, 5))  # so that two curves' labels part
+        for clients, latency, rate in points:
+            axes.annotate(str(clients), (latency, rate), offset, textcoords="offset points", ha=side, fontsize=8)
+    axes.set_xlabel(f"median time {'per output' if decodes else 'to first'} token, ms (labels: clients)")
+    axes.set_ylabel(f"{'output' if decodes else 'input'} tokens/s")
+    axes.set_title(title, parse_math=False)
+    axes.margins(0.1)
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.3)
+    if len(curves) > 1:
+        axes.legend()
+
+
+def _points(levels: Sequence[Level], decodes: bool) -> list[_Point]:
+    points = []
+    for level in levels:
+        latency = level.tpot_ms if decodes else level.ttft_ms
+        rate = level.output_tokens_per_s if decodes else level.input_tokens_per_s
+        if latency:
+            points.append(_Point(level.workload.concurrency, latency.p50, rate))
+    return sorted(points)

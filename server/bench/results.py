@@ -30,6 +30,10 @@ class TimedReply(Struct):
     cached_tokens: int = 0
     error: str | None = None
 
+    @property
+    def seconds_per_output_token(self) -> float:
+        return (self.chunks[-1] - self.chunks[0]) / (self.output_tokens - 1)
+
 
 class Spread(Struct, frozen=True):
     mean: float
@@ -88,7 +92,7 @@ def summarize(workload: Workload, replies: Sequence[TimedReply], cpu_seconds: fl
         input_tokens_per_s=inputs / duration,
         output_tokens_per_s=outputs / duration,
         ttft_ms=_spread([reply.chunks[0] - reply.sent for reply in whole]),
-        tpot_ms=_spread([(r.chunks[-1] - r.chunks[0]) / (r.output_tokens - 1) for r in whole if len(r.chunks) > 1]),
+        tpot_ms=_spread([reply.seconds_per_output_token for reply in whole if len(reply.chunks) > 1]),
         itl_ms=_spread([later - earlier for reply in whole for earlier, later in pairwise(reply.chunks)]),
         e2e_ms=_spread([reply.ended - reply.sent for reply in whole]),
         client_cpu_share=cpu_seconds / duration,

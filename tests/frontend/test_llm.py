@@ -42,6 +42,14 @@ def test_chat_stop_strings_and_parameters_per_prompt(llm):
     assert len(llm.generate([5, 6], SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 16
 
 
+def test_a_reply_that_fails_its_schema_says_so(llm):
+    pair = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    _, one = llm.generate("1", SamplingParams(max_tokens=1))[0].prompt_token_ids
+    params = SamplingParams(structured_outputs={"json": pair}, logit_bias={one: 100}, max_tokens=200)
+    (output,) = llm.generate("a", params)[0].outputs
+    assert output.finish_reason == "error" and "unique" in output.schema_error
+
+
 def test_bad_input_raises_value_error(llm, tiny):
     with pytest.raises(ValueError, match="temperature"):
         llm.generate("a", SamplingParams(temperature=-1))

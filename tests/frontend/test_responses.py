@@ -82,7 +82,7 @@ def test_a_tool_loop_sends_reasoning_calls_and_results_back(server, stream):
 
 
 @both_ways
-@pytest.mark.parametrize("api", [agents.OpenAIResponsesModel])
+@pytest.mark.parametrize("api", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
 def test_the_agents_sdk_runs_a_tool_loop(server, api, stream):
     agents.set_tracing_disabled(True)
 
@@ -184,6 +184,14 @@ def test_custom_tools_and_namespaces_are_plain_functions_to_the_model(server, st
     ask(server, input=[*ASK, patch, now, *results], tools=tools)
     assert "start: A" in server.prompt and "Above" in server.prompt
     assert server.prompt.endswith(f"{said}<|end|><|tool|>done<|end|><|tool|>noon<|end|><|assistant|>")
+
+
+def test_a_custom_tools_regex_is_enforced(server):
+    digits = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "[0-9]+|none"}}
+    for text, status in (("12", "completed"), ("none", "completed"), ("12 none", "failed")):
+        server.say(markup(("patch", {"input": text})))
+        assert ask(server, tools=[digits]).status == status
+    assert "[0-9]+" in server.engine.submits[-1].sampling.constraint.grammar
 
 
 def test_a_custom_tools_input_is_the_same_however_its_arguments_are_cut():

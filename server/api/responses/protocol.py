@@ -13,6 +13,7 @@ NOT_STORED = "this server stores nothing; send the whole conversation in input"
 _NO_LOGPROBS = "use /v1/chat/completions for logprobs"
 _UNSUPPORTED = {
     "previous_response_id": NOT_STORED,
+    "previous_input_messages": NOT_STORED,
     "conversation": NOT_STORED,
     "prompt": NOT_STORED,
     "background": "this server stores nothing; wait for the response, or stream it",
@@ -148,6 +149,8 @@ def read_responses_request(fields: Json) -> ResponsesRequest:
         raise RequestError(f"item references are not supported: {NOT_STORED}, and set store to false", "input")
     if "message.output_text.logprobs" in (request.include or ()):
         raise RequestError(f"message.output_text.logprobs is not supported: {_NO_LOGPROBS}", "include")
+    if fields.get("include_reasoning") is False:
+        raise RequestError("include_reasoning: false is supported only in chat", "include_reasoning")
     request.max_tokens = request.max_output_tokens or request.max_tokens
     match request.text and request.text.format:
         case TextFormat("json_object"):
