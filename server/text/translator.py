@@ -182,7 +182,7 @@ class Translator:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
         keep = self._tokens_to_keep(options, default_max_tokens)
         windows = self.chat_windows(conversation, refuse_overlong=keep is None, cache_salt=cache_salt)
-        ids, _ = collect(windows, keep, self.max_model_len)
+        ids, _ = self._collect(windows, keep)
         prompt = Prompt(ids)
         assert self._chat
         tools = self._tool_use(conversation, raw)
@@ -252,12 +252,20 @@ class Translator:
 
     def _prompt(self, given: str | list[int], add_special_tokens: bool | None, keep: int | None) -> Prompt:
         if not isinstance(given, str):
-            return Prompt(given if keep is None else given[-keep:])
+            ids = given if keep is None else given[-keep:]
+            self.check_ids(ids, "prompt")
+            return Prompt(ids)
         if keep is None:
             self._refuse_overlong(len(given))
         windows, added = self.text_windows(given, add_special_tokens)
-        ids, truncated = collect(windows, keep, self.max_model_len)
+        ids, truncated = self._collect(windows, keep)
         return Prompt(ids) if truncated else Prompt(ids, given, added)
+
+    def _collect(self, windows: Iterator[list[int]], keep: int | None) -> tuple[list[int], bool]:
+        ids, truncated = collect(windows, keep, self.max_model_len)
+        if len(self.tokenizer.pieces) > self.vocab_size:  # otherwise it makes no id that the model lacks
+            self.check_ids(ids, "prompt")
+        return ids, truncated
 
     def _refuse_overlong(self, characters: int) -> None:
         """Spares tokenizing a text that cannot fit whatever its tokens are."""
@@ -334,7 +342,6 @@ class Translator:
     ) -> list[Choice]:
         if not prompt.ids:
             raise RequestError("the prompt is empty", "prompt")
-        self.check_ids(prompt.ids, "prompt")
         if options.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1, except with echo", "max_tokens")
         room = self.max_model_len - len(prompt.ids)

@@ -49,7 +49,7 @@ def test_without_a_strict_tool_nothing_is_constrained(rig):
     assert choice.sampling.constraint is None
 
 
-@pytest.mark.parametrize("text", ["", "Hello", '{"a": <b> [1] <tool <|user|> 你好\n\n' + " " * 80 + "1" * 99 + "<"])
+@pytest.mark.parametrize("text", ["", "Hello", '{"a": <b> [1] <tool <|user|> 你好\n\n' + " " * 200 + "1" * 99 + "<"])
 def test_the_reply_may_be_plain_text(rig, text):
     assert parsed(rig.say(text, tools=STRICT)) == ("", text, [])
 
@@ -105,7 +105,8 @@ def test_what_tags_cannot_hold_is_written_as_json(rig):
 
 def test_blanks_around_and_inside_a_call_come_to_an_end(rig):
     fields = {"tools": strict(EDIT | {"properties": {"text": {"type": "integer"}}}), "parallel_tool_calls": False}
-    assert len(rig.prefer(" \n", **fields).tokens) < 200
+    choice = rig.prefer(" \n", rig.format.open or rig.format.begin, **fields)
+    assert len(choice.tokens) < 600 and [name for name, _ in parsed(choice)[2]] == ["f"]
     choice = rig.prefer(" \n", "<think>Hm.</think>", tool_choice="required", **fields)
     assert len(choice.tokens) < 500 and choice.schema_error is None
 

@@ -11,7 +11,7 @@ from mlaserve.server.text.tools import ArgumentTags
 
 Node = dict[str, Any]  # of a relaxed schema: see relax.py
 
-_PROSE = r"/([ \t\r\n]{0,128}[^ \t\r\n])*[ \t\r\n]{0,128}/"  # any text without an endless run of blanks
+_BOUNDED_BLANKS = r"/([ \t\r\n]{0,128}[^ \t\r\n])*[ \t\r\n]{0,128}/"  # any text without an endless run of blanks
 _ANY_KEY = r'/[^<>"\n]{1,256}/'
 _NEWLINE = r'"\n"?'  # some models put each tag on a line of its own
 _NOT_STRINGS = ["null", "boolean", "number", "array", "object"]
@@ -48,13 +48,26 @@ def _sections(lark: LarkWriter, spec: WriteCalls, call: str) -> dict[str, str]:
 
 
 def _prose_and_calls(lark: LarkWriter, spec: WriteCalls, call: str) -> str:
-    """Prose holds nothing that the reply's parser would take for the start of a call."""
-    text = lark.text_without(spec.format.triggers, _PROSE)
-    control = lark.other_controls(spec.format.triggers)
-    # Two texts never meet, or a trigger could be spelled across them.
-    controls = lark.rule(f"({text} {control})*") if control else ""
-    sections = [f"{lark.text_then(text, opener)} {rest}" for opener, rest in _sections(lark, spec, call).items()]
-    return f"({controls} ({' | '.join(sections)})){'*' if spec.several else '?'} {controls} {text}"
+    """Prose holds nothing that the reply's parser would take for the start of a call.
+
+    Before the first call it is otherwise free, which also keeps the lexer in one state, whose mask llguidance reuses.
+    After a call its blanks are bounded: a model that is barred from what it wanted there may write nothing else.
+    """
+    triggers = spec.format.triggers
+    control = lark.other_controls(triggers)
+    sections = {opener: lark.rule(rest) for opener, rest in _sections(lark, spec, call).items()}
+
+    def prose(text: str) -> tuple[str, str]:
+        """Prose that ends the reply, and prose that leads to calls."""
+        # Two texts never meet, or a trigger could be spelled across them.
+        lead = lark.rule(f"({text} {control})*") if control else ""
+        calls = " | ".join(f"{lark.text_then(text, opener)} {rest}" for opener, rest in sections.items())
+        return f"{lead} {text}", f"{lead} ({calls})"
+
+    only_prose, first_calls = prose(lark.text_without(triggers))
+    last_prose, more_calls = prose(lark.text_without(triggers, _BOUNDED_BLANKS))
+    more = f"({more_calls})*" if spec.several else ""
+    return f"{only_prose} | {first_calls} {more} {last_prose}"
 
 
 def _call(lark: LarkWriter, spec: WriteCalls, name: str) -> str:
