@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import live_experts
-from mlaserve.kernels.samples import decode_blocks, random_cache, random_weight
-from mlaserve.kernels.types import Activations, ExpertWeights, Rotary, Routing, Weight
+from mlaserve.kernels.reference.sparse import attend_lists
+from mlaserve.kernels.samples import decode_blocks, random_cache, random_index, random_weight
+from mlaserve.kernels.types import Activations, ExpertWeights, KeyMask, PagedPlan, Rotary, Routing, Weight
 
 Calls = dict[str, Callable[[], Tensor]]
 SOFTMAX_SCALE = 0.07
 _CHECKED_ROWS = 24  # the reference runs on this many rows, spread over the batch
+_PAGE = 64
 
 
 @dataclass
@@ -164,7 +167,62 @@ class Cases:
             operands={"query": query, "cache": cache, "table": table, "lengths": self._ints(lengths)},
         )  # fmt: skip
 
-    def prefill(self, heads: int, sizes: list[int], dims: tuple[int, int, int] = (128, 64, 128)) -> Case:
+    def _sparse_plan(self, blocks: int, tokens: int, length: int, shared: bool) -> tuple[PagedPlan, int]:
+        """And the pool's pages. If `shared`, the blocks are a prompt's chunk. Else each has a sequence of its own."""
+        pages = -(-length // _PAGE) * (1 if shared else blocks)
+        table, rows = decode_blocks([length] * (1 if shared else blocks), tokens, _PAGE, pages, self.device)
+        rows = rows.expand(blocks, -1).clone()
+        rows[:, t.FIRST] = torch.arange(blocks, device=self.device) * tokens
+        return PagedPlan(table, rows, tokens), pages
+
+    def index_scores(
+        self, heads: int, dim: int, blocks: int, tokens: int, length: int, fp8: bool = True, shared: bool = False
+    ) -> Case:
+        """Each of `blocks` has `tokens`, which end a context of `length`."""
+        plan, pages = self._sparse_plan(blocks, tokens, length, shared)
+        stored = self.ops.fp8_dtype if fp8 else self.dtype
+        queries, cache = random_index(blocks * tokens, heads, dim, (pages, _PAGE), stored, self.device)
+        seen_by_all = length - tokens + 1
+
+        def reference(picked: Tensor) -> Tensor:
+            few = plan._replace(blocks=plan.blocks[picked // tokens])
+            rows = torch.arange(len(picked)) * tokens + picked % tokens
+            return Ops.score_index(queries, cache, few, 0)[rows, :seen_by_all]
+
+        return Case(
+            lambda: self.ops.score_index(queries, cache, plan, 1)[:, :seen_by_all], reference, blocks * tokens,
+            pages * _PAGE * (cache.data[0, 0].nbytes + 4), 2 * blocks * tokens * length * heads * dim,
+            operands={"queries": queries, "cache": cache, "plan": plan},
+        )  # fmt: skip
+
+    def sparse(
+        self, heads: int, blocks: int, tokens: int, length: int, top_k: int, fp8: bool = False,
+        *, dims: tuple[int, int] = (512, 64), shared: bool = False,
+    ) -> Case:  # fmt: skip
+        """Like `index_scores`. Every token has selected at random."""
+        plan, pages = self._sparse_plan(blocks, tokens, length, shared)
+        stored = self.ops.fp8_dtype if fp8 else self.dtype
+        cache = random_cache((pages, _PAGE, 1), *dims, True, self.dtype, stored, self.device)
+        query = self._normal(blocks * tokens, heads, sum(dims))
+        out = query.new_empty(len(query), heads, dims[0])
+        lists = plan.blocks.new_empty(len(query), top_k)
+        if not query.is_meta:
+            Ops.select_top(torch.rand(len(query), length, device=self.device), plan, _PAGE, lists)
+
+        def run() -> Tensor:
+            self.ops.sparse_attention(query, cache, plan, lists, None, SOFTMAX_SCALE, out)
+            return out
+
+        return Case(
+            run, lambda picked: attend_lists(query[picked], cache, lists[picked], None, SOFTMAX_SCALE), len(query),
+            lists.numel() * cache.data[0, 0].nbytes, 2 * lists.numel() * heads * (sum(dims) + dims[0]),
+            plan=lambda: out.fill_(torch.nan),
+        )  # fmt: skip
+
+    def prefill(
+        self, heads: int, sizes: list[int], dims: tuple[int, int, int] = (128, 64, 128), masked: bool = False
+    ) -> Case:
+        """`masked`: each query skips about half of the keys."""
         nope, rope, width = dims
         tokens = sum(sizes)
         query = self._normal(tokens, heads, nope + rope)
@@ -175,15 +233,23 @@ class Cases:
         out = query.new_empty(tokens, heads, width)
         lse = torch.empty(query.shape[:2], device=self.device)
 
+        bits = segments.new_empty(tokens, -(-max(sizes) // 32)).random_() | 1 if masked else None
+
+        def mask(segments: Tensor) -> KeyMask | None:
+            return None if bits is None else KeyMask(bits, segments.new_zeros(len(segments)))
+
+        own_mask = mask(segments)
+
         def run() -> Tensor:
-            self.ops.prefill_attention(query, key, shared, value, segments, SOFTMAX_SCALE, out, lse, False)
+            self.ops.prefill_attention(query, key, shared, value, segments, SOFTMAX_SCALE, out, lse, False, own_mask)
             return out
 
         def reference(picked: Tensor) -> Tensor:
             starts = [max(first for first in firsts if first <= row) for row in picked.tolist()]
             alone = self._ints([(row, 1, at, row + 1 - at) for row, at in zip(picked.tolist(), starts, strict=True)])
             wide = torch.zeros_like(out, dtype=torch.float32)
-            Ops.prefill_attention(query, key, shared, value, alone, SOFTMAX_SCALE, wide, lse.fill_(-torch.inf), True)
+            lse.fill_(-torch.inf)
+            Ops.prefill_attention(query, key, shared, value, alone, SOFTMAX_SCALE, wide, lse, True, mask(alone))
             return wide[picked]
 
         return Case(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.packing import decoded
-from mlaserve.kernels.reference import attention, cache, dense, moe, sampling, step
+from mlaserve.kernels.reference import attention, cache, dense, moe, sampling, sparse, step, streams
 from mlaserve.kernels.types import Weight
 
 
@@ -17,6 +17,7 @@ class Ops:
     embed = staticmethod(dense.embed)
     add = staticmethod(dense.add)
     add_rmsnorm = staticmethod(dense.add_rmsnorm)
+    mix_streams = staticmethod(streams.mix_streams)
     matmul = staticmethod(dense.matmul)
 
     rotate = staticmethod(cache.rotate)
@@ -29,6 +30,12 @@ class Ops:
     paged_attention = staticmethod(attention.paged_attention)
     expand_values = staticmethod(attention.expand_values)
     prefill_attention = staticmethod(attention.prefill_attention)
+
+    store_index = staticmethod(sparse.store_index)
+    score_index = staticmethod(sparse.score_index)
+    select_top = staticmethod(sparse.select_top)
+    sparse_attention = staticmethod(sparse.sparse_attention)
+    gate = staticmethod(sparse.gate)
 
     route = staticmethod(moe.route)
     experts = staticmethod(moe.experts)

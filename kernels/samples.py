@@ -6,7 +6,7 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.kernels.formats import FP8, NUMBER_FORMATS, UNQUANTIZED, NumberFormat
 from mlaserve.kernels.packing import FP8_MAX
-from mlaserve.kernels.types import KVCache, Weight
+from mlaserve.kernels.types import IndexCache, IndexQueries, KVCache, Weight
 
 # A weight's form is the name of its number format, or for FP8 blocks that of its activations, or this:
 FP8_BY_ROW = "fp8_channel"
@@ -103,3 +103,15 @@ def decode_blocks(
         entry = row, row * tokens, tokens * bool(lengths[row]), max(lengths[row] - tokens, 0), lengths[row]
         blocks[row, : t.START] = table.new_tensor(entry)
     return table.to(device), blocks.to(device)
+
+
+def random_index(
+    tokens: int, heads: int, dim: int, pool: tuple[int, int], stored: torch.dtype, device: torch.device
+) -> tuple[IndexQueries, IndexCache]:
+    """`pool` is (pages, page size). Keys are about standard normal, and the heads' weights have both signs."""
+    size = 32 if stored in FP8_MAX else 1
+    values = torch.randn(tokens, heads, dim, device=device).mul_(size).to(stored)
+    queries = IndexQueries(values, torch.randn(tokens, heads, device=device) / size)
+    keys = torch.randn(*pool, dim, device=device).mul_(size).to(stored)
+    scales = torch.empty(*pool, 1, device=device).uniform_(0.5 / size, 1.5 / size)
+    return queries, IndexCache(keys, scales if stored in FP8_MAX else None)

@@ -130,6 +130,60 @@ class PagedPlan(NamedTuple):
     splits: Splits | None = None
 
 
+class IndexCache(NamedTuple):
+    """One indexer's pages."""
+
+    data: Tensor  # [pages, page size, dim]
+    scales: Tensor | None = None  # float32 [pages, page size, 1], where `data` is FP8
+
+
+class IndexSettings(NamedTuple):
+    gain: Tensor  # of the key's LayerNorm, like the next two
+    bias: Tensor
+    eps: float
+    rope_first: bool  # whether the rotated part begins a head or ends it
+    weight_scale: float
+
+
+class IndexQueries(NamedTuple):
+    values: Tensor  # [tokens, heads, dim], in the dtype of the cache
+    weights: Tensor  # float32 [tokens, heads], with the scales of FP8 values multiplied in
+
+
+class KeyMask(NamedTuple):
+    """The keys that each query of expanded attention has selected."""
+
+    bits: Tensor  # int32 [queries, words]: position p is bit p % 32 of word p // 32. Undefined past a query's own
+    starts: Tensor  # int32 [segments]: the position of each one's first key
+
+
+def longest_masked(top_k: int) -> int:
+    """`select_top` can give the bits of a `KeyMask` for a token that sees at most this many positions."""
+    return min(8 * top_k, 2**14)
+
+
+class Streams(NamedTuple):
+    """The residual streams of hyper-connections."""
+
+    values: Tensor  # [tokens, streams * hidden]
+    post: Tensor  # float32 [tokens, streams]: the weight with which the next output is added to each
+
+
+class StreamMixing(NamedTuple):
+    """Gives a token's mixing weights: first one for each stream's part in the input, then perhaps `Streams.post`."""
+
+    matrix: Tensor  # float32 [1 or 2 * streams, streams * hidden]
+    scale: Tensor  # [1 or 2]
+    base: Tensor  # [1 or 2 * streams]
+    magnitude: float  # of `post`
+    eps: float  # added to each weight
+    norm_eps: float
+
+    @property
+    def streams(self) -> int:
+        return len(self.base) // len(self.scale)
+
+
 class Requests(NamedTuple):
     """The device's table of running requests, one row each."""
 

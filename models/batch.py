@@ -16,6 +16,15 @@ class PagedShape(NamedTuple):
     entry_width: int
     block_tokens: int  # how many tokens of a prompt it would have in a block
     longest_expanded: int = 0  # it can take a chunk as `Expanded` if that ends by this position
+    selects: bool = False  # it chooses among the cached keys, also for an expanded chunk
+
+
+class Context(NamedTuple):
+    """A bounded number of the tokens before some expanded chunks."""
+
+    slots: Tensor  # in the pages
+    segments: Tensor
+    starts: Tensor  # the position of each segment's first key
 
 
 class Expanded(NamedTuple):
@@ -23,7 +32,16 @@ class Expanded(NamedTuple):
 
     tokens: slice
     segments: Tensor  # each chunk against its own tokens
-    contexts: list[tuple[Tensor, Tensor]]  # (cache slots, segments) for the earlier tokens, a bounded number at a time
+    starts: Tensor  # the position of each chunk
+    contexts: list[Context]
+    blocks: PagedPlan | None  # the same tokens, if a layer `selects`
+
+
+class Carried(NamedTuple):
+    """What a layer leaves for later ones of the same pass, such as the positions that its indexer chose."""
+
+    tensors: dict[str, Tensor]  # [tokens, ...] each
+    given: bool = False  # they come from an earlier pass, and no layer is to replace them
 
 
 class Batch(NamedTuple):
@@ -41,3 +59,4 @@ class Batch(NamedTuple):
     paged: tuple[dict[PagedShape, PagedPlan], ...]  # for the decode rows, then for chunks, where there are any
     paged_tokens: int
     expanded: Expanded | None = None
+    carried: Carried | None = None  # set by whoever runs the layers

@@ -109,6 +109,15 @@ class Builder:
         self.nbytes += values.nbytes
         return values
 
+    def tensor(self, name: str, *shape: int, deviation: float = 1.0) -> Tensor:
+        """Any other small one, whole and in float32. Random ones have that `deviation`."""
+        values = torch.empty(shape, dtype=torch.float32, device=self.device)
+        stored = Stored(name, shape, FLOATS[::-1], lambda noise: deviation * noise)
+        self._reads.append(lambda: [Piece(stored, (slice(None),) * len(shape), values.copy_)])
+        self.vectors[name] = values
+        self.nbytes += values.nbytes
+        return values
+
     def plain(self, matrix: Matrix, dtype: torch.dtype | None = None) -> Linear:
         """A matrix that no format quantizes."""
         return self._stack(1, lambda _: [matrix], "dense", dtype or self.dtype)

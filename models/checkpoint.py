@@ -30,6 +30,7 @@ class Header(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
+    name: str  # in the file
 
 
 def _read_headers(path: Path) -> dict[str, Header]:
@@ -49,7 +50,7 @@ def _read_headers(path: Path) -> dict[str, Header]:
         entries = {name: entry for name, entry in json.loads(data).items() if name != "__metadata__"}
         headers = {
             name: Header(
-                path, entry["dtype"], tuple(entry["shape"]), entry["data_offsets"][1] - entry["data_offsets"][0]
+                path, entry["dtype"], tuple(entry["shape"]), entry["data_offsets"][1] - entry["data_offsets"][0], name
             )
             for name, entry in entries.items()
         }
@@ -70,9 +71,14 @@ def _staged(values: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
 
 
 class Checkpoint:
-    """Opening reads every file's header and no weight. Names are given without `prefix`."""
+    """Opening reads every file's header and no weight.
 
-    def __init__(self, folder: Path, prefix: str = "", foreign: tuple[str, ...] = ()) -> None:
+    Names are given without `prefix`, and with ".weight" after those that end in one of `bare`.
+    """
+
+    def __init__(
+        self, folder: Path, prefix: str = "", foreign: tuple[str, ...] = (), bare: tuple[str, ...] = ()
+    ) -> None:
         self.folder = folder
         self.prefix = prefix
         index = folder / "model.safetensors.index.json"
@@ -93,8 +99,9 @@ class Checkpoint:
                         continue
                     if not name.startswith(prefix):
                         raise ConfigError(f"{header.path} holds the unexpected tensor {name}")
-                    if twin := self.headers.get(name := name.removeprefix(prefix)):
-                        raise ConfigError(f"the tensor {prefix}{name} is in both {twin.path} and {header.path}")
+                    name = name.removeprefix(prefix) + ".weight" * name.endswith(bare)
+                    if twin := self.headers.get(name):
+                        raise ConfigError(f"the tensor {header.name} is in both {twin.path} and {header.path}")
                     self.headers[name] = header
 
     def check(self, expected: dict[str, Stored], unused: tuple[str, ...]) -> None:
@@ -106,11 +113,11 @@ class Checkpoint:
                 faults.append(f"{self.prefix}{name} is missing")
             elif header.shape != stored.shape or header.dtype not in stored.dtypes:
                 faults.append(
-                    f"{self.prefix}{name} in {header.path.name} is {header.dtype} {list(header.shape)}, "
+                    f"{header.name} in {header.path.name} is {header.dtype} {list(header.shape)}, "
                     f"not {' or '.join(stored.dtypes)} {list(stored.shape)}"
                 )
         faults += (
-            f"{self.prefix}{name} in {header.path.name} is unexpected"
+            f"{header.name} in {header.path.name} is unexpected"
             for name, header in self.headers.items()
             if name not in expected and not name.startswith(unused)
         )
@@ -155,7 +162,7 @@ class Checkpoint:
         def copy(batch: list[Piece], tensor_named: Callable[[str], Any]) -> None:
             for stored, region, put in batch:
                 assert put is not None
-                put(_staged(tensor_named(self.prefix + stored.name)[region], buffer))
+                put(_staged(tensor_named(self.headers[stored.name].name)[region], buffer))
 
         try:
             if strategy == "eager":

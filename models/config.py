@@ -43,6 +43,7 @@ class Mtp(DrafterSpec, frozen=True):
     stored_layers: int  # of which only the first is used
     norm: str  # the name of its last norm
     copies: bool  # its publisher stores the embedding and the head with it again
+    shares_selection: bool = False  # under sparse attention, later drafts attend to what was chosen for the first
 
     def layers(self) -> tuple[LayerSpec, ...]:
         return (self.layer,)
@@ -62,8 +63,10 @@ class Names(Struct, frozen=True, kw_only=True):
 
     prefix: str = ""  # before every name, where the text model is part of a larger one
     foreign: tuple[str, ...] = ()  # prefixes of the larger model's other parts
+    bare: tuple[str, ...] = ()  # the ends of the names of matrices that are stored without ".weight"
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
+    draft_layers: tuple[str, int] | None = None  # (the list, our number for its first), if they are not in `layers`
     final_norm: str = "model.norm"
     head: str = "lm_head"
 
@@ -76,7 +79,7 @@ class Names(Struct, frozen=True, kw_only=True):
     router_bias: str = "mlp.gate.e_score_correction_bias"
     experts: str = "mlp.experts"
     shared: str = "mlp.shared_experts"
-    stacked_experts: str | None = None  # all experts in two 3-D tensors, not three matrices each
+    stacked_experts: tuple[str, str] | None = None  # 3-D tensors of all experts: gate and up, and down
 
     # Below an MLP or an expert:
     gate: str = "gate_proj"
@@ -84,6 +87,10 @@ class Names(Struct, frozen=True, kw_only=True):
     down: str = "down_proj"
 
     def layer(self, index: int) -> str:
+        if self.draft_layers:
+            module, first = self.draft_layers
+            if index >= first:
+                return f"{module}.{index - first}"
         return f"{self.layers}.{index}"
 
 

@@ -26,7 +26,7 @@ def expected_tensors(config: ModelConfig, draft: bool, headers: dict[str, Header
 
 def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoint:
     """Raises `ConfigError` unless every file and tensor is as it should be."""
-    checkpoint = Checkpoint(folder, config.names.prefix, config.names.foreign)
+    checkpoint = Checkpoint(folder, config.names.prefix, config.names.foreign, config.names.bare)
     drafts = [f"{module}." for module in config.drafter.modules(config)] if config.drafter else []
     if draft and not any(name.startswith(drafts[0]) for name in checkpoint.headers):
         raise ConfigError(f"speculation needs the draft layer {drafts[0]}*, which {folder} does not hold")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mlaserve.kernels.types import PagedPlan
-from mlaserve.models.batch import Batch, PagedShape
+from mlaserve.models.batch import Batch, Carried, PagedShape
 from mlaserve.models.builder import Builder
 from mlaserve.models.cache import StatePools
 from mlaserve.models.decoder import Layer
@@ -42,7 +42,7 @@ class Model:
         self.active_layers = self.layers  # those that a forward pass runs
         # For each shape of paged attention, a layer that has it.
         self.paged_shapes = {
-            layer.mixer.paged_shape: layer.index for layer in self.layers + self.draft_layers if layer.mixer.paged_shape
+            layer.mixer.paged_shape: layer for layer in self.layers + self.draft_layers if layer.mixer.paged_shape
         }
 
         self.weight_bytes = build.nbytes
@@ -54,6 +54,7 @@ class Model:
         """The final, normalised states [tokens, hidden]."""
         partial = self.vocabulary.embed(batch.ids)
         stream = None
+        batch = batch._replace(carried=Carried({}))
         for layer in self.active_layers:
             partial, stream = layer(partial, stream, batch, caches[layer.index])
         return self.norm(partial, stream)[0].values
@@ -67,7 +68,7 @@ class Model:
     ) -> dict[PagedShape, PagedPlan]:
         """Once a step, for all layers of each shape."""
         return {
-            shape: self.ops.plan_paged(page_table, blocks, block_tokens, shape.heads, caches[layer])
+            shape: layer.mixer.plan(page_table, blocks, block_tokens, caches[layer.index])
             for shape, layer in self.paged_shapes.items()
         }
 
@@ -78,7 +79,8 @@ class Model:
     @contextmanager
     def only_distinct_layers(self) -> Iterator[None]:
         """Inside, a forward pass launches the same kernels as ever, in a fraction of the time."""
-        self.active_layers = self.distinct_layers()
+        first_of_kind = {layer.kind: layer for layer in reversed(self.layers)}  # which needs no later one's results
+        self.active_layers = sorted(first_of_kind.values(), key=lambda layer: layer.index)
         try:
             yield
         finally:

@@ -7,11 +7,23 @@ from mlaserve.models import specs
 from mlaserve.models.builder import Builder
 from mlaserve.models.layers.base import FeedForward, Mixer, Residual, Site
 from mlaserve.models.layers.gqa import Gqa
+from mlaserve.models.layers.hyper import HyperNorm
 from mlaserve.models.layers.mla import Mla
 from mlaserve.models.layers.mlp import dense_mlp
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.layers.norm import AddNorm
+from mlaserve.models.layers.sparse import SparseMla
 
-RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {specs.PreNorm: AddNorm}
-MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {specs.LatentAttention: Mla, specs.GroupedAttention: Gqa}
-FEED_FORWARDS: dict[type, Callable[[Builder, Any, Site], FeedForward]] = {specs.DenseMlp: dense_mlp, specs.Experts: Moe}
+RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
+    specs.PreNorm: AddNorm,
+    specs.HyperConnections: HyperNorm,
+}
+MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
+    specs.LatentAttention: Mla,
+    specs.SparseLatentAttention: SparseMla,
+    specs.GroupedAttention: Gqa,
+}
+FEED_FORWARDS: dict[type, Callable[[Builder, Any, Site], FeedForward]] = {
+    specs.DenseMlp: dense_mlp,
+    specs.Experts: Moe,
+}

@@ -14,6 +14,7 @@ from mlaserve.models.rope import Rope
 from mlaserve.models.state import Buffer, Paged, State, StateSettings
 
 CONTEXT_KEYS = 16384  # cached tokens that MLA expands at a time
+SCORE_BYTES = 2**29  # of an indexer's scores at a time. Its top-k needs up to a third as much again
 _EXPERT_SCRATCH_ELEMENTS = 2**31  # the fused experts take a larger step in several rounds
 
 
@@ -49,6 +50,19 @@ class PreNorm(ResidualSpec, frozen=True):
     scale: float = 1.0  # of an output
 
 
+class HyperConnections(ResidualSpec, frozen=True):
+    """Several streams. From them come the weights that mix a part's input, and those that add its output to each."""
+
+    streams: int
+    eps: float  # added to each weight
+    magnitude: float | None  # the largest weight of an output. None: no part follows, as at the model's end
+    prefixes: tuple[tuple[str, str], ...]  # for each norm, how the names of the tensors beside it begin
+
+    def tensor(self, norm_module: str, name: str) -> str:
+        parent, _, norm = norm_module.rpartition(".")
+        return f"{parent}.{dict(self.prefixes)[norm]}{name}"
+
+
 class LatentAttention(MixerSpec, frozen=True):
     heads: int
     query_rank: int | None
@@ -69,6 +83,44 @@ class LatentAttention(MixerSpec, frozen=True):
         queries = tokens * (self.nope_dim + self.rope.dim + self.value_dim)
         keys = max(tokens, CONTEXT_KEYS) * (self.nope_dim + self.value_dim)
         return (queries + keys) * self.heads // tp
+
+
+class IndexerSpec(Struct, frozen=True):
+    """A few small heads that score every earlier token against one key a token."""
+
+    heads: int
+    dim: int
+    rope: Rope
+    rope_first: bool  # whether the rotated part begins a head or ends it
+    norm_eps: float
+
+    @property
+    def weight_scale(self) -> float:
+        return (self.heads * self.dim) ** -0.5
+
+
+class SparseLatentAttention(LatentAttention, frozen=True):
+    """MLA in which a token attends to only the `top_k` positions that an indexer scores highest (DSA)."""
+
+    top_k: int
+    indexer: IndexerSpec | None  # None: it takes the positions that the nearest indexer below chose
+    sinks: bool = False  # each head's softmax has one more, learned score, with no value
+    gated: bool = False  # a sigmoid of the input scales the heads' outputs
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """Every rank keeps all index keys. They are in FP8, as the publishers' are, unless all is in float32."""
+        latents = super().state(settings)
+        if self.indexer is None:
+            return latents
+        if settings.dtype == "float32" and not settings.fp8_cache:
+            return *latents, Paged((Buffer((self.indexer.dim,), "float32"),))
+        return *latents, Paged((Buffer((self.indexer.dim,), "fp8"), Buffer((1,), "float32", scales=True)))
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        absorbed = tokens * self.heads // tp * (2 * self.kv_rank + self.rope.dim)
+        selected = 2 * tokens * (self.top_k + self.top_k // 4)  # lists and masks, of int32
+        scoring = 2 * tokens * self.indexer.heads * self.indexer.dim + SCORE_BYTES * 2 // 3 if self.indexer else 0
+        return super().working_elements(tokens, tp) + absorbed + selected + scoring
 
 
 class GroupedAttention(MixerSpec, frozen=True):
@@ -131,6 +183,7 @@ class Experts(FeedForwardSpec, frozen=True):
     scaling: float
     groups: int = 1
     top_groups: int = 1
+    swiglu_limit: float | None = None  # clamps the gate and up values of the routed experts alone
 
     def __post_init__(self) -> None:
         per_group, spare = divmod(self.count, self.groups)

@@ -25,17 +25,15 @@ from pathlib import Path
 import msgspec
 import uvloop
 from msgspec import Struct
-from msgspec.structs import replace
 from server_process import LaunchError, serving
+from workloads import DECODE, GREEDY, LONG, SAMPLED, WORKLOADS, longest_context, run_workload
 
 from mlaserve.server.bench.display import caveats, save_plot
-from mlaserve.server.bench.load import measure
-from mlaserve.server.bench.results import Level, Workload
-from mlaserve.server.client.remote import Remote, RemoteError
+from mlaserve.server.bench.results import Level
+from mlaserve.server.client.remote import RemoteError
 
-MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice")
+MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice")
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
-SERVE_FLAGS = ["--max-model-len", "16384", "--max-num-seqs", "256"]
 VLLM_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -44,7 +42,10 @@ VLLM_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 # With DeepGEMM, its default for block FP8, vLLM compiles for minutes; this selects its CUTLASS kernels.
-VLLM_MODEL_ENVIRONMENT = {"r1-slice": {"VLLM_USE_DEEP_GEMM": "0"}}
+VLLM_MODEL_ENVIRONMENT = {
+    "r1-slice": {"VLLM_USE_DEEP_GEMM": "0"},
+    **dict.fromkeys(("v32-slice", "glm52-slice"), {"VLLM_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}),  # noqa: RUF024
+}
 CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -52,14 +53,6 @@ CACHE_VARIABLES = (
     "CUDA_CACHE_PATH",
     "XDG_CACHE_HOME",
 )
-
-DECODE = {
-    str(clients): Workload(concurrency=clients, requests=requests, input_len=1024, output_len=256, vocab_size=16000)
-    for clients, requests in ((1, 5), (32, 64), (256, 512))
-}
-GREEDY = DECODE | {"prefill": Workload(concurrency=4, requests=32, input_len=8192, output_len=1, vocab_size=16000)}
-SAMPLED = {f"sampled-{name}": replace(load, temperature=0.7, top_p=0.9) for name, load in DECODE.items()}
-WORKLOADS = GREEDY | SAMPLED
 ATTEMPTS = 3
 
 
@@ -101,10 +94,9 @@ def _versions(*packages: str) -> dict[str, str]:
     return found
 
 
-def _shrink(load: Workload) -> Workload:
-    clients = max(load.concurrency // 32, min(load.concurrency, 2))
-    lengths = {"input_len": load.input_len // 32, "output_len": min(load.output_len, 8)}
-    return replace(load, concurrency=clients, requests=2 * clients, vocab_size=256, **lengths)
+def _serve_flags(workloads: list[str]) -> list[str]:
+    longest = max(map(longest_context, workloads), default=0)
+    return ["--max-model-len", str(max(1 << longest.bit_length(), 16384)), "--max-num-seqs", "256"]
 
 
 @contextlib.contextmanager
@@ -119,17 +111,11 @@ def _checkpoint(model: str, args: argparse.Namespace) -> Iterator[Path]:
         yield Path(folder)
 
 
-async def _measure(url: str, name: str, tiny: bool, attempt: int) -> Level:
-    async with Remote(url, timeout=120) as remote:
-        load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
-        return await measure(remote, await remote.first_model(), load, seed=[list(WORKLOADS).index(name), attempt])
-
-
 def _measure_compiled(run: Run, caches: Path, url: str, name: str, tiny: bool) -> Level:
     """vLLM compiles some kernels on their first use, which stalls it. A workload that met one is repeated."""
     for attempt in range(ATTEMPTS):
         before = set(caches.rglob("*.cubin"))
-        level = uvloop.run(_measure(url, name, tiny, attempt))
+        level = uvloop.run(run_workload(url, name, tiny, attempt))
         if set(caches.rglob("*.cubin")) <= before:
             return level
     run.errors.append(f"workload {name} still compiled kernels in the last of {ATTEMPTS} attempts")
@@ -155,7 +141,7 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
             if server.kv_tokens is None:
                 run.errors.append(f"{log} does not state the KV cache's size")
             note(f"healthy after {server.launch_s:.1f} s with {state} caches, {server.kv_tokens} KV tokens")
-            for name in (name for name in args.workloads if name in GREEDY or run.engine == "mlaserve"):
+            for name in (name for name in args.workloads if name not in SAMPLED or run.engine == "mlaserve"):
                 level = run.levels[name] = _measure_compiled(run, caches, server.url, name, args.tiny)
                 rates = f"{level.output_tokens_per_s:,.0f} output and {level.input_tokens_per_s:,.0f} input tokens/s"
                 note("; ".join([f"workload {name}: {rates}", *caveats(level)]))
@@ -178,7 +164,7 @@ def _compare(args: argparse.Namespace, comparison: Comparison, save: Callable[[]
                     started=datetime.now(UTC).isoformat(timespec="seconds"),
                     device=_device(),
                     versions=_versions(engine, "torch", "triton"),
-                    flags=SERVE_FLAGS + args.serve_flags + getattr(args, f"{engine}_flags"),
+                    flags=_serve_flags(args.workloads) + args.serve_flags + getattr(args, f"{engine}_flags"),
                     environment=VLLM_ENVIRONMENT | VLLM_MODEL_ENVIRONMENT.get(model, {}) if engine == "vllm" else {},
                 )
                 comparison.runs.append(run)
@@ -198,6 +184,11 @@ def _figures(run: Run | None) -> dict[str, float]:
             figures[f"Output tokens/s, {levels[name].workload.concurrency} clients"] = levels[name].output_tokens_per_s
     if level := levels.get("prefill"):
         figures[f"Input tokens/s, {level.workload.input_len:,}-token prompts"] = level.input_tokens_per_s
+    for name in (name for name in LONG if name in levels):
+        if name.startswith("context") and (tpot := levels[name].tpot_ms):
+            figures[f"Time per output token after {levels[name].workload.input_len:,}, ms"] = tpot.p50
+        else:
+            figures[f"Output tokens/s, {name}"] = levels[name].output_tokens_per_s
     for level in (levels[name] for name in GREEDY if name in levels):
         if level.ttft_ms:
             load = f"{level.workload.concurrency} × {level.workload.input_len:,} tokens"
@@ -264,7 +255,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--report", type=Path, nargs="+", metavar="JSON", help="measure nothing: merge and show earlier results")
     add("--models", nargs="+", choices=MODELS, default=MODELS[:3], help="default: the first three")
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="sampled ones run on mlaserve only")
+    add(
+        "--workloads",
+        nargs="*",
+        choices=WORKLOADS,
+        default=[*GREEDY, *SAMPLED],
+        help="default: all but the long ones. Sampled ones run on mlaserve only",
+    )
     add("--relaunch", nargs="*", choices=ENGINES, default=["mlaserve"], help="time a warm launch too (mlaserve)")
     for name, whom in (("serve", "both servers"), ("mlaserve", "mlaserve"), ("vllm", "vLLM")):
         add(f"--{name}-flags", type=shlex.split, default=[], metavar="='FLAGS'", help=f"more flags for {whom}")

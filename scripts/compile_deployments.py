@@ -48,6 +48,15 @@ _HY3 |= {"num_hidden_layers": 80, "hidden_size": 4096, "intermediate_size": 1331
 _HY3 |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "first_k_dense_replace": 1}
 _HY3 |= {"num_experts": 192, "num_shared_experts": 1, "num_experts_per_tok": 8, "router_scaling_factor": 2.826}
 _HY3 |= {"enable_lm_head_fp32": True, "num_nextn_predict_layers": 1, "rope_theta": 11158840.0}
+_GLM52 = _R1 | {"model_type": "glm_moe_dsa", "vocab_size": 154880, "max_position_embeddings": 2**20}
+_GLM52 |= {"num_hidden_layers": 78, "hidden_size": 6144, "intermediate_size": 12288, "n_group": 1, "topk_group": 1}
+_GLM52 |= {"num_attention_heads": 64, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256}
+_GLM52 |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "index_share_for_mtp_iteration": True}
+_GLM52 |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "rms_norm_eps": 1e-5, "rope_theta": 8e6}
+_V32 = _R1 | {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_HY4 = _GLM52 | {"model_type": "hy_v4", "vocab_size": 120832, "intermediate_size": 18432, "first_k_dense_replace": 1}
+_HY4 |= {"index_skip_topk_offset": 2, "index_share_for_mtp_iteration": False, "routed_scaling_factor": 2.827}
+_HY4 |= {"enable_lm_head_fp32": True, "rope_theta": 1e7}
 
 _FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _NIBBLES = {"num_bits": 4, "type": "int", "group_size": 32, "symmetric": True}
@@ -61,6 +70,7 @@ _MXFP4 = {
     "exclude": ["*.self_attn.*", "model.layers.61.*"],
     "global_quant_config": {"weight": _FP4, "input_tensors": _FP4 | {"is_dynamic": True}},
 }
+_DRAFTS = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 
 # name: (config.json, the flags in docs/deployment.md that choose kernels)
 DEPLOYMENTS: dict[str, tuple[Config, str]] = {
@@ -71,6 +81,13 @@ DEPLOYMENTS: dict[str, tuple[Config, str]] = {
     ),
     "hy3": (_HY3, "-dp 2 -tp 8 --enable-expert-parallel --all2all-backend all_to_all"),
     "r1-fp8": (_R1 | {"quantization_config": _FP8}, "-tp 8"),
+    "glm52-fp8": (_GLM52 | {"quantization_config": _FP8}, f"-tp 8 --kv-cache-dtype fp8 --max-num-seqs 64 {_DRAFTS}"),
+    "glm52-mxfp4": (
+        _GLM52 | {"quantization_config": _MXFP4 | {"exclude": ["*.self_attn.*", "model.layers.78.*"]}},
+        f"-tp 4 --kv-cache-dtype fp8 --max-num-seqs 64 {_DRAFTS}",
+    ),
+    "v32-fp8": (_V32 | {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}, "-dp 8 --enable-expert-parallel"),
+    "hy4": (_HY4, "-tp 8"),
 }
 
 

@@ -72,6 +72,12 @@ _V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": 
 _R1 = _V3 | _yarn(1e4, 40.0, 1.0) | _routing(256, 1, 8, 2.5, groups=8, top_groups=4)
 _KIMI = _V3 | _yarn(5e4, 64.0, 1.0, beta_fast=1.0) | _routing(384, 1, 8, 2.827) | {"rms_norm_eps": 1e-5}
 _V2_LITE = _V2 | _yarn(1e4, 40.0, 0.707) | _routing(64, 2, 6, 1.0)
+_INDEXER = {"index_head_dim": 128, "index_topk": 2048}
+_V32 = _R1 | _INDEXER | {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"], "index_n_heads": 64}
+_GLM52 = _V3 | _INDEXER | {"model_type": "glm_moe_dsa", "architectures": ["GlmMoeDsaForCausalLM"], "index_n_heads": 32}
+_GLM52 |= _routing(256, 1, 8, 2.5) | {"qk_nope_head_dim": 192, "v_head_dim": 256, "first_k_dense_replace": 3}
+_GLM52 |= {"rope_theta": 8e6, "max_position_embeddings": 2**20, "rms_norm_eps": 1e-5, "indexer_rope_interleave": True}
+_GLM52 |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_share_for_mtp_iteration": True}
 
 # name: (config.json, a key of RECIPES)
 PRESETS: dict[str, tuple[Config, str | None]] = {
@@ -79,6 +85,8 @@ PRESETS: dict[str, tuple[Config, str | None]] = {
     "kimi-slice": (_KIMI | _sizes(7168, 16, 1536, dense=4608, expert=512, vocabulary=40960), "int4"),  # of TP4
     "r1-slice": (_R1 | _sizes(7168, 16, 1536, dense=2304, expert=256, vocabulary=16384), "fp8"),  # of TP8
     "mxfp4-slice": (_R1 | _sizes(7168, 32, 1536, dense=4608, expert=512, vocabulary=32768), "mxfp4"),  # of TP4
+    "v32-slice": (_V32 | _sizes(7168, 16, 1536, dense=2304, expert=256, vocabulary=16384), "fp8"),  # of TP8
+    "glm52-slice": (_GLM52 | _sizes(6144, 8, 2048, dense=1536, expert=256, vocabulary=19456), "fp8"),  # of TP8
 }
 
 
@@ -87,7 +95,7 @@ def preset_config(preset: str, layers: int | None = None, mtp: bool = False, tin
     config = dict(PRESETS[preset][0])
     if tiny:
         config |= _sizes(256, 4, config["q_lora_rank"] and 128, dense=512, expert=128, vocabulary=2048)
-        config |= {"num_hidden_layers": 2, "n_routed_experts": 32}
+        config |= {"num_hidden_layers": 2, "n_routed_experts": 32, "first_k_dense_replace": 1}
     if layers is not None:
         if layers < 1:
             raise ValueError(f"a model needs at least one layer, not {layers}")
@@ -140,6 +148,13 @@ def _layer_batches(config: Config, layer: int) -> Iterator[Batch]:
     if rank := config["q_lora_rank"]:
         shapes |= {"self_attn.q_a_proj": (rank, hidden), "self_attn.q_a_layernorm": (rank,)}
     shapes[f"self_attn.{'q_b_proj' if rank else 'q_proj'}"] = (heads * (nope + rope), rank or hidden)
+    shares_indexer = max(layer - config.get("index_skip_topk_offset", 2) + 1, 0) % config.get("index_topk_freq", 1)
+    if "index_topk" in config and (is_draft or not shares_indexer):
+        index_heads = config["index_n_heads"]
+        dim = config["index_head_dim"]
+        indexer = {"wq_b": (index_heads * dim, rank), "wk": (dim, hidden), "weights_proj": (index_heads, hidden)}
+        shapes |= {f"self_attn.indexer.{name}": shape for name, shape in (indexer | {"k_norm": (dim,)}).items()}
+        yield Batch((f"{prefix}self_attn.indexer.k_norm.bias",), (dim,))
 
     if layer < config["first_k_dense_replace"] and not is_draft:
         shapes |= mlp("mlp.", config["intermediate_size"])
@@ -267,7 +282,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("preset", choices=PRESETS)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, help="the first one is dense (default: the preset's)")
+    parser.add_argument("--layers", type=int, help="default: the preset's")
     parser.add_argument("--mtp", action="store_true", help="add the MTP draft layer")
     parser.add_argument("--tiny", action="store_true", help="shrink to a few MB, keeping the layout")
     parser.add_argument("--recipe", choices=["bf16", *RECIPES], help="default: the preset's")

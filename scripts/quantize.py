@@ -126,7 +126,7 @@ FORMATS = {
 
 _PROJECTION = re.compile(
     r"(?:language_model\.)?model\.layers\.(?P<layer>\d+)\.(?:"
-    r"(?P<attention>self_attn\.(?:[qkvo]_proj|q_[ab]_proj|kv_a_proj_with_mqa|kv_b_proj))"
+    r"(?P<attention>self_attn\.(?:[qkvo]_proj|q_[ab]_proj|kv_a_proj_with_mqa|kv_b_proj|indexer\.w(?:q_b|k)))"
     r"|mlp\.(?:(?P<routed>experts\.\d+\.)|shared_experts\.|shared_mlp\.)?(?:gate|up|down)_proj)"
 )
 

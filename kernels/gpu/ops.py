@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels.formats import UNQUANTIZED
-from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step
+from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step, streams
 from mlaserve.kernels.gpu.gemm import fits_hopper
 from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.gpu.sparse import attention, keys, scores, top_k
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import shuffle, to_fnuz
 from mlaserve.kernels.types import Weight
@@ -30,6 +31,12 @@ _KERNELS = (
     paged.plan_paged,
     paged.paged_attention,
     prefill.prefill_attention,
+    keys.store_index,
+    scores.score_index,
+    top_k.select_top,
+    attention.sparse_attention,
+    attention.gate,
+    streams.mix_streams,
     router.route,
     experts.experts,
     step.gather,

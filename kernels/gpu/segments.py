@@ -14,7 +14,7 @@ def count_programs(tokens: int, segments: int, heads: int, tile: int) -> tuple[i
 
 @triton.jit
 def find_queries(segments, count, tiles, BLOCK_M: tl.constexpr):
-    """The head, the segment's four fields and the tile's first query in it. Head or query may be past the last.
+    """The head, the segment, its four fields and the tile's first query in it. Head or query may be past the last.
 
     Eight heads go at a time, so that their keys stay cached and each keeps to one die. Long tiles go first.
     """
@@ -34,6 +34,7 @@ def find_queries(segments, count, tiles, BLOCK_M: tl.constexpr):
     corner = (tile - first // BLOCK_M - low) * BLOCK_M
     return (
         head,
+        low,
         first,
         tokens,
         tl.load(entry + 2).to(tl.int64),

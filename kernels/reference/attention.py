@@ -4,14 +4,19 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.reference.cache import read_cache, rotate
-from mlaserve.kernels.types import START, KVCache, PagedPlan, Rotary
+from mlaserve.kernels.types import START, KeyMask, KVCache, PagedPlan, Rotary
 
 _SCORES_AT_ONCE = 2**24  # elements; bounds the memory of a long prompt
 _CPU_TOKENS, _GPU_TOKENS = 64, 256  # at once: a CPU wants the scores in its cache, and a GPU few launches
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Float32 [tokens, heads, dim] against [keys, KV heads, dim]. Token i sees the first visible[i] keys."""
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, skipped: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Float32 [tokens, heads, dim] against [keys, KV heads, dim].
+
+    Token i sees the first visible[i] keys, less those in its row of `skipped`. With none left, it gets 0 and -inf.
+    """
     tokens, heads, _ = query.shape
     kv_heads = key.shape[1]
     out = query.new_zeros(tokens, heads, value.shape[-1])
@@ -27,12 +32,21 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: f
         if least < most:
             hidden = torch.arange(least, most, device=query.device) >= seen[:, None, None]
             scores[..., least:].masked_fill_(hidden, -torch.inf)
-        top = scores.amax(-1, keepdim=True)
+        if skipped is not None:
+            scores.masked_fill_(skipped[part, None, :most], -torch.inf)
+        top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        mixed = (scores.flatten(1, 2) @ value[:most].transpose(0, 1)).unflatten(1, (len(seen), -1)) / total
+        mixed = (scores.flatten(1, 2) @ value[:most].transpose(0, 1)).unflatten(1, (len(seen), -1))
+        mixed /= total.clamp(min=1)  # the top score alone gives 1
         out[part] = mixed.transpose(0, 1).flatten(1, 2)
         lse[part] = (top + total.log())[..., 0].transpose(0, 1).flatten(1)
     return out, lse
+
+
+def unpack_bits(words: Tensor) -> Tensor:
+    """int32 [rows, words] to bool [rows, 32 * words]."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=words.device)
+    return (words.view(torch.uint8)[..., None] & bits).bool().flatten(1)
 
 
 def plan_paged(page_table: Tensor, blocks: Tensor, block_tokens: int, heads: int, cache: KVCache) -> PagedPlan:
@@ -68,6 +82,7 @@ def prefill_attention(
     out: Tensor,
     lse: Tensor,
     context: bool,
+    mask: KeyMask | None = None,
 ) -> None:
     """Expanded MLA. A head's key is its part of `key` [keys, heads, nope], then `shared_key` [keys, rope].
 
@@ -75,18 +90,21 @@ def prefill_attention(
     Without `context` the keys are the queries' own tokens, attended causally, and `out` and `lse` are
     written. With it they are earlier tokens, all visible, and the result is merged into `out` and `lse`.
     """
-    for first, tokens, first_key, keys in segments.tolist():
+    for segment, (first, tokens, first_key, keys) in enumerate(segments.tolist()):
         part = slice(first, first + tokens)
         span = slice(first_key, first_key + keys)
         whole_key = torch.cat([key[span], shared_key[span, None].expand(-1, key.shape[1], -1)], -1).float()
         visible = torch.full((tokens,), keys) if context else torch.arange(1, tokens + 1).clamp(max=keys)
-        new, new_lse = _attend(query[part].float(), whole_key, value[span].float(), visible.to(query.device), scale)
+        skipped = ~unpack_bits(mask.bits[part])[:, int(mask.starts[segment]) :] if mask else None
+        values = value[span].float()
+        new, new_lse = _attend(query[part].float(), whole_key, values, visible.to(query.device), scale, skipped)
         if not context:
             out[part] = new
             lse[part] = new_lse
         elif keys:
             merged = torch.logaddexp(lse[part], new_lse)
-            out[part] = out[part] * (lse[part] - merged).exp()[..., None] + new * (new_lse - merged).exp()[..., None]
+            shift = merged.clamp(min=torch.finfo(merged.dtype).min)
+            out[part] = out[part] * (lse[part] - shift).exp()[..., None] + new * (new_lse - shift).exp()[..., None]
             lse[part] = merged
 
 

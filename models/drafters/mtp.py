@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.types import Activations
-from mlaserve.models.batch import Batch
+from mlaserve.models.batch import Batch, Carried
 from mlaserve.models.builder import Builder
 from mlaserve.models.config import Mtp
 from mlaserve.models.decoder import Layer
@@ -29,6 +29,7 @@ class MtpDrafter(Drafter):
         self._tp = build.mesh.tp
         self._eps = config.norm_eps
         self._vocabulary = vocabulary
+        self._shares_selection = spec.shares_selection
         self._show = build.hooks.show_at(index)
 
         self.token_norm = build.vector(f"{module}.enorm.weight", hidden)
@@ -45,14 +46,18 @@ class MtpDrafter(Drafter):
                 build.expect(stored)
 
     def __call__(self, states: Tensor, batch: Batch, caches: list[Any], proposal: Proposal | None) -> None:
-        states = self._forward(states, batch, caches)
+        first = Carried({})
+        states = self._forward(states, batch._replace(carried=first), caches)
         if proposal is None:
             return
         states = proposal.at_last_kept(states)
+        later = Carried({})
+        if self._shares_selection and proposal.drafts > 1:
+            later = Carried({name: proposal.at_last_kept(rows) for name, rows in first.tensors.items()}, given=True)
         for draft in range(1, proposal.drafts + 1):
             proposal.choose(draft, self._vocabulary.logits(states))
             if draft < proposal.drafts:
-                states = self._forward(states, proposal.batch_of(draft), caches)
+                states = self._forward(states, proposal.batch_of(draft)._replace(carried=later), caches)
 
     def _forward(self, states: Tensor, batch: Batch, caches: list[Any]) -> Tensor:
         self._show("ids", batch.ids)

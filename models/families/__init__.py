@@ -6,7 +6,7 @@ from typing import Any
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import deepseek, glm, granite, hy3, kimi
+from mlaserve.models.families import deepseek, glm, granite, hy3, hy4, kimi
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import refuse_formats_in_other_files
@@ -15,10 +15,13 @@ from mlaserve.models.unread import unknown_keys
 FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
     "deepseek_v2": deepseek.read_v2,
     "deepseek_v3": deepseek.read_v3,
+    "deepseek_v32": deepseek.read_v32,
     "kimi_k2": kimi.read_k2,
     "kimi_k25": kimi.read_k25,
     "glm4_moe_lite": glm.read_flash,
+    "glm_moe_dsa": glm.read_v5,
     "hy_v3": hy3.read,
+    "hy_v4": hy4.read,
     "granitemoe": granite.read,
 }
 

@@ -6,7 +6,7 @@ from mlaserve.models.config import LayerSpec, ModelConfig, Mtp, Names
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_quantization
-from mlaserve.models.specs import DenseMlp, Experts, MixerSpec, PreNorm
+from mlaserve.models.specs import DenseMlp, Experts, MixerSpec, PreNorm, SparseLatentAttention
 
 
 def read_model(
@@ -36,15 +36,21 @@ def read_model(
     )
 
 
-def read_layers(keys: Keys, mixer: MixerSpec, experts: Experts, dense_default: int) -> list[LayerSpec]:
-    """Layers with one kind of mixer, of which some have a dense MLP and the others experts."""
+def read_layers(
+    keys: Keys, mixers: MixerSpec | list[MixerSpec], experts: Experts, dense_default: int
+) -> list[LayerSpec]:
+    """With one mixer for all layers or one for each. Some have a dense MLP and the others experts."""
     dense = DenseMlp(keys.size("intermediate_size"))
-    return [LayerSpec(PreNorm(), mixer, experts if moe else dense) for moe in _has_experts(keys, dense_default)]
+    feed_forwards = [experts if moe else dense for moe in _has_experts(keys, dense_default)]
+    each = mixers if isinstance(mixers, list) else [mixers] * len(feed_forwards)
+    return [LayerSpec(PreNorm(), *parts) for parts in zip(each, feed_forwards, strict=True)]
 
 
 def read_mtp(keys: Keys, layer: LayerSpec, norm: str = "shared_head.norm", copies: bool = True) -> Mtp | None:
     stored = keys.size("num_nextn_predict_layers", "num_mtp_layers", default=0, least=0)
-    return Mtp(layer, stored, norm, copies) if stored else None
+    sparse = isinstance(layer.mixer, SparseLatentAttention)
+    shares_selection = sparse and keys.get(bool, "index_share_for_mtp_iteration", default=False)
+    return Mtp(layer, stored, norm, copies, shares_selection) if stored else None
 
 
 def read_head_counts(keys: Keys) -> tuple[int, int, int]:

@@ -1,10 +1,12 @@
-"""DeepSeek-V2, V3 and R1: MLA in every layer, and experts after a few dense layers."""
+"""DeepSeek-V2, V3 and R1: MLA in every layer, and experts after a few dense layers. V3.2's MLA is sparse."""
+
+from msgspec.structs import replace
 
 from mlaserve.models.config import LayerSpec, ModelConfig
 from mlaserve.models.families.common import read_layers, read_model, read_mtp, require_full_attention
+from mlaserve.models.families.mla import read_indexer, read_latent_attention, read_sparse_mixers, sparse
 from mlaserve.models.keys import Keys
-from mlaserve.models.rope import read_rope
-from mlaserve.models.specs import Experts, LatentAttention, PreNorm
+from mlaserve.models.specs import Experts, PreNorm
 
 
 def read_v2(keys: Keys) -> ModelConfig:
@@ -30,9 +32,26 @@ def read_v2(keys: Keys) -> ModelConfig:
 
 
 def read_v3(keys: Keys, dense_default: int = 0) -> ModelConfig:
+    return _read(keys, read_v3_experts(keys), dense_default)
+
+
+def read_v32(keys: Keys) -> ModelConfig:
+    return replace(read_sparse(keys, adjacent_pairs=False, copies=True), prompt_format="deepseek_v32")
+
+
+def read_sparse(keys: Keys, adjacent_pairs: bool, copies: bool) -> ModelConfig:
+    """V3's layers with sparse attention. `adjacent_pairs`: of the indexer's rotation, unless the config says."""
+    experts = read_v3_experts(keys)
+    dense_attention, positions = read_latent_attention(keys)
+    attention = sparse(keys, dense_attention, read_indexer(keys, dense_attention, adjacent_pairs, rope_first=True))
+    layers = read_layers(keys, read_sparse_mixers(keys, attention), experts, dense_default=3)
+    return read_model(keys, layers, positions, read_mtp(keys, LayerSpec(PreNorm(), attention, experts), copies=copies))
+
+
+def read_v3_experts(keys: Keys) -> Experts:
     keys.require("scoring_func", "sigmoid")
     keys.require("topk_method", "noaux_tc")
-    experts = Experts(
+    return Experts(
         count=keys.size("n_routed_experts", "num_experts", "num_local_experts"),
         top_k=keys.size("num_experts_per_tok"),
         width=keys.size("moe_intermediate_size"),
@@ -44,23 +63,10 @@ def read_v3(keys: Keys, dense_default: int = 0) -> ModelConfig:
         groups=keys.size("n_group", default=1),
         top_groups=keys.size("topk_group", default=1),
     )
-    return _read(keys, experts, dense_default)
 
 
 def _read(keys: Keys, experts: Experts, dense_default: int) -> ModelConfig:
-    keys.ignore("num_key_value_heads", "head_dim", "qk_head_dim")  # they follow from MLA's own sizes
-    nope_dim = keys.size("qk_nope_head_dim")
-    rope_dim = keys.size("qk_rope_head_dim")
-    rope, gain, positions = read_rope(keys, rope_dim, keys.get(bool, "rope_interleave", default=True))
+    attention, positions = read_latent_attention(keys)
     require_full_attention(keys, positions)
-    attention = LatentAttention(
-        heads=keys.size("num_attention_heads"),
-        query_rank=keys.size("q_lora_rank", default=0, least=0) or None,
-        kv_rank=keys.size("kv_lora_rank"),
-        nope_dim=nope_dim,
-        value_dim=keys.size("v_head_dim"),
-        rope=rope,
-        softmax_scale=gain * (nope_dim + rope_dim) ** -0.5,
-    )
     layers = read_layers(keys, attention, experts, dense_default)
     return read_model(keys, layers, positions, read_mtp(keys, LayerSpec(PreNorm(), attention, experts)))

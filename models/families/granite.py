@@ -8,7 +8,10 @@ from mlaserve.models.keys import Keys
 from mlaserve.models.rope import read_rope
 from mlaserve.models.specs import Experts, GroupedAttention, PreNorm
 
-_NAMES = Names(router="block_sparse_moe.router.layer", stacked_experts="block_sparse_moe")
+_NAMES = Names(
+    router="block_sparse_moe.router.layer",
+    stacked_experts=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+)
 
 
 def read(keys: Keys) -> ModelConfig:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.types import Activations, KVCache, Weight
+from mlaserve.kernels.types import Activations, KVCache, PagedPlan, Weight
 from mlaserve.models.batch import Batch, PagedShape
 from mlaserve.models.cache import StateTensors
 from mlaserve.models.hooks import Show
@@ -29,7 +29,7 @@ class Residual(ABC):
 
 
 class Mixer(ABC):
-    paged_shape: PagedShape | None = None  # if it attends through pages. Its cache is then a `KVCache`
+    paged_shape: PagedShape | None = None  # if it attends through pages
 
     @property
     @abstractmethod
@@ -39,6 +39,10 @@ class Mixer(ABC):
     @abstractmethod
     def bind(self, states: list[StateTensors]) -> Any:
         """Its `cache` argument, from the tensors of its spec's declarations."""
+
+    def plan(self, page_table: Tensor, blocks: Tensor, block_tokens: int, cache: Any) -> PagedPlan:
+        """Once a step, for all layers of its `paged_shape`. They find the result in `Batch.paged`."""
+        return PagedPlan(page_table, blocks, block_tokens)
 
     @abstractmethod
     def __call__(self, x: Activations, batch: Batch, cache: Any) -> Tensor:

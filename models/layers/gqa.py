@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.types import Activations, KVCache, Weight
+from mlaserve.kernels.types import Activations, KVCache, PagedPlan, Weight
 from mlaserve.models.batch import Batch, PagedShape
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.cache import StateTensors
@@ -52,6 +52,9 @@ class Gqa(Mixer):
 
     def bind(self, states: list[StateTensors]) -> KVCache:
         return kv_cache(states[0], self.spec.head_dim, latent=False, dtype=self.dtype)
+
+    def plan(self, page_table: Tensor, blocks: Tensor, block_tokens: int, cache: KVCache) -> PagedPlan:
+        return self.ops.plan_paged(page_table, blocks, block_tokens, self.heads, cache)
 
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
         qkv = self.projection(x).unflatten(1, (-1, self.spec.head_dim))

@@ -52,7 +52,8 @@ class Moe(FeedForward):
         formats = {
             build.format_of(f"{mlp}.{name}") for mlp in (first_expert, shared) for name in (names.up, names.down)
         }
-        folded = not whole_experts and len(formats) == 1 and spec.width % FORMATS[formats.pop()].column_step == 0
+        alike = len(formats) == 1 and not names.stacked_experts and spec.swiglu_limit is None
+        folded = alike and not whole_experts and spec.width % FORMATS[formats.pop()].column_step == 0
         always = spec.shared if folded else 0
         self.routing = Routing(
             spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups, always
@@ -77,6 +78,7 @@ class Moe(FeedForward):
         self.down = build.stack(len(own), lambda index: [matrices(index)[1]])
         self._first = own.start
         self._total = total
+        self._swiglu_limit = spec.swiglu_limit
 
         def finish() -> None:
             self._live = live_experts(self.gate_up.weight, self.down.weight, build.dtype)
@@ -85,7 +87,9 @@ class Moe(FeedForward):
 
     @property
     def held(self) -> ExpertWeights:
-        return ExpertWeights(self.gate_up.weight, self.down.weight, self._first, self._total, self._live)
+        return ExpertWeights(
+            self.gate_up.weight, self.down.weight, self._first, self._total, self._live, swiglu_limit=self._swiglu_limit
+        )
 
     @property
     def first_weight(self) -> Weight | None:
@@ -140,7 +144,8 @@ def _expert_matrices(
     """Gate and up, and down. Experts from `spec.count` on are equal parts of the shared MLP."""
     names = config.names
     if names.stacked_experts:
-        return _stacked(f"{layer}.{names.stacked_experts}", config.hidden_size, spec.width, units, (expert, spec.count))
+        gate_up, down = (f"{layer}.{name}" for name in names.stacked_experts)
+        return _stacked(gate_up, down, config.hidden_size, spec.width, units, (expert, spec.count))
     if expert < spec.count:
         module = f"{layer}.{names.experts}.{expert}"
         width = spec.width
@@ -153,9 +158,9 @@ def _expert_matrices(
 
 
 def _stacked(
-    module: str, hidden: int, width: int, units: range, within: tuple[int, int]
+    gate_up: str, down: str, hidden: int, width: int, units: range, within: tuple[int, int]
 ) -> tuple[list[Matrix], Matrix]:
-    """Granite's layout: [experts, gate | up, hidden] and [experts, hidden, width]."""
+    """From [experts, gate | up, hidden] and [experts, hidden, width]."""
     spans = units, range(width + units.start, width + units.stop)
-    gate_up = [Matrix(f"{module}.input_linear", 2 * width, hidden, own_rows=span, within=within) for span in spans]
-    return gate_up, Matrix(f"{module}.output_linear", hidden, width, own_columns=units, gain=OUTPUT_GAIN, within=within)
+    halves = [Matrix(gate_up, 2 * width, hidden, own_rows=span, within=within) for span in spans]
+    return halves, Matrix(down, hidden, width, own_columns=units, gain=OUTPUT_GAIN, within=within)

@@ -34,7 +34,7 @@ class _CountedChunk(Struct, gc=False):
     error: Any = None
 
 
-class _Request(Struct):
+class Completion(Struct):
     body: bytes
     input_len: int
     output_len: int
@@ -43,7 +43,21 @@ class _Request(Struct):
 _decode_chunk = msgspec.json.Decoder(_CountedChunk).decode
 
 
-async def _send(remote: Remote, request: _Request) -> TimedReply:
+def completion(model: str, workload: Workload, prompt: list[int], output_len: int) -> Completion:
+    body = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": output_len,
+        "temperature": workload.temperature,
+        "top_p": workload.top_p,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    return Completion(msgspec.json.encode(body), len(prompt), output_len)
+
+
+async def send(remote: Remote, request: Completion) -> TimedReply:
     reply = TimedReply(perf_counter())
     usage: _Usage | None = None
 
@@ -75,14 +89,14 @@ async def _send(remote: Remote, request: _Request) -> TimedReply:
 
 
 async def _send_all(
-    remote: Remote, requests: list[_Request], clients: int, on_reply: Callable[[], None]
+    remote: Remote, requests: list[Completion], clients: int, on_reply: Callable[[], None]
 ) -> list[TimedReply]:
     waiting = iter(requests)
     replies = []
 
     async def client() -> None:
         for request in waiting:
-            replies.append(await _send(remote, request))
+            replies.append(await send(remote, request))
             on_reply()
 
     await asyncio.gather(*(client() for _ in range(clients)))
@@ -95,18 +109,8 @@ async def measure(
     """Warm up, then time `workload`. Calls on one server need different seeds, or its prefix cache would answer."""
     random = np.random.default_rng(seed)
 
-    def request(input_len: int, output_len: int) -> _Request:
-        body = {
-            "model": model,
-            "prompt": random.integers(workload.vocab_size, size=input_len).tolist(),
-            "max_tokens": output_len,
-            "temperature": workload.temperature,
-            "top_p": workload.top_p,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        return _Request(msgspec.json.encode(body), input_len, output_len)
+    def request(input_len: int, output_len: int) -> Completion:
+        return completion(model, workload, random.integers(workload.vocab_size, size=input_len).tolist(), output_len)
 
     timed = [request(workload.input_len, workload.output_len) for _ in range(workload.requests)]
     short_input = min(workload.input_len, _WARM_INPUT)

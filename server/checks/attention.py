@@ -9,8 +9,8 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.cache import write_cache
-from mlaserve.kernels.types import KVCache, PagedPlan, Rotary
-from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, finite_rows, row_batches
+from mlaserve.kernels.types import KeyMask, KVCache, PagedPlan, Rotary
+from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, SlotGuard, beyond, finite_rows, row_batches
 from mlaserve.server.checks.deviation import Deviation, exactly, measure, rounding_tolerance, worst
 
 _NEEDLE_KEYS = 256  # from here on, one key among the others is too small a part of the result to be missed
@@ -36,21 +36,15 @@ def store_grouped(run: Run, *arguments: Any) -> Outcome:
 
 
 def _store(reference: Run, run: Run, projected: Tensor, *arguments: Any) -> Outcome:
-    """Nothing may change beside the slots, nor where a slot of -1 would land if it were clamped or wrapped."""
     *settings, positions, rotary, slots, cache = arguments
-    everywhere = cache.data.flatten(0, 1).view(torch.uint8)
-    places, inverse, counts = slots.unique(return_inverse=True, return_counts=True)
-    neighbours = torch.cat([places - 1, places + 1, places.new_tensor([0, -1])]) % len(everywhere)
-    neighbours = neighbours[~torch.isin(neighbours, places)]
+    guard = SlotGuard(cache.data, slots)
     before = projected.clone()
-    untouched = everywhere[neighbours]
     run(projected, *arguments)
 
     deviations: list[Deviation | None] = []
     tolerance = rounding_tolerance(projected.dtype)
     kept = slice(None) if cache.latent else slice(-2 * cache.data.shape[2])  # of grouped attention, only the queries
-    written_once = ((counts == 1) & (places >= 0))[inverse]  # in a small pool, made-up rows share pages
-    for rows in row_batches(finite_rows(before) & written_once, before[0].numel()):
+    for rows in row_batches(finite_rows(before) & guard.written_once, before[0].numel()):
         wanted = before[rows].float()
         entries = wanted.new_zeros(1, len(rows), *cache.data.shape[2:])
         exact = KVCache(entries, None, cache.value_dim, cache.latent, torch.float32)
@@ -61,7 +55,7 @@ def _store(reference: Run, run: Run, projected: Tensor, *arguments: Any) -> Outc
         deviations += (measure(got, part, tolerance) for got, part in zip(*parts, strict=True))
     if not deviations:
         return None, None
-    return None, worst(*deviations, exactly(torch.equal(everywhere[neighbours], untouched)))
+    return None, worst(*deviations, exactly(guard.intact()))
 
 
 def _less_quantization(cache: KVCache, slots: Tensor, wanted: Tensor) -> Tensor:
@@ -74,8 +68,7 @@ def _less_quantization(cache: KVCache, slots: Tensor, wanted: Tensor) -> Tensor:
     )
     places = torch.arange(len(wanted), device=wanted.device)
     write_cache(nearest, places, *wanted.tensor_split([cache.value_dim], 2))
-    unavoidable = (Ops.read_cache(nearest, places, torch.float32) - wanted).abs()
-    return (wanted + ((stored - wanted).abs() - unavoidable).clamp(min=0)).to(cache.dtype)
+    return beyond(Ops.read_cache(nearest, places, torch.float32), stored, wanted).to(cache.dtype)
 
 
 def absorb_query(run: Run, query: Tensor, key_up: Tensor, positions: Tensor, rotary: Rotary) -> Outcome:
@@ -104,7 +97,7 @@ def _judge(out: Tensor, lse: Tensor, wanted: Tensor, wanted_lse: Tensor) -> Devi
     An error in the logarithm is a relative error in the sum, so it counts as it is, unless the scores are large.
     """
     tolerance = rounding_tolerance(out.dtype)
-    gaps = (lse - wanted_lse).abs() / (1 + wanted_lse.abs() / 64)
+    gaps = torch.where(lse == wanted_lse, 0.0, (lse - wanted_lse).abs() / (1 + wanted_lse.abs() / 64))  # as -inf does
     in_lse = Deviation(float(gaps.nan_to_num(math.inf, math.inf).max()), tolerance / 2)
     return worst(measure(out, wanted, tolerance, cancels=False), in_lse)
 
@@ -200,6 +193,7 @@ def prefill_attention(
     out: Tensor,
     lse: Tensor,
     context: bool,
+    mask: KeyMask | None = None,
 ) -> Outcome:
     spans = segments.cpu()
     rows = torch.cat([torch.arange(first, first + size) for first, size, *_ in spans.tolist()]).to(query.device)
@@ -208,7 +202,7 @@ def prefill_attention(
         out[rows] = math.nan
     before = out.clone()
     lse_before = lse.clone()
-    run(query, key, shared_key, value, segments, scale, out, lse, context)
+    run(query, key, shared_key, value, segments, scale, out, lse, context, mask)
 
     deviations = []
     step = max(ELEMENTS_AT_ONCE // (max(len(key), len(query)) * query.shape[2]), 1)
@@ -217,6 +211,6 @@ def prefill_attention(
         wanted = before[:, heads].float()
         wanted_lse = lse_before[:, heads]
         inputs = query[:, heads], key[:, heads], shared_key, value[:, heads]
-        Ops.prefill_attention(*inputs, spans, scale, wanted, wanted_lse, context)
+        Ops.prefill_attention(*inputs, spans, scale, wanted, wanted_lse, context, mask)
         deviations.append(_judge(out[rows, heads], lse[rows, heads], wanted[rows], wanted_lse[rows]))
     return None, worst(*deviations)

@@ -29,3 +29,23 @@ def row_batches(real: Tensor, elements_per_row: int) -> tuple[Tensor, ...]:
     """The indices of the `real` rows, in batches of a bounded size."""
     rows = real.nonzero()[:, 0]
     return rows.split(max(ELEMENTS_AT_ONCE // max(elements_per_row, 1), 1)) if len(rows) else ()
+
+
+def beyond(nearest: Tensor, got: Tensor, wanted: Tensor) -> Tensor:
+    """`wanted`, plus what each element of `got` is further from it than the `nearest` that its format can hold."""
+    return wanted + ((got - wanted).abs() - (nearest - wanted).abs()).clamp(min=0)
+
+
+class SlotGuard:
+    """Around a write to `slots` of `pages`: nothing may change beside them, nor where a clamped or wrapped -1 lands."""
+
+    def __init__(self, pages: Tensor, slots: Tensor) -> None:
+        self._entries = pages.flatten(0, 1).view(torch.uint8)
+        places, inverse, counts = slots.unique(return_inverse=True, return_counts=True)
+        neighbours = torch.cat([places - 1, places + 1, places.new_tensor([0, -1])]) % len(self._entries)
+        self._neighbours = neighbours[~torch.isin(neighbours, places)]
+        self._before = self._entries[self._neighbours]
+        self.written_once = ((counts == 1) & (places >= 0))[inverse]  # in a small pool, made-up rows share pages
+
+    def intact(self) -> bool:
+        return torch.equal(self._entries[self._neighbours], self._before)

@@ -9,17 +9,36 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from mlaserve.kernels.tuning import padded
-from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Weight
+from mlaserve.kernels.types import (
+    Activations,
+    ExpertWeights,
+    IndexCache,
+    IndexQueries,
+    KeyMask,
+    KVCache,
+    PagedPlan,
+    StreamMixing,
+    Streams,
+    Weight,
+)
 from mlaserve.server.checks.deviation import Deviation, Finding
 from mlaserve.server.checks.operations import UNCOMPARED, compare
 from mlaserve.server.checks.stage import SETTINGS, Settings, Stage
 from mlaserve.server.ipc.wire import GraphShape
 from mlaserve.server.runner import dummy
+from mlaserve.server.runner.inputs import longest_expanded
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
 
 _CPU_TOKENS = 140  # enough for a chunk to be expanded
 _CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operations are the reference
+# The operations whose work depends on where a token is in its sequence.
+_BY_POSITION = (
+    *("rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"),
+    *("store_index", "score_index", "select_top", "sparse_attention"),
+)
+_IDLE_WHEN_SHORT = {"score_index"}  # a launch whose longest context is short may never give them anything to do
+_OUTPUTS = {"paged_attention": 4, "sparse_attention": 6}  # the argument in which each leaves padding rows unwritten
 
 
 class _StepShape(NamedTuple):
@@ -44,7 +63,10 @@ def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
         stage.clear()
     compared = {finding.operation for finding in probe.findings}
     starved = Deviation(math.inf, 1)
-    return [*probe.findings, *(Finding(name, "no finite input", starved) for name in probe.called - compared)]
+    return [
+        *probe.findings,
+        *(Finding(name, "no finite input", starved) for name in probe.called - compared - _IDLE_WHEN_SHORT),
+    ]
 
 
 def _run(step: _StepShape, stage: Stage, probe: "_Probe") -> None:
@@ -101,12 +123,16 @@ def _all_steps(runner: Runner) -> Iterator[_StepShape]:
 
 
 def _far_steps(runner: Runner) -> Iterator[_StepShape]:
-    """A prompt's last chunk at the end of the longest context: a short one, which is absorbed, and a longer one."""
+    """A prompt's last chunk at the end of the longest context: a short one, which is absorbed, and a longer one.
+
+    And one at the last position where a chunk is expanded, if that comes sooner.
+    """
     end = _longest_context(runner) - 1
     for size in (5, _CPU_TOKENS):
         if size <= runner.limits.max_tokens and end - size > 2 * _CPU_TOKENS:  # or the other steps get about as far
-            by_position = "rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"
-            yield _StepShape(chunks=((end - size, size),), again=by_position)
+            yield _StepShape(chunks=((end - size, size),), again=_BY_POSITION)
+    if _CPU_TOKENS <= (last := longest_expanded(runner.model)) < end and runner.limits.max_tokens >= _CPU_TOKENS:
+        yield _StepShape(chunks=((last - _CPU_TOKENS, _CPU_TOKENS),), again=(*_BY_POSITION, "prefill_attention"))
 
 
 def _sampling_steps(runner: Runner) -> Iterator[_StepShape]:
@@ -154,8 +180,8 @@ class _Probe:
                 self._compared.add(key)
         if name == "embed":  # a rank's own share is zero for most tokens, and zeros would hide any fault
             result.normal_(generator=self._generator)
-        if self.size and name in ("embed", "paged_attention"):  # where padding rows come into being
-            rows = result if name == "embed" else arguments[4]
+        if self.size and name in ("embed", *_OUTPUTS):  # where padding rows come into being
+            rows = result if name == "embed" else arguments[_OUTPUTS[name]]
             drafting = len(rows) != self.size  # a step of the draft layer alone has one token a sequence
             rows[self.real_sequences if drafting else self.real_tokens :] = math.nan
         return result
@@ -172,8 +198,16 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
         return f"{argument.format.name} weights {[argument.stack, argument.rows, argument.columns]}{groups}"
     if isinstance(argument, ExpertWeights):
         return _describe(argument.gate_up, count)
-    if isinstance(argument, KVCache):
+    if isinstance(argument, IndexQueries | Streams):
+        return _describe(argument.values, count)
+    if isinstance(argument, KeyMask):
+        return "masked"
+    if isinstance(argument, StreamMixing):
+        return f"{len(argument.base)} mixing weights"
+    if isinstance(argument, KVCache | IndexCache):
         return f"cache {_describe(argument.data, int)}"
     if isinstance(argument, PagedPlan):
-        return f"{count(len(argument.blocks))} blocks of {argument.block_tokens}"
+        return (
+            f"{count(len(argument.blocks))} blocks of {argument.block_tokens} in {argument.page_table.shape[1]} pages"
+        )
     return str(argument) if isinstance(argument, int) else ""

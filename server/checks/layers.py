@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlaserve.models.config import Mtp
 from mlaserve.models.hooks import ENDS
-from mlaserve.models.specs import Experts
+from mlaserve.models.specs import Experts, ResidualSpec, SparseLatentAttention
 from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -26,6 +26,8 @@ from mlaserve.server.checks.deviation import (
     wrong_selections,
 )
 from mlaserve.server.checks.reference import Definition, Reference
+from mlaserve.server.checks.residuals import PLAIN_RESIDUALS
+from mlaserve.server.checks.selection import index_scores, plain_scores, selected_keys, wrong_lists
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.stored import StoredWeights
 from mlaserve.server.checks.trace import Trace
@@ -96,7 +98,7 @@ class _Comparison:
         self.at = ENDS
         reference = self.reference
         yield self._judge("embedding", self._sum("embedding"), reference.embed(self._copies("ids")[0].long()))
-        yield self._norm("final_norm", reference.names.final_norm)
+        yield self._norm("final_norm", self.config.final_norm, reference.names.final_norm)
         logits = self._copies("head")
         ids = None
         if self.scope.logits:
@@ -109,20 +111,25 @@ class _Comparison:
         reference = self.reference
         names = reference.names
         name = names.layer(index)
+        spec = self.config.all_layers()[index]
         mtp = self.config.drafter if index == len(self.config.layers) and isinstance(self.config.drafter, Mtp) else None
         if mtp:
             yield self._mtp_input(name)
-        yield self._norm("attention_norm", f"{name}.{names.mixer_norm}")
-        wanted = reference.mixer(index, self._pair("attention_norm.normed"))
-        yield self._judge("attention", self._sum("mlp_norm.partial"), wanted)
-        yield self._norm("mlp_norm", f"{name}.{names.feed_forward_norm}")
+        yield self._norm("attention_norm", spec.residual, f"{name}.{names.mixer_norm}")
+        x = self._pair("attention_norm.normed")
+        seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+        if isinstance(spec.mixer, SparseLatentAttention):  # the served choice, since a near-tie may go either way
+            seen = selected_keys(self._copies("slots")[0], self._copies("selection")[0])
+            yield from self._selection(spec.mixer, f"{name}.{names.mixer}", x, seen)
+        yield self._judge("attention", self._sum("mlp_norm.partial"), reference.mixer(index, x, seen))
+        yield self._norm("mlp_norm", spec.residual, f"{name}.{names.feed_forward_norm}")
         x = self._pair("mlp_norm.normed")
-        if isinstance(self.config.all_layers()[index].feed_forward, Experts):
+        if isinstance(spec.feed_forward, Experts):
             yield from self._experts(name, x)
         else:
             yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.{names.mlp}", x))
         if mtp:
-            yield self._norm("draft_norm", f"{name}.{mtp.norm}")
+            yield self._norm("draft_norm", spec.residual, f"{name}.{mtp.norm}")
 
     def _mtp_input(self, name: str) -> Finding:
         reference = self.reference
@@ -131,15 +138,26 @@ class _Comparison:
         wanted = reference.linear(f"{name}.eh_proj", joined)
         return self._judge("draft_input", self._sum("attention_norm.partial"), wanted)
 
+    def _selection(self, spec: SparseLatentAttention, module: str, x: Tensor, seen: Tensor) -> Iterator[Finding]:
+        scores = None
+        if spec.indexer:
+            copies = index_scores(*(self._copies(f"index.{name}").float() for name in ("query", "key", "weights")))
+            yield self._judge("index_scores", copies, plain_scores(spec.indexer, self.reference, module, x))
+            scores = copies[0]
+        lists = self._copies("selection")
+        yield self._none_wrong("index_selection", wrong_lists(seen, spec.top_k, scores) | _differing(lists))
+
+    def _none_wrong(self, operation: str, wrong: Tensor) -> Finding:
+        where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"
+        return Finding(operation, where, exactly(not wrong.any()), self.at)
+
     def _experts(self, name: str, x: Tensor) -> Iterator[Finding]:
         """The reference uses the served ids, since a near-tie may go either way."""
         reference = self.reference
         routing = self.reference.definition.routing(self.at)
         scores, bias = reference.scores(name, x[0], routing)
         copies = self._copies("router.ids")[..., : routing.top_k].long()
-        wrong = wrong_selections(scores, bias, copies[0], routing) | (copies != copies[0]).any(2).any(0)
-        where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"
-        yield Finding("selection", where, exactly(not wrong.any()), self.at)
+        yield self._none_wrong("selection", wrong_selections(scores, bias, copies[0], routing) | _differing(copies))
         ids = copies[0].clamp(0, scores.shape[1] - 1)
         shares = reference.shares(scores, ids, routing)
         yield self._judge("router", self._copies("router")[..., : routing.top_k], shares, ROUTER_TOLERANCE)
@@ -159,16 +177,14 @@ class _Comparison:
     def _sum(self, name: str) -> Tensor:
         return self._copies(name).float().sum(0, keepdim=True)
 
-    def _norm(self, name: str, module: str) -> Finding:
+    def _norm(self, name: str, spec: ResidualSpec, module: str) -> Finding:
         """With the all-reduce and the addition to the stream that come before it."""
-        stream = self._sum(f"{name}.partial")[0]
-        if (self.at, f"{name}.residual") in self.trace.records:
-            stream = self.reference.add(self._own(f"{name}.residual"), stream)
-        added = self._judge(name, self._copies(f"{name}.stream"), stream)
-        normed = self._judge(
-            name, self._copies(f"{name}.normed"), self.reference.norm(module, self._own(f"{name}.stream"))
-        )
-        return max(added, normed, key=lambda finding: finding.deviation.share)
+        shown = (point for layer, point in self.trace.records if layer == self.at and point.startswith(f"{name}."))
+        served = {point.removeprefix(f"{name}."): self._own(point) for point in shown}
+        served["partial"] = self._sum(f"{name}.partial")[0]
+        wanted = PLAIN_RESIDUALS[type(spec)](spec, self.reference, module, served)
+        findings = (self._judge(name, self._copies(f"{name}.{point}"), value) for point, value in wanted.items())
+        return max(findings, key=lambda finding: finding.deviation.share)
 
     def _judge(
         self, operation: str, copies: Tensor, wanted: Tensor, tolerance: float | None = None, by_position: bool = True
@@ -196,6 +212,11 @@ class _Comparison:
 
     def _place(self, position: int) -> str:
         return f"worst at position {position}, {self.trace.kinds[position]}"
+
+
+def _differing(copies: Tensor) -> Tensor:
+    """bool [tokens]: whether the ranks disagree."""
+    return (copies != copies[0]).any(2).any(0)
 
 
 def _gain(got: Tensor, wanted: Tensor) -> float:

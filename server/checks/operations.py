@@ -8,10 +8,10 @@ from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
-from mlaserve.kernels.types import Activations, Weight
-from mlaserve.server.checks import attention, gemms, tokens
+from mlaserve.kernels.types import Activations, StreamMixing, Streams, Weight
+from mlaserve.server.checks import attention, gemms, sparse, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
-from mlaserve.server.checks.deviation import exactly, measure, rounding_tolerance, worst
+from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
 
 def embed(run: Run, ids: Tensor, table: Tensor, first: int, scale: float) -> Outcome:
@@ -53,6 +53,20 @@ def add_rmsnorm(
     return out, worst(*deviations)
 
 
+def mix_streams(run: Run, update: Tensor, streams: Streams | None, mixing: StreamMixing) -> Outcome:
+    mixed, new = out = run(update, streams, mixing)
+    real = finite_rows(update) if streams is None else finite_rows(update) & finite_rows(streams.values)
+    tolerance = rounding_tolerance(update.dtype)
+    deviations = []
+    for rows in row_batches(real, 2 * new.values.shape[1]):
+        before = streams and Streams(streams.values[rows], streams.post[rows])
+        wanted, wanted_new = Ops.mix_streams(update[rows], before, mixing)
+        deviations.append(measure(mixed[rows], wanted.float(), tolerance))
+        deviations.append(measure(new.values[rows], wanted_new.values.float(), tolerance))
+        deviations.append(measure(new.post[rows], wanted_new.post, ROUTER_TOLERANCE))
+    return out, worst(*deviations)
+
+
 # A plan is checked through the attention that follows it, `read_cache` is the reference's own, and the last two
 # compute nothing. A model that calls any other operation needs a comparison for it.
 UNCOMPARED = ("plan_paged", "read_cache", "prompt_block_tokens", "on_side_stream")
@@ -60,6 +74,7 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "embed": embed,
     "add": add,
     "add_rmsnorm": add_rmsnorm,
+    "mix_streams": mix_streams,
     "matmul": gemms.matmul,
     "route": gemms.route,
     "experts": gemms.experts,
@@ -70,6 +85,11 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "paged_attention": attention.paged_attention,
     "expand_values": attention.expand_values,
     "prefill_attention": attention.prefill_attention,
+    "store_index": sparse.store_index,
+    "score_index": sparse.score_index,
+    "select_top": sparse.select_top,
+    "sparse_attention": sparse.sparse_attention,
+    "gate": sparse.gate,
     "gather": tokens.gather,
     "sample": tokens.sample,
     "commit": tokens.commit,
@@ -83,6 +103,10 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "expand_values": (2,),
     "paged_attention": (4, 5),
     "prefill_attention": (6, 7),
+    "store_index": (1,),
+    "select_top": (3, 4),
+    "sparse_attention": (6,),
+    "gate": (0,),
 }
 
 
@@ -103,4 +127,5 @@ def compare(name: str, run: Run, *arguments: Any) -> Outcome:
 
 
 def _checksums(tensors: list[Tensor]) -> Tensor:
-    return torch.stack([tensor.nansum(dtype=torch.float32) for tensor in tensors]).view(torch.int32)
+    sums = [tensor.nansum(dtype=torch.float32) for tensor in tensors]
+    return torch.stack(sums).view(torch.int32) if sums else torch.zeros(0)

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 
 from mlaserve.kernels.types import Routing
 from mlaserve.models.files import read_json
-from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference
+from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, attend
 
 _UNREAD = ("model_type", "quantization_config", "auto_map", "architectures")
+# Given the keys that each query has selected, these are DeepSeek-V3's attention, with Hy4's sinks and gate beside it.
+_SPARSE = ("deepseek_v32", "glm_moe_dsa", "hy_v4")
+_UNREAD_IF_SPARSE = ("head_dim", "layer_types", "mlp_layer_types")
+_OVER_SELECTED_KEYS = "mlaserve_reference"
 
 
 def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
@@ -25,29 +29,66 @@ def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
         embedding_scale=values.get("embedding_multiplier", 1.0),
         residual_scale=values.get("residual_multiplier", 1.0),
         logit_scale=1 / values.get("logits_scaling", 1.0),
-        mixer=_Attention(family, values),
+        swiglu_limit=values.get("swiglu_limit", 10.0) if family == "hy_v4" else None,
+        mixer=_SparseAttention(values) if family in _SPARSE else _Attention(family, values),
     )
 
 
 class _Attention:
     """transformers' module, with the reference's products and norms in place of its own."""
 
-    def __init__(self, family: str, values: dict[str, Any]) -> None:
+    def __init__(self, family: str, values: dict[str, Any], implementation: str = "sdpa") -> None:
         read = {key: value for key, value in values.items() if key not in _UNREAD}
-        self._settings = transformers.AutoConfig.for_model(family, **read, attn_implementation="sdpa")
+        self._settings = transformers.AutoConfig.for_model(family, **read, attn_implementation=implementation)
         code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         prefix = type(self._settings).__name__.removesuffix("Config")
         self._attention = getattr(code, f"{prefix}Attention")
         self._rotary = getattr(code, f"{prefix}RotaryEmbedding")(self._settings)
 
-    def __call__(self, reference: Reference, layer: int, x: Tensor) -> Tensor:
-        module = f"{reference.names.layer(layer)}.{reference.names.mixer}"
+    def __call__(self, reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
+        """It is causal of its own accord."""
+        return self._run(self._module(reference, layer), x, None)
+
+    def _module(self, reference: Reference, layer: int) -> nn.Module:
         with torch.device("meta"):
             attention = self._attention(self._settings, layer_idx=0)
         for name, part in list(attention.named_children()):
-            setattr(attention, name, _stand_for(part, reference, f"{module}.{name}"))
+            setattr(attention, name, _stand_for(part, reference, f"{_mixer_name(reference, layer)}.{name}"))
+        return attention.eval()
+
+    def _run(self, attention: nn.Module, x: Tensor, mask: Tensor | None, **more: Any) -> Tensor:
         angles = self._rotary.to(x.device)(x, torch.arange(x.shape[1], device=x.device)[None])
-        return attention.eval()(hidden_states=x, position_embeddings=angles, attention_mask=None)[0]
+        return attention(hidden_states=x, position_embeddings=angles, attention_mask=mask, **more)[0]
+
+
+class _SparseAttention(_Attention):
+    def __init__(self, values: dict[str, Any]) -> None:
+        transformers.AttentionInterface.register(_OVER_SELECTED_KEYS, _attend_to_selected)
+        read = {key: value for key, value in values.items() if key not in _UNREAD_IF_SPARSE}
+        super().__init__(
+            "deepseek_v3", read | {"num_key_value_heads": values["num_attention_heads"]}, _OVER_SELECTED_KEYS
+        )
+
+    def __call__(self, reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
+        module = _mixer_name(reference, layer)
+        attention = self._module(reference, layer)
+        if reference.weights.has_matrix(f"{module}.linear_gate"):
+            opening = reference.linear(f"{module}.linear_gate", x).sigmoid()
+            attention.o_proj = _Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))
+        name = f"{module}.learnable_sink_param"
+        return self._run(attention, x, seen, sinks=reference.tensor(name) if name in reference.weights else None)
+
+
+def _attend_to_selected(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, seen: Tensor, **settings: Any
+) -> tuple[Tensor, None]:
+    """transformers puts the heads before the tokens."""
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return attend(query, key, value, settings["scaling"], seen, settings["sinks"]), None
+
+
+def _mixer_name(reference: Reference, layer: int) -> str:
+    return f"{reference.names.layer(layer)}.{reference.names.mixer}"
 
 
 class _Function(nn.Module):

@@ -13,8 +13,8 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.types import Routing
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.layers.rotary import rotary_table
-from mlaserve.models.specs import Experts, GroupedAttention, LatentAttention, PreNorm
-from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference
+from mlaserve.models.specs import Experts, GroupedAttention, LatentAttention, PreNorm, SparseLatentAttention
+from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, attend
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [2, tokens, heads, dim]
 
@@ -27,40 +27,54 @@ def own_definition(config: ModelConfig) -> Definition:
         assert isinstance(spec, Experts)
         return Routing(spec.top_k, spec.scoring, spec.renormalize, spec.scaling, spec.groups, spec.top_groups)
 
-    def mixer(reference: Reference, layer: int, x: Tensor) -> Tensor:
+    def mixer(reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
         spec = layers[layer].mixer
-        return PLAIN_MIXERS[type(spec)](spec, reference, f"{config.names.layer(layer)}.{config.names.mixer}", x)
+        module = f"{config.names.layer(layer)}.{config.names.mixer}"
+        return reference.linear(f"{module}.o_proj", PLAIN_MIXERS[type(spec)](spec, reference, module, x, seen))
 
-    assert isinstance(config.final_norm, PreNorm), "the reference knows no other residual scheme"
+    experts = [layer.feed_forward for layer in layers if isinstance(layer.feed_forward, Experts)]
     return Definition(
-        routing, config.norm_eps, config.embedding_scale, config.final_norm.scale, config.logit_scale, mixer
+        routing=routing,
+        norm_eps=config.norm_eps,
+        embedding_scale=config.embedding_scale,
+        residual_scale=config.final_norm.scale if isinstance(config.final_norm, PreNorm) else 1.0,
+        logit_scale=config.logit_scale,
+        swiglu_limit=experts[0].swiglu_limit if experts else None,
+        mixer=mixer,
     )
 
 
-def _latent(spec: LatentAttention, reference: Reference, module: str, x: Tensor) -> Tensor:
-    return reference.linear(f"{module}.o_proj", _attend(spec, *_latent_heads(spec, reference, module, x)))
+def _latent(spec: LatentAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
+    return _attend(spec, _latent_heads(spec, reference, module, x), seen)
 
 
-def _grouped(spec: GroupedAttention, reference: Reference, module: str, x: Tensor) -> Tensor:
-    return reference.linear(f"{module}.o_proj", _attend(spec, *_grouped_heads(spec, reference, module, x)))
+def _sparse(spec: SparseLatentAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
+    sinks = reference.tensor(f"{module}.learnable_sink_param") if spec.sinks else None
+    out = _attend(spec, _latent_heads(spec, reference, module, x), seen, sinks)
+    return out * reference.linear(f"{module}.linear_gate", x).sigmoid() if spec.gated else out
 
 
-# For each mixer's spec: (the spec, the reference, the mixer's module, [2, tokens, hidden]) to the same shape.
-PLAIN_MIXERS: dict[type, Callable[[Any, Reference, str, Tensor], Tensor]] = {
+def _grouped(spec: GroupedAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
+    return _attend(spec, _grouped_heads(spec, reference, module, x), seen)
+
+
+# For each mixer's spec: (the spec, the reference, the mixer's module, its input, the keys seen) to o_proj's input.
+PLAIN_MIXERS: dict[type, Callable[[Any, Reference, str, Tensor, Tensor], Tensor]] = {
     LatentAttention: _latent,
+    SparseLatentAttention: _sparse,
     GroupedAttention: _grouped,
 }
 
 
-def _attend(spec: LatentAttention | GroupedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    tokens = query.shape[1]
-    positions = torch.arange(tokens, device=query.device)
-    rotary = rotary_table(spec.rope, tokens, query.device)
+def _attend(
+    spec: LatentAttention | GroupedAttention, heads: Heads, seen: Tensor, sinks: Tensor | None = None
+) -> Tensor:
+    query, key, value = heads
+    positions = torch.arange(len(seen), device=query.device)
+    rotary = rotary_table(spec.rope, len(seen), query.device)
     for copy in (*query, *key):
         Ops.rotate(copy[..., -spec.rope.dim :], positions, rotary)
-    scores = torch.einsum("cqhd,ckhd->chqk", query, key) * spec.softmax_scale
-    scores.masked_fill_(positions > positions[:, None], -torch.inf)
-    return torch.einsum("chqk,ckhd->cqhd", scores.softmax(-1), value).flatten(2)
+    return attend(query, key, value, spec.softmax_scale, seen, sinks).flatten(2)
 
 
 def _latent_heads(spec: LatentAttention, reference: Reference, module: str, x: Tensor) -> Heads:

@@ -31,7 +31,23 @@ class Definition(NamedTuple):
     embedding_scale: float
     residual_scale: float
     logit_scale: float
-    mixer: Callable[["Reference", int, Tensor], Tensor]  # of a layer's input; causal, over a whole sequence
+    swiglu_limit: float | None  # of the routed experts
+    # Of a layer's input, over a whole sequence. Query q attends to key k where the bool [q, k] after it is set.
+    mixer: Callable[["Reference", int, Tensor, Tensor], Tensor]
+
+
+def fp8_rounded(x: Tensor) -> Tensor:
+    """Float32, with the mantissa of e4m3."""
+    return (x.view(torch.int32) + _FP8_DROPPED // 2 & -_FP8_DROPPED).view(torch.float32)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, seen: Tensor, sinks: Tensor | None) -> Tensor:
+    """[2, tokens, heads, dim] each. A head's sink is one more score in its softmax."""
+    scores = (torch.einsum("cqhd,ckhd->chqk", query, key) * scale).masked_fill_(~seen, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks[:, None, None])
+    return torch.einsum("chqk,ckhd->cqhd", (scores - total).exp(), value)
 
 
 class Reference:
@@ -41,7 +57,7 @@ class Reference:
         self.names = weights.names
         self.device = model.device
         self.dtype = model.dtype
-        self._fp8_cache = fp8_cache
+        self.fp8_cache = fp8_cache
         # For each format whose GEMMs quantize their activations on this device, a weight that says how.
         self._quantizing = {x.weight.format.name: x.weight for x in model.linears if x.weight.activations.quantized}
 
@@ -50,12 +66,12 @@ class Reference:
         rows = self.weights.matrix(self.names.embedding, self.device, ids.cpu()).masked_fill(ids[:, None] < 0, 0.0)
         return rows * self.definition.embedding_scale
 
-    def add(self, stream: Tensor, update: Tensor) -> Tensor:
-        return stream + self.definition.residual_scale * update
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.tensor(name, self.device).float()
 
     def norm(self, module: str, x: Tensor, eps: float | None = None) -> Tensor:
         size = (x.square().mean(-1, keepdim=True) + (eps or self.definition.norm_eps)).sqrt()
-        return x / size * self.weights.tensor(f"{module}.weight", self.device).float()
+        return x / size * self.tensor(f"{module}.weight")
 
     def linear(self, module: str, x: Tensor, within: int | None = None) -> Tensor:
         rough = x[1].to(self.dtype).float()
@@ -68,8 +84,8 @@ class Reference:
         spans = (slice(start, start + step) for start in range(0, height, step))
         out = torch.cat([x @ self.weights.matrix(module, self.device, rows, within).T for rows in spans], -1)
         rough = out[1].to(self.dtype).float()
-        if self._fp8_cache and module.endswith(_CACHED):
-            rough = (rough.view(torch.int32) + _FP8_DROPPED // 2 & -_FP8_DROPPED).view(torch.float32)
+        if self.fp8_cache and module.endswith(_CACHED):
+            rough = fp8_rounded(rough)
         return torch.stack([out[0], rough])
 
     def head(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
@@ -78,18 +94,18 @@ class Reference:
         logits = self.linear(module, x) if ids is None else x @ self.weights.matrix(module, self.device, ids).T
         return logits * self.definition.logit_scale
 
-    def mixer(self, layer: int, x: Tensor) -> Tensor:
-        return self.definition.mixer(self, layer, x)
+    def mixer(self, layer: int, x: Tensor, seen: Tensor) -> Tensor:
+        return self.definition.mixer(self, layer, x, seen)
 
-    def mlp(self, module: str, x: Tensor) -> Tensor:
-        hidden = F.silu(self.linear(f"{module}.{self.names.gate}", x)) * self.linear(f"{module}.{self.names.up}", x)
-        return self.linear(f"{module}.{self.names.down}", hidden)
+    def mlp(self, module: str, x: Tensor, limit: float | None = None) -> Tensor:
+        gate, up = (self.linear(f"{module}.{name}", x) for name in (self.names.gate, self.names.up))
+        return self.linear(f"{module}.{self.names.down}", _swiglu(gate, up, limit))
 
     def scores(self, layer: str, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
         """Each expert's score for each of [tokens, hidden], and the bias on the selection."""
         logits = x @ self.weights.matrix(f"{layer}.{self.names.router}", self.device).T
         name = f"{layer}.{self.names.router_bias}"
-        bias = self.weights.tensor(name, self.device).float() if name in self.weights else None
+        bias = self.tensor(name) if name in self.weights else None
         return logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid(), bias
 
     def shares(self, scores: Tensor, ids: Tensor, routing: Routing) -> Tensor:
@@ -106,7 +122,13 @@ class Reference:
         return out
 
     def _expert(self, layer: str, expert: int, x: Tensor) -> Tensor:
-        if not (stacked := self.names.stacked_experts):
-            return self.mlp(f"{layer}.{self.names.experts}.{expert}", x)
-        gate, up = self.linear(f"{layer}.{stacked}.input_linear", x, expert).chunk(2, 2)
-        return self.linear(f"{layer}.{stacked}.output_linear", F.silu(gate) * up, expert)
+        limit = self.definition.swiglu_limit
+        if not self.names.stacked_experts:
+            return self.mlp(f"{layer}.{self.names.experts}.{expert}", x, limit)
+        gate_up, down = (f"{layer}.{name}" for name in self.names.stacked_experts)
+        gate, up = self.linear(gate_up, x, expert).chunk(2, 2)
+        return self.linear(down, _swiglu(gate, up, limit), expert)
+
+
+def _swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    return F.silu(gate) * up if limit is None else F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)

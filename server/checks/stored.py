@@ -94,4 +94,4 @@ class StoredWeights:
         path = self._headers[name].path
         if path not in self._files:
             self._files[path] = safe_open(path, "pt")
-        return self._files[path].get_tensor(self.names.prefix + name)
+        return self._files[path].get_tensor(self._headers[name].name)

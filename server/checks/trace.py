@@ -45,6 +45,8 @@ class Trace:
         if layer not in self._layers or (layer, point) in self._seen:
             return
         self._seen.add((layer, point))
+        if tensor.element_size() == 1:  # no collective takes FP8
+            tensor = tensor.float()
         if point in _ROUTED:
             tensor = self._of_own_replica(tensor)
         everyone = self.tp.all_gather(tensor[None] if point in _BY_SAMPLE else tensor[None, self._span])

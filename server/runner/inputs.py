@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.models.batch import Expanded
+from mlaserve.kernels.types import PagedPlan
+from mlaserve.models.batch import Context, Expanded
 from mlaserve.models.model import Model
 from mlaserve.models.specs import CONTEXT_KEYS
 from mlaserve.server.ipc.wire import GRAPH_CHUNKS, SAMPLE, Chunk, Plan
@@ -50,6 +51,14 @@ class _Segment(NamedTuple):
     queries: int
     first_key: int
     keys: int
+
+
+class _Pass(NamedTuple):
+    """What becomes a `Context`."""
+
+    slots: list[np.ndarray]
+    segments: list[_Segment]
+    starts: list[int]
 
 
 class _Room(NamedTuple):
@@ -99,7 +108,8 @@ class _Layout:
         self.paged_tokens = decode_tokens
         self.blocks = [np.zeros((0, t.BLOCK_FIELDS), np.int32)]
         self.segments: list[_Segment] = []
-        self.passes: list[tuple[list[np.ndarray], list[_Segment]]] = []  # over contexts: their KV slots and segments
+        self.expanded: list[Chunk] = []
+        self.passes: list[_Pass] = []
         self._pass_keys = CONTEXT_KEYS  # in the last pass
 
     def add_paged(self, chunk: Chunk) -> None:
@@ -110,18 +120,25 @@ class _Layout:
     def add_expanded(self, chunk: Chunk) -> None:
         first = self.end - self.paged_tokens
         self.segments.append(_Segment(first, chunk.size, first, chunk.size))
+        self.expanded.append(chunk)
         done = 0
         while done < chunk.start:
             if self._pass_keys == CONTEXT_KEYS:
-                self.passes.append(([], []))
+                self.passes.append(_Pass([], [], []))
                 self._pass_keys = 0
             count = min(chunk.start - done, CONTEXT_KEYS - self._pass_keys)
-            slots, segments = self.passes[-1]
+            slots, segments, starts = self.passes[-1]
+            starts.append(done)
             slots.append(self._kv_slots(chunk.row, done, done + count))
             segments.append(_Segment(first, chunk.size, self._pass_keys, count))
             done += count
             self._pass_keys += count
         self._add_tokens(chunk)
+
+    def expanded_blocks(self) -> np.ndarray:
+        firsts = (self.paged_tokens + segment.first_query for segment in self.segments)
+        pairs = zip(self.expanded, firsts, strict=True)
+        return np.concatenate([_blocks(chunk, first, self._block_tokens) for chunk, first in pairs])
 
     def _add_tokens(self, chunk: Chunk) -> None:
         part = slice(self.end, self.end + chunk.size)
@@ -180,15 +197,24 @@ def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer
         "blocks": _padded(blocks, room.blocks, 0),
         "segments": layout.segments,
     }
-    pass_arrays = [array for slots, segments in layout.passes for array in (np.concatenate(slots), segments)]
+    selecting = any(shape.selects for shape in model.paged_shapes)
+    if layout.expanded:
+        arrays["starts"] = [chunk.start for chunk in layout.expanded]
+        arrays["expanded_blocks"] = layout.expanded_blocks() if selecting else []
+    pass_arrays = [array for own in layout.passes for array in (np.concatenate(own.slots), own.segments, own.starts)]
     uploaded = upload([*arrays.values(), *pass_arrays], model.device, buffer)
     device = dict(zip(arrays, uploaded, strict=False))
     pass_tensors = uploaded[len(arrays) :]
 
     expanded = None
-    if layout.segments:
-        contexts = list(zip(pass_tensors[::2], pass_tensors[1::2], strict=True))
-        expanded = Expanded(slice(layout.paged_tokens, layout.end), device["segments"], contexts)
+    if layout.expanded:
+        expanded = Expanded(
+            tokens=slice(layout.paged_tokens, layout.end),
+            segments=device["segments"],
+            starts=device["starts"],
+            contexts=[Context(*pass_tensors[at : at + 3]) for at in range(0, len(pass_tensors), 3)],
+            blocks=PagedPlan(table.requests.pages, device["expanded_blocks"], block_tokens) if selecting else None,
+        )
     prompts = PromptInputs(
         tokens=device["tokens"],
         following=device["following"],

@@ -6,7 +6,6 @@ import time
 import torch
 from msgspec.structs import replace
 
-from mlaserve.models.batch import ANY_LENGTH
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.wire import Agree
 from mlaserve.server.memory.sizing import GIB
@@ -92,7 +91,7 @@ def capture_graphs(runner: Runner, agree: Agree) -> None:
     torch.cuda.empty_cache()
     rows, tokens = (tuple(shape.size for shape in shapes if shape.mixed == mixed) for mixed in (False, True))
     pairs = 2**62
-    if longest_expanded(model) == ANY_LENGTH:  # otherwise an eager step would attend as the graph does
+    if longest_expanded(model):  # otherwise an eager step would attend as the graph does
         pairs = _ABSORBED_PAIRS // max(shape.heads for shape in model.paged_shapes)
     runner.limits = replace(runner.limits, buckets=rows, token_buckets=tokens, graph_pairs=pairs)
     logger.info("%d graphs captured in %.1f s", len(shapes), time.monotonic() - started)

@@ -264,7 +264,7 @@ def one_head_of_one_prompt_token_is_wrong(run, query, cache, plan, scale, out, l
 
 @mutant("prefill_attention")
 def context_replaces_the_chunk(run, *arguments):
-    *_, lse, context = arguments
+    *_, lse, context, _ = arguments
     if context:
         lse.fill_(-torch.inf)
     run(*arguments)
@@ -278,7 +278,7 @@ def the_rotary_scores_are_halved(run, query, key, shared_key, *rest):
 @mutant("prefill_attention", "fp8")
 def one_tile_of_one_head_is_stale(run, *arguments):
     run(*arguments)
-    out = arguments[-3]
+    out = arguments[6]
     if len(out) > 48:
         out[32:48, 1] = out[16:32, 1]
 

@@ -56,7 +56,11 @@ def verified(folder, start=LocalEngine, **flags):
 def random_deployment(seed):
     """(folder, flags): an architecture, a format and limits, with weights of its own."""
     draw, name = random.Random(seed), list(MODELS)[seed % len(MODELS)]
-    recipe = None if name == "granitemoe" else draw.choice([None, None, "fp8", "int4", "mxfp4", "mxfp4-fp8-attention"])
+    recipe = (
+        None
+        if name in ("granitemoe", "hy_v4")
+        else draw.choice([None, None, "fp8", "int4", "mxfp4", "mxfp4-fp8-attention"])
+    )
     shape = {
         "hidden_size": draw.choice([64, 96, 160]),
         "num_hidden_layers": 2,

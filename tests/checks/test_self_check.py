@@ -72,8 +72,9 @@ def bias_is_ignored(run, x, router, bias, *rest):
 
 
 def context_replaces_the_chunk(run, *arguments):
-    if arguments[-1]:
-        arguments[-2].fill_(-torch.inf)
+    *_, lse, context, _ = arguments
+    if context:
+        lse.fill_(-torch.inf)
     run(*arguments)
 
 

@@ -24,7 +24,9 @@ def acceptance(engine):
     return sum(group.accepted_tokens for group in engine.stats) / sum(group.draft_tokens for group in engine.stats)
 
 
-@pytest.mark.parametrize(("name", "layout"), list(zip(NAMES, ("dp2-tp2", "tp1", "tp2-a2a"), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "layout"), [*zip(NAMES, ("dp2-tp2", "tp1", "tp2-a2a"), strict=True), ("deepseek_v32", "tp1")]
+)
 def test_drafts_are_those_of_the_reference_draft_layer(name, layout, poisoned):
     """With layers at full strength, a draft depends on the state, the positions and the draft layer's own KV."""
     folder, reference = drafting(name, gain=0.7)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import decode_blocks, random_cache
-from mlaserve.kernels.types import KVCache, Rotary
+from mlaserve.kernels.types import KeyMask, KVCache, Rotary
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, GPU, kernel_ops
 
@@ -138,8 +138,15 @@ def test_splits_cover_every_key_once():
         assert reached == lengths
 
 
-def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16):
-    """Each sequence against its own tokens, then against its context, `chunk` keys at a time."""
+def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=None):
+    """Each sequence against its own tokens, then against its context, `chunk` keys at a time.
+
+    With `share`, a query selects about that share of the keys, and always the first.
+    """
+    words = -(-max(map(sum, zip(sizes, contexts, strict=True))) // 32)
+    chosen = torch.rand(sum(sizes), 32 * words) < (share or 1)
+    chosen[:, 0] = True
+    bits = (chosen.view(-1, words, 32).long() << torch.arange(32)).sum(2).int()
     (nope, rope, width), query = dims, torch.randn(sum(sizes), heads, dims[0] + dims[1], dtype=dtype)
     entries = [torch.randn(c + s, heads, nope + width, dtype=dtype) for c, s in zip(contexts, sizes, strict=True)]
     shared = [torch.randn(len(part), 16 + rope, dtype=dtype) for part in entries]
@@ -153,13 +160,13 @@ def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16):
         )
         segments = ints([(firsts[i], sizes[i], sum(map(len, keys[:i])), len(keys[i])) for i in range(len(sizes))])
         key, value = torch.cat(keys).tensor_split([nope], 2)
-        ops.prefill_attention(
-            query, key, torch.cat(shared_keys)[:, 16:], value, segments, 0.1, out, lse, spans is not own
-        )
+        mask = KeyMask(bits, ints([span.start for span in spans])) if share else None
+        shared_key = torch.cat(shared_keys)[:, 16:]
+        ops.prefill_attention(query, key, shared_key, value, segments, 0.1, out, lse, spans is not own, mask)
     for first, size, context, part, rotated in zip(firsts, sizes, contexts, entries, shared, strict=True):
         key = torch.cat([part[..., :nope], rotated[:, None, 16:].expand(-1, heads, -1)], -1).float()
         scores = 0.1 * torch.einsum("qhd,khd->hqk", query[first : first + size].float(), key)
-        scores.masked_fill_(~torch.ones(size, len(key), dtype=torch.bool).tril(context), -torch.inf)
+        scores.masked_fill_(~chosen[first : first + size, : len(key)].tril(context), -torch.inf)
         assert_rows_close(
             out[first : first + size], torch.einsum("hqk,khd->qhd", scores.softmax(-1), part[..., nope:].float())
         )
@@ -176,9 +183,17 @@ def test_ragged_prefill_on_each_chips_tiles(each_chip):
     check_prefill(each_chip, 1, (128, 64, 128), [1, 200, 31], [70, 0, 3], chunk=128)
 
 
+@pytest.mark.parametrize("dims", [(128, 64, 128), (192, 64, 256)])
+def test_masked_prefill_on_each_chips_tiles(each_chip, dims):
+    """Passes begin in the middle of a word, and many queries select none of a pass's keys."""
+    for ops in (Ops, each_chip):
+        check_prefill(ops, 1, dims, [2, 75], [70, 37], chunk=45, share=0.1)
+
+
+@pytest.mark.parametrize("share", [None, 0.2, 0.002])
 @pytest.mark.parametrize(("heads", "dims"), [on_gpu(16, (128, 64, 128)), on_gpu(20, (192, 64, 256))])
-def test_long_prefills(ops, heads, dims):
-    check_prefill(ops, heads, dims, [3000, 1, 777, *[9] * 150], [5000, 100, 0, *[0] * 150], chunk=4096)
+def test_long_prefills(ops, heads, dims, share):
+    check_prefill(ops, heads, dims, [3000, 1, 777, *[9] * 150], [5000, 100, 0, *[0] * 150], chunk=4001, share=share)
 
 
 @pytest.mark.parametrize(("tokens", "adjacent"), [(1, True), (70, False)])

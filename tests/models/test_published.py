@@ -92,7 +92,7 @@ def test_weights_stay_packed_on_a_gpu(name, layout, arch):
     stored = stored_bytes(build, [p for p in build.pieces() if p.put and "kv_b_proj" not in p.stored.name])
     build.finish()
     held = sum(tensor.nbytes for tensor in tensors_in(model, set()))
-    absorbed = sum(layer.mixer.latent_up.weight.nbytes for layer in model.layers)
+    absorbed = sum(layer.mixer.core.latent_up.weight.nbytes for layer in model.layers)
     assert stored <= held - absorbed <= 1.03 * stored
     assert model.weight_bytes == pytest.approx(held, rel=1e-3)
 
@@ -114,3 +114,19 @@ def test_fp8_kv_holds_at_least_1_7_times_the_tokens(name):
     config = published(name)
     plain, fp8 = (config.state_layout(StateSettings(8, "bfloat16", fp8, 64, 0)).page_bytes for fp8 in (False, True))
     assert plain >= 1.7 * fp8
+
+
+@pytest.mark.parametrize(
+    ("name", "indexers", "plain", "fp8"),
+    [
+        ("DeepSeek-V3.2", range(61), 78_324, 43_188),
+        ("GLM-5", range(78), 100_152, 55_224),
+        ("GLM-5.2", [0, 1, *range(2, 78, 4)], 92_628, 47_700),
+        ("Hy4-preview", [0, *range(1, 78, 4)], 92_628, 47_700),
+    ],
+)
+def test_sparse_models_indexers_and_bytes_per_token(name, indexers, plain, fp8):
+    config = published(name)
+    assert [index for index, layer in enumerate(config.layers) if layer.mixer.indexer] == list(indexers)
+    sizes = [config.state_layout(StateSettings(8, "bfloat16", fp8, 64, 0)).page_bytes // 64 for fp8 in (False, True)]
+    assert sizes == [plain, fp8 + 8 * len(config.layers)]  # our FP8 latents have two scales each

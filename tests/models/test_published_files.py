@@ -42,9 +42,3 @@ def test_no_published_config_of_a_supported_model_has_an_unknown_key():
 def test_sparse_attention_is_refused_under_another_model_type_too(name):
     with pytest.raises(ConfigError, match=r"index_\w+=\d+ is not supported|layer_types holds"):
         read_config(CONFIGS / name, {"model_type": "deepseek_v3"})
-
-
-@pytest.mark.parametrize(("name", "kind"), [("DeepSeek-V3.2", "deepseek_v32"), ("GLM-5", "glm_moe_dsa")])
-def test_sparse_attention_is_refused_by_name(name, kind):
-    with pytest.raises(ConfigError, match=f"'{kind}' is not supported; these are: deepseek_v2"):
-        read_config(CONFIGS / name)

@@ -47,6 +47,12 @@ def test_in_real_processes(layout, name, recipe, drafts):
         ("tp3-a2a", "deepseek_v3", "fp8", 3),
         ("dp3-ep", "glm4_moe_lite", None, 2),
         ("dp3-tp3-a2a", "deepseek_v2_lite", None, 0),  # more ranks than experts
+        ("tp2", "deepseek_v32", "fp8", 2),
+        ("dp2-ep", "deepseek_v32", None, 0),
+        ("dp2-tp2-a2a", "glm_moe_dsa", "mxfp4", 3),
+        ("dp2-tp3", "glm_moe_dsa", None, 0),
+        ("tp3-ep", "hy_v4", None, 1),
+        ("dp2-tp2", "hy_v4", None, 0),
         ("dp2-tp3", "moonlight", "int4", 0),  # more ranks than groups of 32 in an expert's width
     ],
 )

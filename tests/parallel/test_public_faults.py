@@ -31,8 +31,8 @@ def test_aiter_1455_kimi_at_dp2_tp4_with_prefix_hits_among_fresh_prompts():
 
 
 def test_aiter_1455_planted_an_empty_context_gets_weight_in_the_merge(monkeypatch):
-    def faulty(query, key, shared_key, value, segments, scale, out, lse, context):
-        attention.prefill_attention(query, key, shared_key, value, segments, scale, out, lse, context)
+    def faulty(query, key, shared_key, value, segments, scale, out, lse, context, mask):
+        attention.prefill_attention(query, key, shared_key, value, segments, scale, out, lse, context, mask)
         fresh = torch.full((len(query),), context)
         for first, tokens, *_ in segments.tolist():
             fresh[first : first + tokens] = False

@@ -1,10 +1,12 @@
 """Tiny checkpoints written by transformers, and transformers as the oracle for them."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCAB = 331  # a prime, so that no rank count divides it
 YARN = {
@@ -38,6 +40,9 @@ MLA = {
 }
 V3 = MLA | {"q_lora_rank": 64, "first_k_dense_replace": 1, "rope_parameters": YARN | {"mscale": 1.0}}
 V2 = MLA | {"first_k_dense_replace": 1, "rope_parameters": YARN, "n_shared_experts": 2}
+# With few index heads many scores are exactly 0, and transformers breaks those ties at will.
+SPARSE = MLA | {"q_lora_rank": 64, "index_n_heads": 32, "index_head_dim": 32, "index_topk": 24}
+SHARING = SPARSE | {"qk_nope_head_dim": 48, "v_head_dim": 64, "indexer_types": ["full", "shared", "full"]}
 
 # name: (transformers' model type, settings)
 MODELS = {
@@ -58,12 +63,20 @@ MODELS = {
         "glm4_moe_lite",
         MLA | {"q_lora_rank": 48, "num_attention_heads": 20, "qk_nope_head_dim": 48, "v_head_dim": 64},
     ),
+    "deepseek_v32": ("deepseek_v32", V3 | SPARSE | {"n_group": 2, "topk_group": 1}),
+    "glm_moe_dsa": ("glm_moe_dsa", SHARING | {"first_k_dense_replace": 1}),
+    "hy_v4": ("hy_v4", SHARING | {"swiglu_limit": 1.0, "pad_token_id": None}),
     "hy_v3": ("hy_v3", {"num_key_value_heads": 2, "head_dim": 32, "num_experts": 10, "moe_intermediate_size": 64}),
     "granitemoe": (
         "granitemoe",
         {"num_key_value_heads": 3, "num_attention_heads": 6, "num_local_experts": 8, "tie_word_embeddings": True}
         | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 9.0},
     ),
+}
+_HY4_NAMES = {
+    r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre",
+    r"hc_pre\.hc_head": "hc_head",
+    r"(mlp|shared_experts)\.linear_gate": r"\1.gate_proj",
 }
 
 
@@ -72,6 +85,10 @@ def build_model(name, seed=0, **changes):
     model_type, settings = MODELS[name]
     settings = COMMON | settings | changes
     settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
+    if "indexer_types" in settings:
+        settings["indexer_types"] = settings["indexer_types"][: settings["num_hidden_layers"]]
+    if name == "hy_v4" and not hasattr(transformers.models.hy_v4.modeling_hy_v4, "apply_rotary_pos_emb_interleave"):
+        settings |= {"rope_interleave": False, "indexer_rope_interleave": False}  # as early releases rotate it
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
@@ -85,10 +102,20 @@ def build_model(name, seed=0, **changes):
     return model.eval()
 
 
+def save(model, folder: Path):
+    """Under the publisher's names. transformers reads Hy4's rightly, but misplaces them when it writes."""
+    model.save_pretrained(folder)
+    if model.config.model_type == "hy_v4":
+        tensors = load_file(folder / "model.safetensors")
+        for wrong, right in _HY4_NAMES.items():
+            tensors = {re.sub(wrong, right, name): tensor.clone() for name, tensor in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def write_checkpoint(folder: Path, name, seed=0, **changes):
     """Save the model `name` without a tokenizer, and return it."""
     model = build_model(name, seed, **changes)
-    model.save_pretrained(folder)
+    save(model, folder)
     if name == "kimi_k2":  # transformers has no class of its own for it
         edit_config(folder, model_type="kimi_k2")
     return model

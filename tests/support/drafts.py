@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import build_model
+from support.checkpoints import build_model, save
 
 
 def _rms(x, gain, eps):
@@ -45,7 +45,7 @@ def write_drafting_checkpoint(folder: Path, name, gain=0.12, layers=2, **changes
     for key, tensor in model.state_dict().items():
         if "o_proj" in key or "down_proj" in key:
             tensor *= gain
-    model.save_pretrained(folder)
+    save(model, folder)
 
     generator, hidden = torch.Generator().manual_seed(1), model.config.hidden_size
     enorm, hnorm = 0.5 + torch.rand(2, hidden, generator=generator)
@@ -53,20 +53,25 @@ def write_drafting_checkpoint(folder: Path, name, gain=0.12, layers=2, **changes
     eh_proj[:, :hidden] += torch.diag(1 / enorm)
     norm = model.model.norm.weight * (1 + gain * torch.randn(hidden, generator=generator))
     extras = {"enorm": enorm, "hnorm": hnorm, "eh_proj": eh_proj}
-    if name == "hy_v3":
+    if name in ("hy_v3", "hy_v4"):
         stored = extras | {"final_layernorm": norm}
+    elif name == "glm_moe_dsa":
+        stored = extras | {"shared_head.norm": norm}
     else:
         copies = {"embed_tokens": model.model.embed_tokens.weight, "shared_head.head": model.lm_head.weight}
         stored = extras | {"shared_head.norm": norm} | copies
     tensors = load_file(folder / "model.safetensors")
     tensors |= {f"model.layers.{layers}.{key}.weight": tensor.clone() for key, tensor in stored.items()}
+    if name == "hy_v4":  # its draft layer lies apart and has one stream, so `Drafting.drafts` does not describe it
+        draft = f"model.layers.{layers}."
+        kept = (key for key in tensors if not key.startswith(f"{draft}hc_"))
+        tensors = {key.replace(draft, "model.mtp_layers.0."): tensors[key] for key in kept}
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
     config = json.loads((folder / "config.json").read_text())
     config.pop("num_mtp_layers", None)
     config |= {"num_hidden_layers": layers, "num_nextn_predict_layers": 1}
-    if "mlp_layer_types" in config:
-        config["mlp_layer_types"] = config["mlp_layer_types"][:layers]
+    config |= {key: value[:layers] for key, value in config.items() if key.endswith("_types") and value}
     if name == "kimi_k2":
         config["model_type"] = name
     (folder / "config.json").write_text(json.dumps(config))

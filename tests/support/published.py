@@ -38,6 +38,11 @@ _GLM_FLASH |= {"num_attention_heads": 20, "q_lora_rank": 768, "qk_nope_head_dim"
 _GLM_FLASH |= {"moe_intermediate_size": 1536, "n_shared_experts": 1, "num_experts_per_tok": 4}
 _GLM_FLASH |= {"routed_scaling_factor": 1.8, "rope_theta": 1e6, "max_position_embeddings": 202752}
 
+_GLM_52_FP8 = _deployed("glm52-fp8")
+_GLM_52 = _GLM_52_FP8 | {"quantization_config": None}
+_GLM_5 = _GLM_52 | {"index_topk_freq": 1, "index_share_for_mtp_iteration": False}
+_GLM_5 |= {"rope_theta": 1e6, "max_position_embeddings": 202752}
+
 PUBLISHED = {
     "DeepSeek-V2-Lite": _V2_LITE,
     "DeepSeek-V2-Lite-Chat": _V2_LITE,
@@ -51,6 +56,12 @@ PUBLISHED = {
     "Moonlight-16B-A3B-Instruct": _MOONLIGHT,
     "GLM-4.7-Flash": _GLM_FLASH,
     "Hy3-preview": _deployed("hy3"),
+    "DeepSeek-V3.2": _deployed("v32-fp8") | _stretched("r1-slice"),
+    "GLM-5": _GLM_5,
+    "GLM-5.1": _GLM_5,
+    "GLM-5.2": _GLM_52,
+    "GLM-5.2-FP8": _GLM_52_FP8,
+    "Hy4-preview": _deployed("hy4"),
 }
 
 

@@ -44,7 +44,10 @@ def test_both_engines_are_measured_and_stopped(compare, tmp_path, capsys):
     assert table.count("Time to first token") == 4
     assert table.count("lost to temperature") == 3
     ours, theirs = json.loads((tmp_path / "comparison.json").read_text())["runs"]
-    assert (list(ours["levels"]), list(ours["launch_s"])) == (list(compare_vllm.WORKLOADS), ["empty", "warm"])
+    assert (list(ours["levels"]), list(ours["launch_s"])) == (
+        [*compare_vllm.GREEDY, *compare_vllm.SAMPLED],
+        ["empty", "warm"],
+    )
     assert (list(theirs["levels"]), list(theirs["launch_s"])) == (list(compare_vllm.GREEDY), ["empty"])
     logs = "".join(path.read_text() for path in sorted(tmp_path.glob("*.log")))
     launches = [line.split()[1::2] for line in logs.splitlines() if line.startswith("pid")]
