@@ -1,6 +1,12 @@
-"""The per-head GEMMs before and after absorbed MLA. Tiles: `block_m` tokens by `block_n` outputs by `block_k` inputs.
+"""The per-head GEMMs before and after absorbed MLA.
 
-The GEMM after it has the variant "gemv" too.
+Grid:   (token tiles, heads, output tiles), and one more output tile for the query's rotated part.
+Tile:   `block_m` tokens by `block_n` outputs, in steps of `block_k` inputs.
+Layout: weights [heads, inputs, outputs] with any strides, so that both GEMMs read views of `kv_b_proj`.
+Bound:  reading the weights, and with few tokens the launch itself.
+Why:    a library's batched GEMM would need a transpose, a rotation and a join as launches of their own.
+
+The GEMM after attention has the variant "gemv" too.
 """
 
 import triton
@@ -30,9 +36,10 @@ def _per_head(
         outputs = tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         inputs = tl.arange(0, BLOCK_K)
         tile = weights + head * w_head + inputs[:, None] * w_input + outputs * w_output
-        early = tl.load(tile, (inputs < INPUTS)[:, None] & (outputs < OUTPUTS), 0.0)
+        first_weights = tl.load(tile, (inputs < INPUTS)[:, None] & (outputs < OUTPUTS), 0.0)
         pdl_wait(PDL)
-        total = dot(tl.load(x_rows[:, None] + inputs[None, :], present[:, None] & (inputs < INPUTS), 0.0), early)
+        first_values = tl.load(x_rows[:, None] + inputs[None, :], present[:, None] & (inputs < INPUTS), 0.0)
+        total = dot(first_values, first_weights)
         for start in range(BLOCK_K, INPUTS, BLOCK_K):
             inside = start + inputs < INPUTS
             values = tl.load(x_rows[:, None] + start + inputs[None, :], present[:, None] & inside[None, :], 0.0)

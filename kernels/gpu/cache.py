@@ -1,6 +1,10 @@
 """Norms, rotation and the cache write, in one launch a layer.
 
-These kernels work in place, so each program is one warp: a second could read a short row after the first wrote it.
+Grid:   (tokens, parts of a token's row): MLA's latent, key and query, or runs of TILE heads.
+Tile:   a whole part, in one warp's registers.
+Layout: the projection's contiguous rows, changed in place, and the pages of `KVCache`.
+Bound:  the latency of a few dependent loads: the slot, the position, the angles.
+Why:    a program is one warp, since a second could read a short row after the first wrote it.
 """
 
 import triton
@@ -12,6 +16,10 @@ from mlaserve.kernels.gpu.norm import normalize
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, Rotary
+
+# The parts of a cache entry, as its scales number them.
+_VALUE_PART = tl.constexpr(0)
+_KEY_PART = tl.constexpr(1)
 
 
 @triton.jit
@@ -43,7 +51,7 @@ def _write(
     cache, scales, entries, present, values,
     PART: tl.constexpr, OFFSET: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Cache part PART (0: value, 1: key) of `entries`, which number the cache's (slot, head) pairs."""
+    """Cache one part of `entries`, which number the cache's (slot, head) pairs. It starts at column OFFSET."""
     if scales is not None:
         largest: tl.constexpr = 224.0 if cache.dtype.element_ty == tl.float8e4b8 else 448.0
         values = values.to(tl.float32)
@@ -72,22 +80,22 @@ def _store_latent(
     zero = tl.zeros((1,), tl.int64)
     row = projected + token * width + zero
     always = zero == 0
-    if tl.program_id(1) == 0:
+    if tl.program_id(1) == _VALUE_PART:
         gain = load_columns(latent_norm + zero, always, LATENT, PADDED_LATENT)
         pdl_wait(PDL)
         slot = tl.load(slots + token) + zero
         row = row + width - LATENT - ROPE
         latent = normalize(load_columns(row, always, LATENT, PADDED_LATENT), gain, eps, LATENT)
         store_columns(row, always, latent, LATENT)
-        _write(cache, scales, slot, slot >= 0, latent, 0, 0, LATENT, LATENT + ROPE)
-    elif tl.program_id(1) == 1:
+        _write(cache, scales, slot, slot >= 0, latent, _VALUE_PART, 0, LATENT, LATENT + ROPE)
+    elif tl.program_id(1) == _KEY_PART:
         pdl_wait(PDL)
         slot = tl.load(slots + token) + zero
         row = row + width - ROPE
         angles = table + tl.load(positions + token) * ROPE
         key = rotated(load_columns(row, always, ROPE, PADDED_ROPE), angles, ROPE, ADJACENT)
         store_columns(row, always, key, ROPE)
-        _write(cache, scales, slot, slot >= 0, key, 1, LATENT, ROPE, LATENT + ROPE)
+        _write(cache, scales, slot, slot >= 0, key, _KEY_PART, LATENT, ROPE, LATENT + ROPE)
     elif query_norm is not None:
         gains = load_columns(query_norm + zero, always, QUERY, PADDED_QUERY)
         pdl_wait(PDL)
@@ -140,8 +148,8 @@ def _store_grouped(
         entries = slot * KV_HEADS + head
         key = _normalized(row + (HEADS + head) * DIM, present, key_norm, eps, DIM, PADDED)
         value = load_columns(row + (HEADS + KV_HEADS + head) * DIM, present, DIM, PADDED)
-        _write(cache, scales, entries, present, value, 0, 0, DIM, 2 * DIM)
-        _write(cache, scales, entries, present, rotated(key, angles, DIM, ADJACENT), 1, DIM, DIM, 2 * DIM)
+        _write(cache, scales, entries, present, value, _VALUE_PART, 0, DIM, 2 * DIM)
+        _write(cache, scales, entries, present, rotated(key, angles, DIM, ADJACENT), _KEY_PART, DIM, DIM, 2 * DIM)
 
 
 def store_grouped(

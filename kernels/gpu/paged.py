@@ -1,8 +1,13 @@
 """Attention over pages, for absorbed MLA and for grouped queries, split along the keys.
 
-Tiles: `block_m` query rows (tokens x heads of one KV head) by `block_n` keys.
-`max_programs` programs fit a processor at once.
-Keys that do not share out evenly over those are cut finer, into about `split_programs` per processor.
+Grid:   a program for each tile of query rows, of each KV head, of each work item (see `splits`).
+Tile:   `block_m` query rows (tokens x heads of one KV head) by `block_n` keys of one page.
+Layout: the pages of `KVCache`. Under MLA one load serves as the value and as the key's first part.
+Bound:  reading the cache; with many heads for a KV head, the matrix instructions.
+Why:    the heads of a KV head are the rows of one GEMM, so its entries are read once for each tile of them.
+
+`max_programs` programs fit a processor at once. Keys that do not share out evenly over those are cut finer, into
+about `split_programs` per processor.
 """
 
 import math

@@ -1,4 +1,11 @@
-"""Routing: from the router's partial GEMMs to expert ids and weights, one warp a token."""
+"""Routing: from the router's partial GEMMs to expert ids and weights.
+
+Grid:   a program a token.
+Tile:   all of its logits as [groups, experts of a group], in one warp's registers.
+Layout: `parts` is float32 [split-K parts, tokens, experts]; ids and weights are [tokens, top_k + always].
+Bound:  latency: TOP_K rounds of reductions, each of which waits for the one before.
+Why:    within one warp a reduction needs neither shared memory nor a barrier.
+"""
 
 import torch
 import triton
@@ -41,9 +48,9 @@ def _route(
         if SIGMOID and size > 1:
             best = tl.min(tl.where(merit == worth[:, None], member, PADDED_SIZE), 1)
             worth += tl.max(tl.where(member == best[:, None], -float("inf"), merit), 1)
-        ahead = (worth[None, :] > worth[:, None]) | (worth[None, :] == worth[:, None]) & (
-            group[None, :] < group[:, None]
-        )
+        better = worth[None, :] > worth[:, None]
+        wins_tie = (worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None])
+        ahead = better | wins_tie
         merit = tl.where((tl.sum(ahead.to(tl.int32), 1) < TOP_GROUPS)[:, None], merit, -float("inf"))
 
     # Integer reductions are single instructions, where float ones are chains of shuffles.

@@ -18,6 +18,11 @@ from mlaserve.kernels.types import Requests
 _SPAN = 2048
 _SWEEP = 8192  # logits that the second kernel reads at a time
 
+# What the first kernel notes of each span.
+_BEST_NOISY = tl.constexpr(0)
+_BEST_LOGIT = tl.constexpr(1)
+_TOP_FIELDS = tl.constexpr(2)
+
 
 @triton.jit
 def _mix(x):
@@ -58,6 +63,14 @@ def _adjust(
     logits, rows, positions, length, pending, integers, floats, token_stats, biases, allowed, adjusted, tops, winners,
     vocabulary, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """Biases, penalties, the grammar's mask, the temperature and the noise.
+
+    Grid:   (samples, spans of the vocabulary).
+    Tile:   SPAN logits.
+    Layout: `tops` is [samples, spans, _TOP_FIELDS] and `winners` [samples, spans]. Only a filter needs `adjusted`.
+    Bound:  reading the logits.
+    Why:    a row alone would keep one processor busy, and its spans fill the chip.
+    """
     pdl_wait(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index).to(tl.int64)
@@ -93,10 +106,10 @@ def _adjust(
         x /= temperature
         if _is_filtered(integers, floats):
             tl.store(adjusted + index * vocabulary + tokens, x, inside)
-            tl.store(tops + 2 * span + 1, tl.max(x))
+            tl.store(tops + _TOP_FIELDS * span + _BEST_LOGIT, tl.max(x))
         x += _noise(integers, position, tokens)
     top, winner = _best(x, tokens)
-    tl.store(tops + 2 * span, top)
+    tl.store(tops + _TOP_FIELDS * span + _BEST_NOISY, top)
     tl.store(winners + span, tl.where(broken, t.FAULT, winner))
 
 
@@ -125,14 +138,17 @@ def _winner_from(x, vocabulary, least, integers, position, SWEEP: tl.constexpr):
         noisy = tl.where(
             ordered_bits(values + 0.0) >= least, values + _noise(integers, position, tokens), -float("inf")
         )
-        best, winner = tl.maximum(best, noisy), tl.where(noisy > best, tokens, winner)
-    return _best(best, winner)[1]
+        winner = tl.where(noisy > best, tokens, winner)
+        best = tl.maximum(best, noisy)
+    _, token = _best(best, winner)
+    return token
 
 
 @triton.jit
 def _kth_largest(x, vocabulary, k, SWEEP: tl.constexpr):
     """A floor that keeps the k largest logits and their ties, by bisection on the ordered bits."""
-    low, high = tl.full((), -0x7F800001, tl.int64), tl.full((), 0x7F800000, tl.int64)  # -inf and inf
+    low = tl.full((), -0x7F800001, tl.int64)  # -inf
+    high = tl.full((), 0x7F800000, tl.int64)  # inf
     while low + 1 < high:
         middle = (low + high) >> 1
         found = tl.zeros((SWEEP,), tl.int32)
@@ -151,6 +167,14 @@ def _choose(
     rows, positions, integers, floats, adjusted, tops, winners, out, vocabulary, spans,
     SPANS: tl.constexpr, SWEEP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """The best of the spans' winners, under top-k, top-p and min-p.
+
+    Grid:   a program a sample.
+    Tile:   all spans' winners; under a filter, SWEEP logits at a time.
+    Layout: as `_adjust` leaves it.
+    Bound:  under a filter, the sweeps over a row in the L2 cache: up to 32 for top-k, and a few for top-p.
+    Why:    most winners pass the filters, and a check is much cheaper than a sort.
+    """
     pdl_wait(PDL)
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index)
@@ -162,12 +186,12 @@ def _choose(
         span = index * spans + tl.arange(0, SPANS)
         inside = tl.arange(0, SPANS) < spans
         candidates = tl.load(winners + span, inside, 2**31 - 1)
-        token = _best(tl.load(tops + 2 * span, inside, -float("inf")), candidates)[1]
+        token = _best(tl.load(tops + _TOP_FIELDS * span + _BEST_NOISY, inside, -float("inf")), candidates)[1]
         if (tl.min(candidates) == t.FAULT) | (token >= vocabulary):
             token = t.FAULT
         elif _is_filtered(integers, floats):
             x = adjusted + index * vocabulary
-            top = tl.max(tl.load(tops + 2 * span + 1, inside, -float("inf")))
+            top = tl.max(tl.load(tops + _TOP_FIELDS * span + _BEST_LOGIT, inside, -float("inf")))
             min_p = tl.load(floats + t.MIN_P)
             top_p = tl.load(floats + t.TOP_P)
             top_k = tl.load(integers + t.TOP_K)
@@ -191,7 +215,7 @@ def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, posi
     count, vocabulary = logits.shape
     spans = cdiv(vocabulary, _SPAN)
     adjusted = logits.new_empty((count, vocabulary), dtype=torch.float32)
-    tops = adjusted.new_empty(count, spans, 2)  # each span's best noisy logit, and its best logit
+    tops = adjusted.new_empty(count, spans, _TOP_FIELDS.value)
     winners = rows.new_empty(count, spans)
     out = runtime.new_indices(rows, count)
     runtime.launch(
@@ -201,7 +225,6 @@ def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, posi
     )  # fmt: skip
     runtime.launch(
         _choose, (count,), Tiles(num_warps=16), rows, positions, table.integers, table.floats, adjusted, tops, winners,
-        out,
-        vocabulary, spans, SPANS=padded(spans), SWEEP=min(_SWEEP, padded(vocabulary)),
+        out, vocabulary, spans, SPANS=padded(spans), SWEEP=min(_SWEEP, padded(vocabulary)),
     )  # fmt: skip
     return out

@@ -15,6 +15,7 @@ from mlaserve.kernels.types import Splits
 
 UNIT = 64  # splits start at multiples of this many keys
 _MOST_BLOCKS = 2048  # more than this fill the chip without splitting
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["count", "wave", "most"])
@@ -22,7 +23,14 @@ def _plan(
     blocks, page_table, work, first_pages, merges, count, wave, most, table_row,
     LANES: tl.constexpr, UNIT: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program i writes work item i and merge i. Each block is cut evenly, into parts of at most `longest` units."""
+    """Cuts each block evenly, into parts of at most `longest` units of keys.
+
+    Grid:   a program for each work item. Program i writes item i and merge i.
+    Tile:   all blocks, a lane each.
+    Layout: `blocks`, `work` and `merges` are rows of `types.BLOCK_FIELDS`.
+    Bound:  latency: a chain of reductions over the blocks.
+    Why:    every program works out the whole plan and keeps its own row, so none waits for another.
+    """
     pdl_wait(PDL)
     item = tl.program_id(0)
     block = tl.arange(0, LANES)
@@ -79,8 +87,7 @@ def plan_splits(
     lanes = 256 if count <= 256 else _MOST_BLOCKS
     runtime.launch(
         _plan, (len(work),), Tiles(num_warps=lanes // 256), blocks, page_table, work, first_pages, merges, count, wave,
-        most,
-        page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.block_n), PAGE=page,
+        most, page_table.stride(0), LANES=lanes, UNIT=max(UNIT, tiles.block_n), PAGE=page,
     )  # fmt: skip
     return Splits(work, first_pages, merges, most + len(merges), wave)
 
@@ -91,7 +98,14 @@ def _merge(
     HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, VALUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """One query row's BLOCK_N columns, BLOCK_M splits at a time. A split without keys has weight 0 and zeros."""
+    """Weighs the splits' results by their log-sum-exp. A split without keys has weight 0 and zeros.
+
+    Grid:   (query rows of some merges, spans of the value); further merges are looped over.
+    Tile:   one query row's BLOCK_N columns, BLOCK_M splits at a time.
+    Layout: `part_out` is [slots, BLOCK_TOKENS, HEADS, VALUE], and `part_lse` lacks the last axis.
+    Bound:  the latency of reading the parts from the L2 cache.
+    Why:    a fixed order gives the same bits in every run. The grid is small, since often nothing was split.
+    """
     rows: tl.constexpr = BLOCK_TOKENS * HEADS
     index = tl.program_id(0) // rows
     row = tl.program_id(0) % rows
@@ -112,9 +126,7 @@ def _merge(
             scores = tl.load(part_lse + place, split < splits, -float("inf"))
             mask = (split < splits)[:, None] & (columns < VALUE)[None, :]
             parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], mask, 0.0).to(tl.float32)
-            weights, decay, row_max, row_sum = online_softmax_step(
-                scores[None, :], 1.4426950408889634, row_max, row_sum
-            )
+            weights, decay, row_max, row_sum = online_softmax_step(scores[None, :], _LOG2_E, row_max, row_sum)
             total = total * decay[:, None] + tl.sum(parts * tl.reshape(weights, (BLOCK_M, 1)), 0)[None, :]
         total, row_lse = online_softmax_finish(total, row_max, row_sum)
         target = first.to(tl.int64) * HEADS + row

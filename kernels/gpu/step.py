@@ -1,4 +1,11 @@
-"""The two ends of a step: from the table of requests to tokens, and back."""
+"""The two ends of a step: from the table of requests to tokens, and back.
+
+Grid:   a program a request.
+Tile:   its pending tokens: the last sampled one, and the drafts.
+Layout: `Requests` and `TokenInputs`.
+Bound:  the latency of a few dependent loads.
+Why:    lengths and tokens stay on the device, so the next step is launched before the host has seen this one's.
+"""
 
 import triton
 import triton.language as tl
@@ -43,8 +50,7 @@ def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draf
     blocks = rows.new_empty(len(rows), t.BLOCK_FIELDS)
     runtime.launch(
         _gather, (len(rows),), Tiles(num_warps=1), table.pages, table.length, table.pending, table.integers, rows,
-        *inputs,
-        blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
+        *inputs, blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
     )  # fmt: skip
     return blocks
 
@@ -61,7 +67,7 @@ def _commit(
     real = row >= 0
     first = index + tl.minimum(index, decoding) * (WIDTH - 1)
     integers = integers + row * t.INTEGERS
-    out = out + index * (2 + WIDTH)
+    out = out + index * (t.KEPT_TOKENS + WIDTH)
     marked = tl.load(integers + t.HAS_STATS, real, 0) != 0
     verifies = (index < decoding) & (tl.load(integers + t.MASKED, real, 0) == 0)
     going = real
@@ -71,7 +77,7 @@ def _commit(
         if offset > 0:
             going &= verifies & (last != t.FAULT) & (tl.load(pending + row * WIDTH + offset, real, 0) == last)
         token = tl.load(sampled + first + offset, going, 0)
-        tl.store(out + 2 + offset, token)
+        tl.store(out + t.KEPT_TOKENS + offset, token)
         counted = going & marked & (token != t.FAULT)
         mark = tl.load(token_stats + row * vocabulary + token, counted, 0)
         tl.store(
@@ -82,8 +88,8 @@ def _commit(
         tl.debug_barrier()  # the next token may be the same one
         kept = kept + going.to(tl.int32)
         last = tl.where(going, token, last)
-    tl.store(out, kept)
-    tl.store(out + 1, tl.where(real, first + kept - 1, 0))
+    tl.store(out + t.KEPT_COUNT, kept)
+    tl.store(out + t.KEPT_LAST, tl.where(real, first + kept - 1, 0))
     tl.store(
         length + row, tl.minimum(tl.load(length + row, real, 0) + kept, tl.load(integers + t.LIMIT, real, 0)), real
     )
@@ -92,7 +98,7 @@ def _commit(
 
 def commit(runtime: Runtime, table: Requests, rows: Tensor, decoding: Tensor, sampled: Tensor) -> Tensor:
     width = table.pending.shape[1]
-    out = runtime.new_indices(rows, len(rows), 2 + width)
+    out = runtime.new_indices(rows, len(rows), t.KEPT_TOKENS + width)
     runtime.launch(
         _commit, (len(rows),), Tiles(num_warps=1), table.length, table.pending, table.integers, table.token_stats, rows,
         sampled, out, decoding, table.token_stats.shape[1], WIDTH=width,

@@ -111,6 +111,13 @@ def test_compile_tune_and_a_start_refuse_a_rule_that_is_hit(miscompiled):
     assert re.match(f"ConfigError: the kernel attend_rows .*{rule}.*halves the accumulator", miscompiled["start"])
 
 
+@pytest.mark.parametrize("group", ["hopper", "formats"])
+def test_kernels_that_no_cpu_test_runs_at_these_tiles_compile_without_a_fault(findings, group):
+    found = findings("cross_compiled.py", group)
+    assert not found["faults"] and not found["missed"], found
+    assert found["compiled"] >= 6
+
+
 def test_a_spill_outside_decode_is_only_reported(reports):
     assert reports["spill in prefill"]["spills"] > 0 and not reports["spill in prefill"]["faults"]
 

@@ -30,6 +30,8 @@ SELECTION = [
     f"{KERNELS}/test_moe.py::test_routing_with_padding_in_each_section[256-routing2]",
     f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-fp8]",
     f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-int4]",
+    f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-int4_g64_zp]",
+    f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-nvfp4]",
     f"{KERNELS}/test_gemms.py::test_few_tokens_with_whole_rows_in_registers[1-96]",
     f"{KERNELS}/test_gemms.py::test_residual_and_norm[7168-dtype0]",
     f"{KERNELS}/test_gemms.py::test_a_sum_is_rounded_once[shape1]",

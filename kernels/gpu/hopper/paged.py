@@ -1,7 +1,11 @@
-"""Absorbed MLA with the keys as the left operand, which takes any multiple of 8 query rows up to 64.
+"""Absorbed MLA on Hopper, with the keys as the left operand.
 
-Both GEMMs read the one copy of a 64-key tile in shared memory, while the next tile arrives. With eight warps,
-the two warpgroups halve the queries in the first GEMM and the latent in the second.
+Grid:   a program for each tile of query rows of each work item (see `gpu.splits`).
+Tile:   64 keys by `block_m` query rows, any multiple of 8 up to 64. With eight warps, the two warpgroups halve the
+        queries in the first GEMM and the latent in the second.
+Layout: two stages of 64 entries in shared memory. Both GEMMs read the one copy while the next arrives by cp.async.
+Bound:  reading the cache; with 64 rows or more, the tensor cores.
+Why:    the left operand must have 64 rows, so 16 heads there would waste three quarters of each instruction.
 """
 
 from triton.experimental import gluon

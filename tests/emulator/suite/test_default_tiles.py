@@ -21,6 +21,8 @@ REAL_WIDTHS = {
     "mxfp4 prefill": lambda cases: cases.matmul("mxfp4", 256, 7168, 130),
     "mxfp4 experts": lambda cases: cases.experts("mxfp4", 4, 2, 7168, 256, 3),
     "int4 experts": lambda cases: cases.experts("int4", 2, 1, 7168, 256, 1),
+    "nvfp4 experts": lambda cases: cases.experts("nvfp4", 2, 1, 6144, 256, 1),
+    "awq experts": lambda cases: cases.experts("int4_g128_zp", 2, 1, 7168, 256, 1),
     "128 heads on an fp8 cache": lambda cases: cases.paged(128, [300], 1, True),
     "16 heads on a long context": lambda cases: cases.paged(16, [9000, 70], 1, False),
     "prefill attention": lambda cases: cases.prefill(2, [300, 17]),

@@ -1,0 +1,57 @@
+"""Compiles a group of kernels at the default tiles, and prints `mlaserve compile`'s faults.
+
+"hopper": each Gluon kernel with each kind of operand. "formats": the 4-bit formats that no deployment has.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from mlaserve.kernels import gpu
+from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Tuning
+from mlaserve.models.loader import META
+from mlaserve.server.tuning import resources
+from mlaserve.server.tuning.variants import Recorder
+
+HOPPER = [
+    lambda cases: cases.matmul("dense", 4096, 2048, 8192, gated=True),
+    lambda cases: cases.matmul("fp8", 2112, 7168, 2048),
+    lambda cases: cases.matmul("int4", 2112, 7168, 16),
+    lambda cases: cases.experts("mxfp4", 8, 2, 7168, 256, 16),
+    lambda cases: cases.paged(16, [4096] * 4),
+    lambda cases: cases.paged(16, [4096] * 4, fp8=True),
+    lambda cases: cases.prefill(16, [4096]),
+]
+FORMATS = [lambda cases, form=form: cases.matmul(form, 2112, 7168, 16) for form in ("nvfp4", "int4_g128_zp")]
+
+
+def reports(arch, builders, wanted):
+    """Of the variants that these cases launch and whose tiles are `wanted`. A spill is a fault in all of them."""
+    recorder = Recorder(TARGETS[arch], Tuning(arch))
+    recorder.decoding = True
+    with recorder.compiling():
+        for build in builders:
+            case = build(Cases(GpuOps(recorder), META))
+            case.plan()
+            case.run()
+    return list(resources.build_all([each for each in recorder.variants.values() if wanted(each)], TARGETS[arch]))
+
+
+def unused_hopper_modules():
+    names = {path.stem for path in (Path(gpu.__file__).parent / "hopper").glob("[!_]*.py")}
+    return sorted(name for name in names if f"{gpu.__name__}.hopper.{name}" not in sys.modules)
+
+
+if __name__ == "__main__":
+    missed = []
+    if sys.argv[1] == "hopper":
+        built = reports("sm90", HOPPER, lambda variant: variant.tiles.variant == "hopper")
+        missed = unused_hopper_modules()
+    else:
+        arches = "sm90", "gfx942", "gfx950"
+        built = [each for arch in arches for each in reports(arch, FORMATS, lambda variant: variant.kernel == "gemm")]
+    faults = [f"{variant.kernel} {variant.choice}: {fault}" for variant, report in built for fault in report.faults]
+    print(json.dumps({"compiled": len(built), "faults": faults, "missed": missed}))
