@@ -1,5 +1,6 @@
 """Layers ask a `Builder` for their weights. It allocates them, and remembers what must be read to fill them."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,17 +12,22 @@ from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.checkpoint import Header
 from mlaserve.models.config import ModelConfig
-from mlaserve.models.errors import ConfigError
-from mlaserve.models.formats import FORMATS, SIGNATURE_TENSORS
-from mlaserve.models.formats.base import FLOATS, Matrix, Piece, Stored
+from mlaserve.models.formats import FORMATS
+from mlaserve.models.formats.base import FLOATS, Found, Matrix, Piece, Stored, cut
 from mlaserve.models.hooks import Hooks
 from mlaserve.models.layout import SMALLEST_GROUP, share
 from mlaserve.models.mesh import Mesh, RankGroup
 from mlaserve.models.quantization import FormatName
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 OUTPUT_GAIN = 0.15  # of random output projections: small enough that routing goes on following the token
+_MIXED_FORMATS = (
+    "%s shares a GEMM with matrices that are stored in another format, so they are all held decoded, in %s. "
+    "The same goes for any other such GEMM"
+)
 
 
 class Linear:
@@ -67,6 +73,8 @@ class Builder:
         self.finishers: list[Callable[[], None]] = []
         self.linears: list[Linear] = []
         self.vectors: dict[str, Tensor] = {}  # by their names in the checkpoint
+        self._possible_formats = sorted({*config.quantization.formats, *config.quantization.unlisted})
+        self._told_of_mixed_formats = False
         self._shared: dict[Hashable, Any] = {}
         self._reads: list[Callable[[], Iterable[Piece]]] = []  # lazy: sizing a model must not list 200,000 tensors
 
@@ -81,13 +89,15 @@ class Builder:
         declared = self.config.quantization.format_of(module)
         if self.headers is None:
             return declared
-        for name in (declared, *sorted(self.config.quantization.formats)):
-            if (
-                name in SIGNATURE_TENSORS
-                and self.stored_dtype(f"{module}.{SIGNATURE_TENSORS[name][0]}") == SIGNATURE_TENSORS[name][1]
-            ):
-                return name
-        return "dense" if self.stored_dtype(f"{module}.weight") in FLOATS else declared
+        candidates = declared, *self._possible_formats
+        return next((name for name in candidates if self._is_stored_as(name, module)), declared)
+
+    def _is_stored_as(self, name: FormatName, module: str) -> bool:
+        def tensor(suffix: str) -> Found:
+            header = self.headers.get(f"{module}.{suffix}") if self.headers else None
+            return Found(header.dtype, header.shape) if header else Found()
+
+        return FORMATS[name].recognizes(tensor)
 
     def stored_dtype(self, name: str) -> str | None:
         return header.dtype if self.headers and (header := self.headers.get(name)) else None
@@ -128,10 +138,17 @@ class Builder:
 
     def stack(self, count: int, parts_of: Callable[[int], list[Matrix]], unpacked: bool = False) -> Linear:
         """`count` matrices that are all cut like the first."""
-        formats = {part.module: self.format_of(part.module) for part in parts_of(0)}
-        if len(set(formats.values())) > 1:
-            raise ConfigError(f"these modules are multiplied as one matrix, so they need one format: {formats}")
-        return self._stack(count, parts_of, formats.popitem()[1], self.dtype, unpacked)
+        name, *others = {self.format_of(part.module) for part in parts_of(0)}
+        if others or self._has_exception(name, count, parts_of):
+            return self._mixed_stack(count, parts_of)
+        return self._stack(count, parts_of, name, self.dtype, unpacked)
+
+    def _has_exception(self, name: FormatName, count: int, parts_of: Callable[[int], list[Matrix]]) -> bool:
+        """Whether the checkpoint holds one of the later matrices in another format."""
+        if self.headers is None or len(self._possible_formats) == 1:
+            return False
+        modules = (part.module for index in range(1, count) for part in parts_of(index))
+        return any(not self._is_stored_as(name, module) and self.format_of(module) != name for module in modules)
 
     def expect(self, stored: Stored) -> None:
         self._reads.append(lambda: [Piece(stored)])
@@ -139,10 +156,18 @@ class Builder:
     def pieces(self) -> Iterator[Piece]:
         for read in self._reads:
             yield from read()
+        for name, header in self._calibration_tensors().items():  # allowed, and not read
+            yield Piece(Stored(name, header.shape, (header.dtype,), torch.ones_like))
+
+    def _calibration_tensors(self) -> dict[str, Header]:
+        endings = self.config.quantization.calibration
+        return {name: header for name, header in (self.headers or {}).items() if name.endswith(endings)}
 
     def finish(self) -> None:
         """Once the pieces are in."""
         self._reads.clear()
+        if self.device.type != "meta" and self._calibration_tensors():
+            logger.info("the checkpoint's static scales are not used: activations and the KV cache get dynamic ones")
         while self.finishers:
             self.finishers.pop(0)()
 
@@ -162,11 +187,8 @@ class Builder:
         self.nbytes += planned
 
         def read() -> Iterator[Piece]:
-            for index in range(count if linear.weight.data.numel() else 0):
-                start = 0
-                for part in parts_of(index):
-                    yield from form.pieces(part, linear.weight, index, range(start, start + len(part.kept_rows)))
-                    start += len(part.kept_rows)
+            for index, part, rows in _places(linear.weight, parts_of):
+                yield from form.pieces(part, linear.weight, index, rows)
 
         def finish() -> None:
             linear.weight = (decoded if unpacked else self.ops.prepare)(linear.weight, dtype)
@@ -175,3 +197,45 @@ class Builder:
         self._reads.append(read)
         self.finishers.append(finish)
         return linear
+
+    def _mixed_stack(self, count: int, parts_of: Callable[[int], list[Matrix]]) -> Linear:
+        """One GEMM takes one format, so parts in several are each read in their own, and decoded."""
+        settings = self.config.quantization
+        weight = FORMATS["dense"].allocate(count, parts_of(0), self.device, self.dtype, settings)
+        linear = Linear(self.ops, weight, parts_of)
+        self.linears.append(linear)
+        self.nbytes += weight.nbytes
+        packed: dict[tuple[int, range], Weight] = {}  # by matrix and rows
+
+        def read() -> Iterator[Piece]:
+            for index, part, rows in _places(weight, parts_of):
+                name = self.format_of(part.module)
+                form = FORMATS[name]
+                if name == "dense":
+                    yield from form.pieces(part, weight, index, rows)
+                    continue
+                if (index, rows) not in packed:
+                    packed[index, rows] = form.allocate(1, [part], self.device, torch.float32, settings)
+                yield from form.pieces(part, packed[index, rows], 0, range(len(rows)))
+
+        def finish() -> None:
+            while packed:
+                (index, rows), part = packed.popitem()
+                weight.data[index, cut(rows)] = decoded(part, self.dtype).data[0]
+            linear.weight = self.ops.prepare(weight, self.dtype)
+            if not weight.data.is_meta and not self._told_of_mixed_formats:
+                self._told_of_mixed_formats = True
+                logger.warning(_MIXED_FORMATS, parts_of(0)[0].module, self.dtype)
+
+        self._reads.append(read)
+        self.finishers.append(finish)
+        return linear
+
+
+def _places(weight: Weight, parts_of: Callable[[int], list[Matrix]]) -> Iterator[tuple[int, Matrix, range]]:
+    """Each part, between the matrix of the stack and the rows there that it fills."""
+    for index in range(weight.stack if weight.data.numel() else 0):
+        start = 0
+        for part in parts_of(index):
+            yield index, part, range(start, start + len(part.kept_rows))
+            start += len(part.kept_rows)

@@ -66,7 +66,7 @@ def _staged(values: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
     """`values` in a reader's pinned `buffer`, if they fit, so that the page faults happen outside the GPU's driver."""
     if not 0 < values.nbytes <= len(buffer):
         return values
-    raw = values.view(torch.uint8)
+    raw = torch.atleast_1d(values).view(torch.uint8)
     return buffer[: values.nbytes].view(raw.shape).copy_(raw).view(values.dtype)
 
 
@@ -111,7 +111,7 @@ class Checkpoint:
             header = self.headers.get(name)
             if header is None:
                 faults.append(f"{self.prefix}{name} is missing")
-            elif header.shape != stored.shape or header.dtype not in stored.dtypes:
+            elif header.shape not in (stored.shape, *stored.other_shapes) or header.dtype not in stored.dtypes:
                 faults.append(
                     f"{header.name} in {header.path.name} is {header.dtype} {list(header.shape)}, "
                     f"not {' or '.join(stored.dtypes)} {list(stored.shape)}"

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.families import deepseek, glm, granite, hy3, hy4, kimi
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
-from mlaserve.models.quantization import refuse_formats_in_other_files
+from mlaserve.models.quantization import read_other_files
 from mlaserve.models.unread import unknown_keys
 
 FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
@@ -33,8 +35,7 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
 def inspect_config(folder: Path, overrides: dict[str, Any] | None = None) -> tuple[ModelConfig, list[str]]:
     """The model, and the names of the keys that were ignored without being known as harmless."""
     config, unknown = _parse(_merge(read_json(folder / "config.json"), overrides or {}))
-    refuse_formats_in_other_files(folder, config.quantization)
-    return config, unknown
+    return replace(config, quantization=read_other_files(folder, config.quantization)), unknown
 
 
 def parse_config(values: dict[str, Any]) -> ModelConfig:

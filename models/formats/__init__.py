@@ -1,23 +1,24 @@
-"""Weight formats: each owns how its matrices are stored, sharded and packed."""
+"""Weight formats: each owns how its matrices are recognized, stored, sharded and packed."""
 
+from mlaserve.kernels.formats import INT4_GROUPS, int4_format
 from mlaserve.models.formats.base import Format
 from mlaserve.models.formats.dense import Dense
-from mlaserve.models.formats.fp8 import BlockFp8, ChannelFp8
-from mlaserve.models.formats.nibbles import Int4, Mxfp4
+from mlaserve.models.formats.fp4 import Mxfp4, Nvfp4
+from mlaserve.models.formats.fp8 import BlockFp8, ChannelFp8, TensorFp8
+from mlaserve.models.formats.int4 import Awq, Int4
 from mlaserve.models.quantization import FormatName
+
+_INT4_FORMATS = [int4_format(group, zero_points) for group in INT4_GROUPS for zero_points in (False, True)]
 
 FORMATS: dict[FormatName, Format] = {
     "dense": Dense(),
-    "fp8_block": BlockFp8(),
+    "fp8_block": BlockFp8("weight_scale_inv"),
+    "fp8_block_scale": BlockFp8("weight_scale"),
     "fp8_channel": ChannelFp8(),
-    "int4": Int4(),
+    "fp8_tensor": TensorFp8(),
     "mxfp4": Mxfp4(),
-}
-
-# A module is in the first format that its checkpoint declares and whose mark it has: (suffix, dtype).
-SIGNATURE_TENSORS: dict[FormatName, tuple[str, str]] = {
-    "int4": ("weight_packed", "I32"),
-    "mxfp4": ("weight", "U8"),
-    "fp8_block": ("weight", "F8_E4M3"),
-    "fp8_channel": ("weight", "F8_E4M3"),
+    "nvfp4": Nvfp4("weight", "weight_scale_2", divides=False),
+    "nvfp4_packed": Nvfp4("weight_packed", "weight_global_scale", divides=True),
+    **{numbers.name: Int4(numbers) for numbers in _INT4_FORMATS},
+    **{f"awq_g{group}": Awq(int4_format(group, zero_points=True)) for group in INT4_GROUPS},
 }

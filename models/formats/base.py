@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     columns: int
     own_rows: range | None = None  # None: all
     own_columns: range | None = None
-    gain: float = 1.0  # random weights have the deviation gain / sqrt(columns)
+    gain: float = 1.0  # of random weights
     within: tuple[int, int] | None = None  # (index, count) where one 3-D tensor holds many matrices
 
     @property
@@ -34,6 +34,11 @@ class Matrix(NamedTuple):
     def kept_columns(self) -> range:
         return range(self.columns) if self.own_columns is None else self.own_columns
 
+    @property
+    def deviation(self) -> float:
+        """Of random weights."""
+        return self.gain * self.columns**-0.5
+
 
 class Stored(NamedTuple):
     """What a tensor must look like in a checkpoint."""
@@ -42,6 +47,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtypes: tuple[str, ...]  # in safetensors' spelling, the publishers' first
     draw: Callable[[Tensor], Tensor]  # makes a plausible one from standard normal noise of this shape
+    other_shapes: tuple[tuple[int, ...], ...] = ()  # some writers add an axis of size 1 at the end
 
 
 class Piece(NamedTuple):
@@ -62,8 +68,35 @@ def cut(span: range, divisor: int = 1) -> slice:
     return slice(span.start // divisor, -(-span.stop // divisor))
 
 
+def regrouped(values: Tensor, axis: int, span: range, stored_group: int, held_group: int) -> Tensor:
+    """From the entries `cut(span, stored_group)` along `axis`, one for each `held_group` of `span`."""
+    if held_group == stored_group:
+        return values
+    firsts = torch.arange(span.start, span.stop, held_group, device=values.device)
+    return values.index_select(axis, firsts // stored_group - span.start // stored_group)
+
+
+def scalar(name: str, typical: float) -> Stored:
+    """A scale of a whole matrix."""
+    return Stored(name, (), FLOATS[::-1], lambda noise: typical * (0.2 * noise).exp(), other_shapes=((1,),))
+
+
+class Found(NamedTuple):
+    """A tensor as a checkpoint has it. One that is absent has no dtype."""
+
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+
+
+Lookup = Callable[[str], Found]  # of a module's tensors, by the last part of their names
+
+
 class Format(ABC):
     column_step = 1  # where ranks should cut a matrix's columns
+
+    @abstractmethod
+    def recognizes(self, tensor: Lookup) -> bool:
+        """Whether a module with these tensors is in this format and no other. `pieces` says all that it must have."""
 
     @abstractmethod
     def allocate(

@@ -6,12 +6,15 @@ import torch
 
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.types import Weight
-from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
+from mlaserve.models.formats.base import FLOATS, Format, Lookup, Matrix, Piece, Stored, cut
 from mlaserve.models.quantization import Quantization
 
 
 class Dense(Format):
     column_step = 16  # keeps rows aligned for wide loads
+
+    def recognizes(self, tensor: Lookup) -> bool:
+        return tensor("weight").dtype in FLOATS
 
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
@@ -22,9 +25,8 @@ class Dense(Format):
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         outer = matrix.within or ()
         shape = (*outer[1:], matrix.rows, matrix.columns)
-        deviation = matrix.gain * matrix.columns**-0.5
         yield Piece(
-            Stored(f"{matrix.module}.weight", shape, FLOATS, lambda noise: (noise * deviation).bfloat16()),
+            Stored(f"{matrix.module}.weight", shape, FLOATS, lambda noise: (noise * matrix.deviation).bfloat16()),
             (*outer[:1], cut(matrix.kept_rows), cut(matrix.kept_columns)),
             lambda values: weight.data[index, cut(rows)].copy_(values),
         )

@@ -1,4 +1,4 @@
-"""FP8 weights with dynamic activation scales: DeepSeek's 128 x 128 blocks, and Quark's one scale a row."""
+"""FP8 weights with a scale for each 128 x 128 block, each matrix or each row. Activations get dynamic scales."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.formats import FP8, FP8_POWER_OF_TWO
 from mlaserve.kernels.types import Weight
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.formats.base import FLOATS, Format, Matrix, Piece, Stored, cut
+from mlaserve.models.formats.base import FLOATS, Format, Lookup, Matrix, Piece, Stored, cut, regrouped, scalar
 from mlaserve.models.layout import SMALLEST_GROUP
 from mlaserve.models.quantization import Quantization
 
@@ -29,14 +29,29 @@ def _values(matrix: Matrix, weight: Weight, index: int, rows: range) -> Piece:
 
 
 def _scales(matrix: Matrix, suffix: str, shape: tuple[int, ...]) -> Stored:
-    typical = matrix.gain * matrix.columns**-0.5 / _DRAWN_DEVIATION
+    typical = matrix.deviation / _DRAWN_DEVIATION
     return Stored(f"{matrix.module}.{suffix}", shape, ("F32", *FLOATS[:2]), lambda noise: typical * (0.2 * noise).exp())
+
+
+def _blocks(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // BLOCK) for size in shape)
+
+
+def _has_scales(tensor: Lookup, suffix: str, *shapes: tuple[int, ...]) -> bool:
+    scales = tensor(suffix)
+    return tensor("weight").dtype == "F8_E4M3" and scales.dtype in FLOATS and scales.shape in shapes
 
 
 class BlockFp8(Format):
     """Where a rank's cut or a join of matrices falls inside a block, the scales are repeated over finer blocks."""
 
     column_step = BLOCK
+
+    def __init__(self, scale_suffix: str) -> None:
+        self._scale_suffix = scale_suffix
+
+    def recognizes(self, tensor: Lookup) -> bool:
+        return _has_scales(tensor, self._scale_suffix, _blocks(tensor("weight").shape))
 
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
@@ -58,22 +73,38 @@ class BlockFp8(Format):
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         def put(blocks: Tensor) -> None:
             assert weight.scale is not None
-            for axis, (kept, group) in enumerate(
-                ((matrix.kept_rows, weight.row_group), (matrix.kept_columns, weight.column_group))
-            ):
-                if group < BLOCK:
-                    blocks = blocks.index_select(
-                        axis, torch.tensor(kept[::group], device=blocks.device) // BLOCK - kept.start // BLOCK
-                    )
+            blocks = regrouped(blocks, 0, matrix.kept_rows, BLOCK, weight.row_group)
+            blocks = regrouped(blocks, 1, matrix.kept_columns, BLOCK, weight.column_group)
             weight.scale[index, cut(rows, weight.row_group)].copy_(blocks)
 
         yield _values(matrix, weight, index, rows)
-        stored = _scales(matrix, "weight_scale_inv", (-(-matrix.rows // BLOCK), -(-matrix.columns // BLOCK)))
+        stored = _scales(matrix, self._scale_suffix, _blocks((matrix.rows, matrix.columns)))
         yield Piece(stored, (cut(matrix.kept_rows, BLOCK), cut(matrix.kept_columns, BLOCK)), put)
+
+
+class TensorFp8(BlockFp8):
+    """One scale for the whole matrix. It is held as blocks, so joined matrices each keep their own."""
+
+    def __init__(self) -> None:
+        super().__init__("weight_scale")
+
+    def recognizes(self, tensor: Lookup) -> bool:
+        return _has_scales(tensor, self._scale_suffix, (), (1,))
+
+    def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
+        scale = weight.scale
+        assert scale is not None
+        yield _values(matrix, weight, index, rows)
+        stored = scalar(f"{matrix.module}.{self._scale_suffix}", matrix.deviation / _DRAWN_DEVIATION)
+        yield Piece(stored, (), lambda value: scale[index, cut(rows, weight.row_group)].fill_(value.item()))
 
 
 class ChannelFp8(Format):
     column_step = BLOCK
+
+    def recognizes(self, tensor: Lookup) -> bool:
+        rows = tensor("weight").shape[:1]
+        return _has_scales(tensor, "weight_scale", rows, (*rows, 1))
 
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
@@ -86,5 +117,5 @@ class ChannelFp8(Format):
         scale = weight.scale
         assert scale is not None
         yield _values(matrix, weight, index, rows)
-        stored = _scales(matrix, "weight_scale", (matrix.rows,))
-        yield Piece(stored, (cut(matrix.kept_rows),), lambda values: scale[index, cut(rows), 0].copy_(values))
+        stored = _scales(matrix, "weight_scale", (matrix.rows,))._replace(other_shapes=((matrix.rows, 1),))
+        yield Piece(stored, (cut(matrix.kept_rows),), lambda values: scale[index, cut(rows), 0].copy_(values.flatten()))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.families import read_config
-from mlaserve.models.files import locate, read_json
+from mlaserve.models.files import locate
 from mlaserve.server.cli.findings import Findings
 from mlaserve.server.cli.foreign import check_foreign_flags
 from mlaserve.server.cli.placement import master_fields, rank_fields
@@ -27,6 +27,7 @@ _SPELLINGS = {
     "load_format": {"dummy": "dummy"} | dict.fromkeys(_SAFETENSORS_LOADERS, "auto"),
 }
 _QUANTIZATIONS = {"fp8": "fp8", "compressed-tensors": "compressed-tensors", "quark": "quark", "mxfp4": "quark"}
+_QUANTIZATIONS |= {"awq": "awq", "awq-marlin": "awq", "modelopt": "modelopt", "modelopt-fp4": "modelopt"}
 _ALL_TO_ALL = ("mori", "deepep", "pplx", "flashinfer", "nixl")
 
 
@@ -182,9 +183,6 @@ def _quantization(args: argparse.Namespace) -> str | None:
 def _check_quantization(name: str, wanted: str, config: EngineConfig) -> None:
     """vLLM would quantize an unquantized checkpoint while loading it; serving it as it is would be a silent change."""
     folder = locate(config.model, config.revision, config.download_dir)
-    read_config(folder, config.hf_overrides)  # refuses by name a format that is declared outside config.json
-    values = read_json(folder / "config.json") | config.hf_overrides
-    stored = (values.get("text_config") or {}).get("quantization_config") or values.get("quantization_config") or {}
-    if stored.get("quant_method") != wanted:
-        held = stored.get("quant_method") or "unquantized"
+    held = read_config(folder, config.hf_overrides).quantization.method or "unquantized"
+    if held != wanted:
         raise ConfigError(f"--quantization {name}, but the checkpoint is {held}; weights are served as they are stored")

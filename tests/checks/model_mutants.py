@@ -10,7 +10,7 @@ from mlaserve.kernels import packing
 from mlaserve.kernels.formats import INT4
 from mlaserve.models.builder import Builder
 from mlaserve.models.families import deepseek
-from mlaserve.models.formats import fp8, nibbles
+from mlaserve.models.formats import fp4, fp8, int4
 from mlaserve.models.layers import gqa, mla, moe, norm, vocabulary
 from mlaserve.models.mesh import RankGroup
 from support.graphs import EagerGraphs
@@ -82,7 +82,7 @@ def one_layers_nibbles_change_places(patch):
     def swapped(words):
         return (words & 0x0F0F0F0F) << 4 | words >> 4 & 0x0F0F0F0F
 
-    altering(patch, nibbles.Int4, "weight_packed", swapped, "layers.1.")
+    altering(patch, int4.Int4, "weight_packed", swapped, "layers.1.")
 
 
 @mutant("loading", "int4")
@@ -95,7 +95,7 @@ def nibbles_are_marked_as_shuffled_but_are_not(patch):
 
 @mutant("loading", "mxfp4")
 def one_layers_exponents_have_the_wrong_bias(patch):
-    altering(patch, nibbles.Mxfp4, "weight_scale", lambda exponents: exponents + 1, "layers.1.")
+    altering(patch, fp4.Mxfp4, "weight_scale", lambda exponents: exponents + 1, "layers.1.")
 
 
 @mutant("loading", "mxfp4")
@@ -103,7 +103,7 @@ def the_last_experts_last_rows_are_not_read(patch):
     def cut_short(pairs):
         return torch.cat([pairs[:-16], torch.zeros_like(pairs[-16:])])
 
-    altering(patch, nibbles.Mxfp4, "down_proj.weight", cut_short, ".experts.15.")
+    altering(patch, fp4.Mxfp4, "down_proj.weight", cut_short, ".experts.15.")
 
 
 @mutant("loading", "bf16")
