@@ -6,8 +6,8 @@ MODEL is a folder, of which only the config, the tokenizer and the chat template
 this process, before a stand-in for the engine. The history is a coding agent's: 20 tools, and calls whose results are
 files of Python's standard library. Each turn adds a call and a result of 2,000 characters.
 
-Unless called wall time, times are CPU time of the whole process, from a request's first byte until its `Submit` is encoded. The stall is the
-most CPU time between two rounds of the event loop, for which every stream has to wait.
+Unless called wall time, times are CPU time of the whole process, from a request's first byte until its `Submit` is
+encoded. The stall is the most CPU time between two rounds of the event loop, for which every stream has to wait.
 """
 
 import argparse

@@ -50,7 +50,8 @@ def gather(runtime: Runtime, table: Requests, rows: Tensor, page_size: int, draf
     blocks = rows.new_empty(len(rows), t.BLOCK_FIELDS)
     runtime.launch(
         _gather, (len(rows),), Tiles(num_warps=1), table.pages, table.length, table.pending, table.integers, rows,
-        *inputs, blocks, draft, table.pages.stride(0), PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
+        *inputs, blocks, draft, table.pages.stride(0),
+        PENDING=pending, WIDTH=width, PADDED=padded(width), PAGE=page_size,
     )  # fmt: skip
     return blocks
 

@@ -9,7 +9,22 @@ from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import add_residual, rmsnorm
-from mlaserve.kernels.types import START, Activations, ExpertWeights, KVCache, PagedPlan, Rotary, Routing, Weight
+from mlaserve.kernels.reference.sparse import Sequence, attend_lists, planned_tokens, score_sequence, sequences
+from mlaserve.kernels.types import (
+    START,
+    Activations,
+    ExpertWeights,
+    IndexCache,
+    IndexQueries,
+    IndexSettings,
+    KVCache,
+    PagedPlan,
+    Rotary,
+    Routing,
+    StreamMixing,
+    Streams,
+    Weight,
+)
 
 
 def _each(x: Tensor) -> list[Tensor]:
@@ -28,6 +43,14 @@ class RowwiseOps(Ops):
     ) -> tuple[Activations, Tensor]:
         total = add_residual(x, residual, scale)
         return Activations(torch.cat([rmsnorm(row, weight, eps) for row in _each(total)])), total
+
+    @staticmethod
+    def mix_streams(update: Tensor, streams: Streams | None, mixing: StreamMixing) -> tuple[Tensor, Streams]:
+        before = [None] * len(update) if streams is None else map(Streams, _each(streams.values), _each(streams.post))
+        results = [Ops.mix_streams(row, own, mixing) for row, own in zip(_each(update), before, strict=True)]
+        values = torch.cat([after.values for _, after in results])
+        post = torch.cat([after.post for _, after in results])
+        return torch.cat([mixed for mixed, _ in results]), Streams(values, post)
 
     @staticmethod
     def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
@@ -80,6 +103,49 @@ class RowwiseOps(Ops):
     def expand_values(mixed: Tensor, value_up: Tensor, out: Tensor) -> None:
         for i, row in enumerate(_each(mixed)):
             Ops.expand_values(row, value_up, out[i, None])
+
+    @staticmethod
+    def store_index(
+        query: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        settings: IndexSettings,
+        positions: Tensor,
+        rotary: Rotary,
+        slots: Tensor,
+        cache: IndexCache,
+    ) -> IndexQueries:
+        results = []
+        for i, (own_query, own_key, own_weights) in enumerate(zip(*map(_each, (query, key, weights)), strict=True)):
+            place = positions[i, None], rotary, slots[i, None], cache
+            results.append(Ops.store_index(own_query, own_key, own_weights, settings, *place))
+            key[i] = own_key[0]
+        values = torch.cat([result.values.view(torch.uint8) for result in results]).view(cache.data.dtype)
+        return IndexQueries(values, torch.cat([result.weights for result in results]))
+
+    @staticmethod
+    def score_index(queries: IndexQueries, cache: IndexCache, plan: PagedPlan, top_k: int) -> Tensor:
+        scores = Ops.score_index(queries, cache, plan, top_k)  # for the shape
+        for sequence in sequences(plan):
+            for i, visible in enumerate(sequence.visible.tolist()):
+                if visible > top_k:
+                    own = sequence.tokens[i, None], sequence.score_rows[i, None], sequence.visible[i, None]
+                    alone = Sequence(*own, sequence.pages, visible)
+                    scores[alone.score_rows, :visible] = score_sequence(queries, cache, alone)
+        return scores
+
+    @staticmethod
+    def sparse_attention(
+        query: Tensor, cache: KVCache, plan: PagedPlan, lists: Tensor, sinks: Tensor | None, scale: float, out: Tensor
+    ) -> None:
+        for token in planned_tokens(plan).tolist():
+            out[token] = attend_lists(query[token, None].clone(), cache, lists[token, None], sinks, scale)[0]
+
+    @staticmethod
+    def gate(x: Tensor, logits: Tensor) -> None:
+        for i, (row, own_logits) in enumerate(zip(_each(x), _each(logits), strict=True)):
+            Ops.gate(row, own_logits)
+            x[i] = row[0]
 
     @staticmethod
     def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> tuple[Tensor, Tensor]:

@@ -91,12 +91,12 @@ class Indexer:
             self._choose(queries, cache, plan, lists, None)
         if not batch.expanded:
             return {SELECTION: lists}
-        plan = batch.expanded.blocks
-        assert plan
+        masked = batch.expanded.blocks
+        assert masked
         longest = longest_masked(self.top_k)
         bits = lists.new_empty(len(lists), -(-longest // 32))
-        near_pages = plan.page_table[:, : -(-longest // cache.data.shape[1])]
-        self._choose(queries, cache, plan._replace(page_table=near_pages), lists, bits)
+        near_pages = masked.page_table[:, : -(-longest // cache.data.shape[1])]
+        self._choose(queries, cache, masked._replace(page_table=near_pages), lists, bits)
         return {SELECTION: lists, MASK: bits}
 
     def _choose(

@@ -106,7 +106,8 @@ def test_an_untidy_tool_is_shown_and_can_be_called(family, function):
 
 IDS = (
     "{% for m in messages %}{{ m.content }} "
-    "{% for call in m.tool_calls %}{{ call.id }} {{ call.function.arguments }} {% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    "{% for call in m.tool_calls %}{{ call.id }} {{ call.function.arguments }} {% endfor %}"
+    "{{ m.tool_call_id }} {% endfor %}"
 )
 
 

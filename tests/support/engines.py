@@ -68,6 +68,11 @@ class Driver:
         return self.wait([self.submit(prompt, **sampling) for prompt in prompts])
 
 
+def poison(runner, pool, places):
+    for allocation in runner.pools.allocations(pool):
+        allocation.raw[places] = 0x80 if allocation.tensor.dtype == torch.float8_e4m3fnuz else 0xFF  # NaN
+
+
 class LocalEngine(Driver):
     """The real scheduler and runner of one rank, overlapped as between processes. The cache starts poisoned."""
 
@@ -79,15 +84,11 @@ class LocalEngine(Driver):
         self.runner = startup.start(self.config, Path(folder), device, unconnected_mesh(), ops)
         self.scheduler = Scheduler(self.config, self.runner.limits, start_guide)
         self.flying, self.plans, self.unsampled = deque(), [], None
-        self._poison("pages", slice(None))
-        self._poison("state_slots", slice(None))
+        poison(self.runner, "pages", slice(None))
+        poison(self.runner, "state_slots", slice(None))
 
     def poison_pages(self, pages):
-        self._poison("pages", pages)
-
-    def _poison(self, pool, places):
-        for allocation in self.runner.pools.allocations(pool):
-            allocation.raw[places] = 0x80 if allocation.tensor.dtype == torch.float8_e4m3fnuz else 0xFF  # NaN
+        poison(self.runner, "pages", pages)
 
     def send(self, submit):
         self.scheduler.submit(submit)

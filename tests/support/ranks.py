@@ -17,7 +17,7 @@ from mlaserve.server.config import make_config
 from mlaserve.server.scheduler.scheduler import Scheduler
 from mlaserve.server.worker import startup
 from mlaserve.server.worker.devices import choose_ops
-from support.engines import SMALL, Driver
+from support.engines import SMALL, Driver, poison
 from support.graphs import capture_eager_graphs
 
 CPU = torch.device("cpu")
@@ -87,8 +87,7 @@ class ThreadEngine(Driver):
         for runner in self.runners:
             capture_eager_graphs(runner)
             runner.limits = replace(runner.limits, token_buckets=runner.limits.token_buckets[:1])  # longer: eager
-            for cache in runner.caches:
-                (cache.data if cache.scales is None else cache.scales).fill_(torch.nan)
+            poison(runner, "pages", slice(None))
         self.scheduler = Scheduler(config, self.runners[0].limits)
         self.flying, self.plans, self.overlap = deque(), [], True
 

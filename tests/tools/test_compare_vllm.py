@@ -74,7 +74,7 @@ def test_an_engine_that_fails_is_reported_and_the_other_still_runs(compare, caps
 def test_a_workload_during_which_a_kernel_compiled_is_repeated(
     compare, tmp_path, monkeypatch, compiling, attempts, status
 ):
-    measure, seen = compare_vllm._measure, []
+    measure, seen = compare_vllm.run_workload, []
 
     def compiles(url, name, tiny, attempt):
         seen.append(attempt)
@@ -82,7 +82,7 @@ def test_a_workload_during_which_a_kernel_compiled_is_repeated(
             (tmp_path / "caches" / "r1-slice-tiny" / "vllm" / f"{attempt}.cubin").touch()
         return measure(url, name, tiny, attempt)
 
-    monkeypatch.setattr(compare_vllm, "_measure", compiles)
+    monkeypatch.setattr(compare_vllm, "run_workload", compiles)
     assert compare("--engines=vllm", "--workloads=prefill", f"--caches={tmp_path / 'caches'}") == status
     assert seen == list(range(attempts))
 
