@@ -28,7 +28,7 @@ class Sequence(NamedTuple):
 def sequences(plan: PagedPlan) -> Iterator[Sequence]:
     """Without padding. One with many tokens comes in parts, so that each has a bounded number of scores."""
     blocks = plan.blocks.cpu().long()
-    block, offset = (torch.arange(plan.block_tokens) < blocks[:, t.TOKENS, None]).nonzero(as_tuple=True)
+    block, offset = (torch.arange(plan.block_tokens, device="cpu") < blocks[:, t.TOKENS, None]).nonzero(as_tuple=True)
     own = blocks[block]
     visible = torch.minimum(own[:, t.POSITION] + offset + 1, own[:, t.END])
     fields = torch.stack([own[:, t.FIRST] + offset, block * plan.block_tokens + offset, visible])

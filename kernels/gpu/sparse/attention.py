@@ -29,7 +29,7 @@ def _attend_list(
     query, cache, scales, blocks, lists, sinks, out, part_out, part_lse, scale, splits, query_stride,
     HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, TOP_K: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr,
     PADDED_VALUE: tl.constexpr, PADDED_KEY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr, KEYS_LEFT: tl.constexpr, PDL: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     head_tiles: tl.constexpr = (HEADS + BLOCK_M - 1) // BLOCK_M
@@ -49,9 +49,7 @@ def _attend_list(
     query += token * query_stride + head * (VALUE + KEY)
     query_latent = load_columns(query, present, VALUE, PADDED_VALUE)
     query_rope = load_columns(query + VALUE, present, KEY, PADDED_KEY)
-    total = (
-        tl.zeros((PADDED_VALUE, BLOCK_M), tl.float32) if KEYS_LEFT else tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
-    )
+    total = tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
     row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:  # the first split starts as if it had seen one key with that score, and a value of 0
@@ -69,9 +67,7 @@ def _attend_list(
         rows = cache + slot * (VALUE + KEY)
         latents = load_columns(rows, always, VALUE, PADDED_VALUE).to(query_rope.dtype)
         ropes = load_columns(rows + VALUE, always, KEY, PADDED_KEY).to(query_rope.dtype)
-        if KEYS_LEFT:
-            scores = dot(latents, query_latent.T, dot(ropes, query_rope.T)).T
-        elif scales is None:
+        if scales is None:
             scores = dot(query_latent, latents.T, dot(query_rope, ropes.T))
         else:  # they go on scores and weights, so that no entry is rounded again
             latent_scale = tl.load(scales + 2 * slot)[None, :]
@@ -81,12 +77,9 @@ def _attend_list(
         weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         if scales is not None:
             weights *= latent_scale
-        if KEYS_LEFT:
-            total = dot(latents.T, weights.to(latents.dtype).T, total * decay[None, :])
-        else:
-            total = dot(weights.to(latents.dtype), latents, total * decay[:, None])
+        total = dot(weights.to(latents.dtype), latents, total * decay[:, None])
 
-    mixed, lse = online_softmax_finish(total.T if KEYS_LEFT else total, row_max, row_sum)
+    mixed, lse = online_softmax_finish(total, row_max, row_sum)
     if splits > 1:
         place = (row.to(tl.int64) * HEADS + head) * splits + split
         store_columns(part_out + place * VALUE, present, mixed.to(out.dtype.element_ty), VALUE)
@@ -149,7 +142,7 @@ def sparse_attention(
         out, part_out, part_lse, scale * math.log2(math.e), splits, query.stride(0),
         HEADS=heads, BLOCK_TOKENS=plan.block_tokens, TOP_K=top_k, VALUE=value, KEY=width - value,
         PADDED_VALUE=padded(value, 16), PADDED_KEY=padded(width - value, 16),
-        BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages, KEYS_LEFT=tiles.variant == "keys_left",
+        BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
     )  # fmt: skip
     if splits > 1:
         columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
