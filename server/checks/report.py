@@ -9,9 +9,10 @@ from msgspec import Struct
 
 RANKS_FILE = "ranks.json"  # a list of `RankReport`, in the configuration's `report_dir`
 # The order in which a token meets the operations of one layer, and of the model's ends.
+_INSIDE_MIXER = "mixer"  # stands for whatever a kind of attention checks of its own, such as an indexer's scores
 _ORDER = (
-    *("draft_input", "attention_norm", "attention", "mlp_norm", "mlp", "selection", "router", "experts", "draft_norm"),
-    *("final_norm", "head"),
+    *("draft_input", "attention_norm", _INSIDE_MIXER, "attention", "mlp_norm", "mlp", "selection", "router", "experts"),
+    *("draft_norm", "final_norm", "head"),
 )
 
 
@@ -37,7 +38,8 @@ class Check(Struct):
             return float("inf"), len(_ORDER) + (self.operation == "fallback"), self.rank
         if self.operation == "embedding":
             return -1, 0, self.rank
-        return float("inf") if self.layer is None else self.layer, _ORDER.index(self.operation), self.rank
+        step = _ORDER.index(self.operation if self.operation in _ORDER else _INSIDE_MIXER)
+        return float("inf") if self.layer is None else self.layer, step, self.rank
 
 
 class RankReport(Struct):

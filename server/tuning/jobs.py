@@ -11,7 +11,17 @@ from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.samples import form_of
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Tuning
-from mlaserve.kernels.types import Activations, ExpertWeights, KVCache, PagedPlan, Routing, Weight
+from mlaserve.kernels.types import (
+    Activations,
+    ExpertWeights,
+    IndexCache,
+    IndexQueries,
+    KeyMask,
+    KVCache,
+    PagedPlan,
+    Routing,
+    Weight,
+)
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.server.config import EngineConfig
@@ -25,6 +35,9 @@ from mlaserve.server.worker.startup import load_model
 # While paged attention is timed:
 _CONTEXT = 2048  # the keys of a block
 _MOST_KEYS = 2**21  # of all blocks
+# While sparse attention is timed:
+_SELECTED_SHARE = 4  # a context is so many times `top_k`
+_MOST_SEQUENCES = 128  # more blocks than these are one prompt's
 
 
 class _Describer:
@@ -55,10 +68,25 @@ class _Describer:
         rows = query.shape[1], [context] * len(plan.blocks), plan.block_tokens, cache.scales is not None
         return KernelCall("paged", rows, layout | {"page": page})
 
-    def prefill_attention(self, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, *_: Any) -> KernelCall:
-        return KernelCall(
-            "prefill", (query.shape[1], [len(query)], (key.shape[2], shared_key.shape[1], value.shape[2]))
-        )
+    def prefill_attention(
+        self, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, *rest: Any
+    ) -> KernelCall:
+        dims = key.shape[2], shared_key.shape[1], value.shape[2]
+        masked = any(isinstance(argument, KeyMask) for argument in rest)
+        return KernelCall("prefill", (query.shape[1], [len(query)], dims, masked))
+
+    def score_index(self, queries: IndexQueries, cache: IndexCache, plan: PagedPlan, top_k: int) -> KernelCall:
+        blocks = len(plan.blocks)
+        sizes = *queries.values.shape[1:], blocks, plan.block_tokens, _SELECTED_SHARE * top_k + plan.block_tokens
+        return KernelCall("index_scores", sizes, {"fp8": cache.scales is not None, "shared": blocks > _MOST_SEQUENCES})
+
+    def sparse_attention(self, query: Tensor, cache: KVCache, plan: PagedPlan, lists: Tensor, *_: Any) -> KernelCall:
+        blocks = len(plan.blocks)
+        top_k = lists.shape[1]
+        sizes = query.shape[1], blocks, plan.block_tokens, _SELECTED_SHARE * top_k + plan.block_tokens, top_k
+        dims = cache.value_dim, query.shape[2] - cache.value_dim
+        keywords = {"fp8": cache.scales is not None, "dims": dims, "shared": blocks > _MOST_SEQUENCES}
+        return KernelCall("sparse", sizes, keywords)
 
     def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> KernelCall:
         heads, nope, latent = key_up.shape

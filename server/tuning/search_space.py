@@ -84,7 +84,7 @@ def _portable_tiles(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -
 def _changes(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> Iterator[dict[str, Any]]:
     fp8 = format_in(key).bits == 8
     resized = [("block_m",), ("block_n",), ("num_warps",), ("block_n", "num_warps")]
-    if kernel in ("paged", "prefill"):
+    if kernel in ("paged", "prefill", "sparse"):
         resized.append(("block_m", "num_warps"))
     if kernel in (*_GEMMS, "absorb", "expand") and not fp8:  # whose step is its scale group
         resized.append(("block_k",))
@@ -96,7 +96,7 @@ def _changes(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> Itera
 
     yield from ({"num_stages": tiles.num_stages + step} for step in (-1, 1, 2))
     few_tokens = _tokens_per_matrix(key) <= (256 if kernel == "matmul" else 2)
-    if kernel == "paged" or (kernel in ("matmul", "gate_up") and few_tokens):
+    if kernel in ("paged", "sparse", "index_scores") or (kernel in ("matmul", "gate_up") and few_tokens):
         yield from ({"split_programs": count} for count in (0, 0.5, 1, 2, 3, 4, 8))
     if kernel in _GEMMS:
         if int(key["columns"]) <= 2048:
@@ -127,6 +127,11 @@ def _plausible(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> boo
     if kernel == "paged":
         half_full = tiles.block_m < 2 * max(int(key["rows"]), 9)
         return tiles.block_n <= 64 and half_full and tiles.block_m * int(key["width"]) <= 160 * threads
+    if kernel == "sparse":
+        return tiles.block_n <= 64 and tiles.block_m < 2 * max(int(key["heads"]), 9) and tiles.block_m <= threads // 4
+    if kernel == "index_scores":
+        whole_tokens = int(key["heads"]) <= tiles.block_m  # a wider tile than `columns` is cut to that
+        return whole_tokens and min(tiles.block_m, int(key["columns"])) * tiles.block_n <= 128 * threads
     if kernel == "prefill":
         return tiles.block_m * (tiles.block_n + int(key["width"]) // 3) <= 160 * threads
 

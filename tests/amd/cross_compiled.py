@@ -24,6 +24,7 @@ HOPPER = [
     lambda cases: cases.paged(16, [4096] * 4),
     lambda cases: cases.paged(16, [4096] * 4, fp8=True),
     lambda cases: cases.prefill(16, [4096]),
+    lambda cases: cases.prefill(8, [4096], (192, 64, 256), masked=True),
 ]
 FORMATS = [lambda cases, form=form: cases.matmul(form, 2112, 7168, 16) for form in ("nvfp4", "int4_g128_zp")]
 

@@ -26,9 +26,11 @@ from mlaserve.server.config import make_config
 from mlaserve.server.tuning import search
 from mlaserve.server.tuning.dry import DryRuntime
 from mlaserve.server.tuning.jobs import find_jobs
+from mlaserve.server.tuning.search_space import neighbours
 from mlaserve.server.tuning.streams import LayerCases
 from mlaserve.server.worker.devices import gpu_ops
 from support.interpreter import DEVICE, GPU, kernel_ops
+from support.stock import stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about the poison in masked lanes
 TEST_MODEL = Path(testmodel.__file__).parent
@@ -38,7 +40,7 @@ def forms(arch, rule):
     if rule.kernel in ("matmul", "gate_up", "down"):
         others = ["fp8", "int4", *["mxfp4"] * (arch == "gfx942")]
         return {"dense": ["dense"], "mxfp4_native": ["mxfp4"]}.get(rule.when.get("format"), others)
-    return ["dense", "fp8"] if rule.kernel == "paged" and "format" not in rule.when else ["dense"]
+    return ["dense", "fp8"] if rule.kernel in ("paged", "sparse") and "format" not in rule.when else ["dense"]
 
 
 def distinct_rules():
@@ -71,6 +73,10 @@ def make_case(cases, rule, form):
             return cases.paged(2, [64 * (m + 2)])
         case "prefill":
             return cases.prefill(1, [m + n + 3], (128, 64, 128) if rule.upto["width"] <= 320 else (192, 64, 256))
+        case "index_scores":
+            return cases.index_scores(32, 128, 2, m // 32 + 1, 2 * n + 70)
+        case "sparse":
+            return cases.sparse(m + 4, 2, 1, 8 * n, 2 * n + 5, form == "fp8")
         case _:
             return getattr(cases, rule.kernel)(1, m + 3)
 
@@ -130,6 +136,19 @@ def pretend(monkeypatch, microseconds, submit=None):
 def layer_jobs(arch, expert_parallel=True):
     config = make_config(model="", enable_expert_parallel=expert_parallel, max_num_seqs=2, max_num_batched_tokens=2)
     return find_jobs(config, TEST_MODEL, TARGETS[arch])[0]
+
+
+def test_a_sparse_models_jobs_run_and_have_other_tiles_to_try():
+    config = make_config(model="", dtype="bfloat16", max_num_seqs=2, max_num_batched_tokens=140, max_model_len=512)
+    target = TARGETS["gfx942"]
+    jobs, dtype = find_jobs(config, stock("glm_moe_dsa")[0], target)
+    keys = search.Search(target, jobs, dtype).findings
+    for kernel in ("index_scores", "sparse", "prefill"):
+        own = [finding for finding in keys if finding.key.kernel == kernel]
+        assert own and all(neighbours(kernel, dict(each.key.fields), each.best, target) for each in own)
+    for job in {job.method: job for job in reversed(jobs) if job.method in ("index_scores", "sparse")}.values():
+        case = job.build(Cases(kernel_ops("gfx942"), DEVICE))
+        assert case.error(*case.expected()) <= 1
 
 
 @pytest.mark.parametrize(("arch", "expert_parallel"), [("gfx950", False), ("gfx942", True), ("sm90", True)])

@@ -283,6 +283,66 @@ def one_tile_of_one_head_is_stale(run, *arguments):
         out[32:48, 1] = out[16:32, 1]
 
 
+# Sparse attention and hyper-connections
+
+
+@mutant("store_index", "sparse")
+def the_indexer_rotates_the_other_pairs(run, query, key, weights, settings, positions, rotary, *rest):
+    other = rotary._replace(adjacent_pairs=not rotary.adjacent_pairs)
+    return run(query, key, weights, settings, positions, other, *rest)
+
+
+@mutant("store_index", "sparse")
+def the_index_keys_norm_has_no_bias(run, query, key, weights, settings, *rest):
+    return run(query, key, weights, settings._replace(bias=settings.bias * 0), *rest)
+
+
+@mutant("score_index", "sparse")
+def scores_past_256_positions_are_zero(run, *arguments):
+    scores = run(*arguments)
+    scores[:, 256:] = 0
+    return scores
+
+
+@mutant("score_index", "sparse")
+def negative_head_weights_lose_their_sign(run, queries, *rest):
+    return run(queries._replace(weights=queries.weights.abs()), *rest)
+
+
+@mutant("select_top", "sparse")
+def top_k_sees_only_the_first_300_scores(run, scores, *rest):
+    scores = scores.clone()
+    scores[:, 300:] = -1e9
+    run(scores, *rest)
+
+
+@mutant("sparse_attention", "sparse")
+def the_last_listed_entry_is_skipped(run, query, cache, plan, lists, *rest):
+    lists = lists.clone()
+    lists[:, -1] = -1
+    run(query, cache, plan, lists, *rest)
+
+
+@mutant("prefill_attention", "sparse")
+def prefill_ignores_the_selection(run, *arguments):
+    run(*arguments[:-1], None)
+
+
+@mutant("sparse_attention", "streams")
+def sinks_are_ignored(run, query, cache, plan, lists, sinks, *rest):
+    run(query, cache, plan, lists, None, *rest)
+
+
+@mutant("gate", "streams")
+def the_gate_is_half_as_steep(run, x, logits):
+    run(x, logits / 2)
+
+
+@mutant("mix_streams", "streams")
+def updates_are_added_to_the_streams_at_half_size(run, update, streams, mixing):
+    return run(update, streams, mixing._replace(magnitude=mixing.magnitude / 2))
+
+
 # The ends of a step
 
 

@@ -31,6 +31,8 @@ DEPLOYMENTS = {  # name: (model, recipe, flags)
     "int4": ("deepseek_v3", "int4", {}),
     "mxfp4": ("deepseek_v3", "mxfp4", {"kv_cache_dtype": "fp8"}),
     "drafts": ("deepseek_v3", None, {"num_speculative_tokens": 2}),
+    "sparse": ("deepseek_v32", None, {"max_model_len": 400}),
+    "streams": ("hy_v4", None, {}),
     "gqa": ("hy_v3", None, {"num_gpu_blocks_override": 16}),
     "gqa-tp2": ("hy_v3", None, layout_flags("tp2")),
     **{name: ("deepseek_v3", None, layout_flags(name)) for name in ("tp2", "tp2-ep", "dp2", "dp2-a2a", "dp2-tp2")},

@@ -25,7 +25,10 @@ def outcome(replies):
     return [(reply.tokens, reply.values.tolist()) for reply in replies]
 
 
-@pytest.mark.parametrize("name", ["deepseek_v2_lite", "deepseek_v3", "glm4_moe_lite", "hy_v3", "granitemoe"])
+FAMILIES = ["deepseek_v2_lite", "deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa", "hy_v4", "hy_v3"]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "granitemoe"])
 def test_float32_matches_transformers_through_chunks_prefix_hits_and_preemption(name):
     engine, model = engine_for(name, num_gpu_blocks_override=32)
     prompts = random_prompts([1, 2, 15, 16, 17, 100, 330])
@@ -50,9 +53,10 @@ def test_graphs_agree_with_eager_steps():
         torch.testing.assert_close(one.values, other.values, atol=1e-4, rtol=0)
 
 
-def test_drafts_inside_graphs_change_no_token():
-    engine, model = engine_for("deepseek_v3", draft=True, num_speculative_tokens=3)
-    plain, _ = engine_for("deepseek_v3", draft=True)
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm_moe_dsa"])
+def test_drafts_inside_graphs_change_no_token(name):
+    engine, model = engine_for(name, draft=True, num_speculative_tokens=3)
+    plain, _ = engine_for(name, draft=True)
     prompts = random_prompts([1, 30, 300])
     replies = engine.generate(prompts, max_tokens=40)
     assert_matches(model, replies)
@@ -83,10 +87,10 @@ def test_steps_that_await_masks_run_in_halves_and_match_transformers(drafts, mon
     assert sum(overlapped) > len(overlapped) / 2  # pinning a new buffer may wait
 
 
-@pytest.fixture(scope="module")
-def half():
+@pytest.fixture(scope="module", params=["deepseek_v3", "glm_moe_dsa"])
+def half(request):
     """In bfloat16, so on the chip's own tiles. Without a prefix cache, a repeated batch runs the same steps."""
-    return engine_for("deepseek_v3", dtype="bfloat16", enable_prefix_caching=False)[0]
+    return engine_for(request.param, dtype="bfloat16", enable_prefix_caching=False)[0]
 
 
 def repeatable(engine):

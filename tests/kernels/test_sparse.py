@@ -129,7 +129,7 @@ def test_top_k_is_exact_and_breaks_ties_by_position(ops, kind):
     check_top_k(ops, kind, 12, [13, 0, 1, 33, 129], tokens=2)  # a segment is 128
 
 
-@pytest.mark.parametrize(("top_k", "lengths"), [(12, [7, 20, 50, 96]), on_gpu(2048, [2000, 4000, 8000, 16_384])])
+@pytest.mark.parametrize(("top_k", "lengths"), [(12, [7, 20, 50, 96]), (2048, [2000, 4000, 8000, 16_384])])
 def test_top_k_as_a_mask(ops, top_k, lengths):
     check_top_k(ops, "few values", top_k, lengths, tokens=2)
 

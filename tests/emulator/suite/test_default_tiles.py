@@ -26,6 +26,9 @@ REAL_WIDTHS = {
     "128 heads on an fp8 cache": lambda cases: cases.paged(128, [300], 1, True),
     "16 heads on a long context": lambda cases: cases.paged(16, [9000, 70], 1, False),
     "prefill attention": lambda cases: cases.prefill(2, [300, 17]),
+    "masked prefill at GLM's widths": lambda cases: cases.prefill(1, [200], (192, 64, 256), masked=True),
+    "64 index heads on a long context": lambda cases: cases.index_scores(64, 128, 1, 2, 9000),
+    "8 heads on 2,048 selected entries": lambda cases: cases.sparse(8, 1, 1, 5000, 2048, True),
 }
 
 

@@ -32,16 +32,20 @@ class Shrunk(NamedTuple):
 
 KEPT = ["num_attention_heads", "num_key_value_heads", "head_dim", "kv_lora_rank", "qk_nope_head_dim"]
 KEPT += ["qk_rope_head_dim", "v_head_dim", "num_experts_per_tok", "n_group", "topk_group"]
+KEPT += ["index_n_heads", "index_head_dim"]
 ONE_LAYER = {"num_hidden_layers": 1, "hidden_size": 256}
 LATENT = ONE_LAYER | {"first_k_dense_replace": 0, "q_lora_rank": 128, "moe_intermediate_size": 512}
+SPARSE = LATENT | {"n_routed_experts": 12, "moe_intermediate_size": 1024}
 GROUPED = ONE_LAYER | {"mlp_layer_types": ("sparse",), "moe_intermediate_size": 128}
 SHRUNK = {
     "kimi-k2-thinking": Shrunk(["gfx942"], "kimi_k2", "int4", LATENT | {"n_routed_experts": 12}, "int4"),
     "r1-mxfp4": Shrunk(["gfx950"], "deepseek_v3", "mxfp4", LATENT | {"n_routed_experts": 24}, "mxfp4"),
     "hy3": Shrunk(["gfx942", "gfx950"], "hy_v3", None, GROUPED | {"num_experts": 32}, "dense"),
+    "glm52-fp8": Shrunk(["gfx942"], "glm_moe_dsa", "fp8", SPARSE, "fp8"),
+    "glm52-mxfp4": Shrunk(["gfx950"], "glm_moe_dsa", "mxfp4", SPARSE, "mxfp4"),
 }
 # Just enough for several pages, and for a chunk with a context that is too long to be absorbed.
-LIMITS = {"max_model_len": 200, "max_num_seqs": 4, "max_num_batched_tokens": 136}
+LIMITS = {"max_model_len": 200, "max_num_seqs": 4, "max_num_batched_tokens": 136, "num_speculative_tokens": 0}
 
 
 def start_last_rank(name):
@@ -67,5 +71,6 @@ def self_check(runner):
 def test_the_self_check_passes(name):
     compared, faults = self_check(start_last_rank(name))
     assert not faults
-    assert {"weights", "matmul", "paged_attention", "route", "sample"} <= {operation for operation, _ in compared}
+    attention = {"score_index", "select_top", "sparse_attention"} if name.startswith("glm") else {"paged_attention"}
+    assert attention | {"weights", "matmul", "route", "sample"} <= {operation for operation, _ in compared}
     assert any(operation == "experts" and SHRUNK[name].expert_weights in shape for operation, shape in compared)
