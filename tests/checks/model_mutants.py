@@ -9,7 +9,7 @@ from checks import faults
 from mlaserve.kernels import packing
 from mlaserve.kernels.formats import INT4
 from mlaserve.models.builder import Builder
-from mlaserve.models.families import deepseek
+from mlaserve.models.families import mla as mla_keys
 from mlaserve.models.formats import fp4, fp8, int4
 from mlaserve.models.layers import gqa, mla, moe, norm, vocabulary
 from mlaserve.models.mesh import RankGroup
@@ -165,7 +165,7 @@ def every_rank_adds_the_shared_expert(patch):
 
 @mutant("sharding", "tp2-ep")
 def a_ranks_experts_are_numbered_from_zero(patch):
-    around(patch, moe, "ExpertWeights", lambda held, gate_up, down, first, *rest: held(gate_up, down, 0, *rest))
+    around(patch, moe, "ExpertWeights", lambda held, *fields, **named: held(*fields, **named)._replace(first=0))
 
 
 @mutant("sharding", "tp2")
@@ -245,9 +245,9 @@ def a_graphs_sums_are_10_percent_off_among_four_ranks(patch):
 
 @mutant("configuration", "bf16")
 def the_softmax_scale_lacks_yarns_factor(patch):
-    around(patch, deepseek, "read_rope", lambda read, *arguments: (read(*arguments)[0], 1.0, read(*arguments)[2]))
+    around(patch, mla_keys, "read_rope", lambda read, *arguments: (read(*arguments)[0], 1.0, read(*arguments)[2]))
 
 
 @mutant("configuration", "bf16")
 def rotary_pairs_are_taken_from_the_two_halves(patch):
-    around(patch, deepseek, "read_rope", lambda read, keys, dim, adjacent: read(keys, dim, False))
+    around(patch, mla_keys, "read_rope", lambda read, keys, dim, adjacent: read(keys, dim, False))

@@ -115,7 +115,7 @@ def test_a_stale_graph_input(stale, monkeypatch):
 def test_a_clean_start_logs_one_line_and_leaves_nothing_behind(monkeypatch, caplog):
     faults.use_eager_graphs(monkeypatch)
     monkeypatch.setattr("mlaserve.server.checks.selfcheck._GRAPH_SECONDS", 600)
-    monkeypatch.setattr(LocalEngine, "poison_pages", lambda *_: None)
+    monkeypatch.setattr("support.engines.poison", lambda *_: None)
     folder, model = stock("deepseek_v3", draft=True)
     with caplog.at_level(logging.INFO):
         engine = LocalEngine(folder, num_speculative_tokens=2)
@@ -170,9 +170,9 @@ def test_among_many_ranks_only_a_mismatch_that_persists_is_a_fault(noise, passes
     ("weight", "operation"),
     [
         ("model.layers.0.self_attn.o_proj.weight", "matmul"),
-        ("model.layers.2.mlp.gate.weight", "route"),
-        ("model.layers.2.mlp.experts.down_proj", "experts"),
-        ("model.layers.2.input_layernorm.weight", "add_rmsnorm"),
+        ("model.layers.1.mlp.gate.weight", "route"),
+        ("model.layers.1.mlp.experts.down_proj", "experts"),
+        ("model.layers.1.input_layernorm.weight", "add_rmsnorm"),
     ],
 )
 def test_a_reference_that_is_itself_nan_is_a_fault(weight, operation, tmp_path):

@@ -10,7 +10,7 @@ from checks.rigs import ALIGNED, random_deployment, start_ranks, verified
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.drafters.mtp import MtpDrafter
-from mlaserve.models.formats import nibbles
+from mlaserve.models.formats import int4
 from mlaserve.server.checks import report
 from support.checkpoints import edit_config, write_checkpoint
 from support.engines import LocalEngine
@@ -63,7 +63,7 @@ def test_a_shared_expert_that_every_rank_adds(dtype, monkeypatch):
 
 
 def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
-    pieces = nibbles.Int4.pieces
+    pieces = int4.Int4.pieces
 
     def swapping(self, matrix, *arguments):
         first, *rest = pieces(self, matrix, *arguments)
@@ -72,7 +72,7 @@ def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
             first = first._replace(put=lambda words: put((words & 0x0F0F0F0F) << 4 | words >> 4 & 0x0F0F0F0F))
         return [first, *rest]
 
-    monkeypatch.setattr(nibbles.Int4, "pieces", swapping)
+    monkeypatch.setattr(int4.Int4, "pieces", swapping)
     ranks = verified(stock("kimi_k2", "int4", **ALIGNED)[0])
     assert [(check.layer, check.operation) for check in report.faults(ranks)] == [(2, "experts"), *[(2, "weights")] * 2]
 

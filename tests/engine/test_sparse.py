@@ -90,7 +90,7 @@ def test_only_layers_with_an_indexer_score_and_keep_index_keys():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_later_drafts_reuse_the_list_of_the_last_kept_token_only_if_the_config_says_so(shared, poisoned):
-    folder, reference = drafting("glm_moe_dsa", gain=0.3)
+    folder, reference = drafting("glm_moe_dsa", gain=0.18)
     overrides = {"index_share_for_mtp_iteration": shared}
     engine = LocalEngine(folder, self_check=False, num_speculative_tokens=3, hf_overrides=overrides)
     prompts = random_prompts([40])

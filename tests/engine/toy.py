@@ -110,9 +110,7 @@ def decayed(x):
 
 def register(monkeypatch):
     def for_self_check(mix):
-        return lambda spec, reference, module, x: reference.linear(
-            f"{module}.o_proj", mix(reference.linear(f"{module}.in_proj", x))
-        )
+        return lambda spec, reference, module, x, seen: mix(reference.linear(f"{module}.in_proj", x))
 
     monkeypatch.setitem(FAMILIES, "toy", read)
     for spec, mixer, mix in ((ConvolutionSpec, Convolution, convolved), (DecaySpec, Decay, decayed)):

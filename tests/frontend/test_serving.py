@@ -188,7 +188,12 @@ def test_forced_calls(client, choice):
     deltas = [
         chunk.choices[0].delta for chunk in client.chat.completions.create(**fields, tool_choice=choice, stream=True)
     ]
-    assert [(call.id, call.function.arguments) for delta in deltas for call in delta.tool_calls or []] == calls
+    streamed = []
+    for piece in (piece for delta in deltas for piece in delta.tool_calls or []):
+        if piece.id:
+            streamed.append((piece.id, ""))
+        streamed[piece.index] = streamed[piece.index][0], streamed[piece.index][1] + piece.function.arguments
+    assert streamed == calls
 
 
 def test_bench_and_chat_work_against_this_server(live, client, tmp_path):

@@ -54,7 +54,7 @@ def test_a_file_that_is_no_json_object(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "'llama' is not supported; these are: deepseek_v2, .*hy_v3, granitemoe"),
+        ({"model_type": "llama"}, "'llama' is not supported; these are: deepseek_v2, .*hy_v3, .*granitemoe"),
         ({"model_type": None}, "lacks 'model_type'"),
         ({"kv_lora_rank": None}, "lacks 'kv_lora_rank'"),
         ({"hidden_size": 96.5}, "hidden_size=96.5"),
@@ -81,14 +81,14 @@ def settings(recipe):
 @pytest.mark.parametrize(
     ("recipe", "path", "value", "message"),
     [
-        ("fp8", "quant_method", "awq", "'awq' is not supported"),
-        ("fp8", "quant_method", "modelopt", "'modelopt' is not supported"),
+        ("fp8", "quant_method", "gptq", "'gptq' is not supported"),
+        ("fp8", "quant_method", "modelopt", "lacks 'quant_algo'"),
         ("fp8", "weight_block_size", None, "lacks 'weight_block_size'"),
         ("fp8", "weight_block_size", [64, 64], r"weight_block_size=\[64, 64\]"),
         ("fp8", "activation_scheme", "static", "activation_scheme='static'"),
         ("int4", "format", "float-quantized", "format='float-quantized'"),
-        ("int4", "config_groups.group_0.weights.group_size", 128, "group_size=128"),
-        ("int4", "config_groups.group_0.weights.symmetric", False, "symmetric=False"),
+        ("int4", "config_groups.group_0.weights.group_size", 96, "group_size=96"),
+        ("int4", "config_groups.group_0.weights.num_bits", 8, "num_bits=8"),
         ("int4", "config_groups.group_0.weights.actorder", "group", "actorder='group'"),
         ("int4", "config_groups.group_0.input_activations", {"num_bits": 8}, "input_activations="),
         ("int4", "ignore", ["re:("], "bad pattern"),

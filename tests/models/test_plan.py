@@ -76,8 +76,8 @@ def test_a_fixed_kv_cache_takes_the_place_of_the_share_of_memory(table):
 @pytest.mark.parametrize(
     ("file", "values", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}, "'NVFP4' is not"),
-        ("hf_quant_config.json", {"quant_algo": "FP8"}, "'FP8' is not"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 32}}, "group_size=32 is not"),
+        ("hf_quant_config.json", {"quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ' is not"),
         ("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}, "kv_cache_quant_algo='FP8'"),
         ("quantize_config.json", {"bits": 4}, "GPTQ is not"),
         ("quant_config.json", {"w_bit": 4}, "AWQ is not"),

@@ -37,7 +37,7 @@ def test_transformers_and_the_server_read_a_preset(tmp_path, preset, scale):
     maker.make_checkpoint(tmp_path, maker.preset_config(preset, tiny=True), None)
     model, found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(found.values())
-    assert read_config(tmp_path).softmax_scale == pytest.approx(scale, abs=1e-6)
+    assert read_config(tmp_path).layers[0].mixer.softmax_scale == pytest.approx(scale, abs=1e-6)
     attention = model.model.layers[1].self_attn
     deviations = [
         w.weight.float().std().item() for w in (model.model.embed_tokens, attention.kv_b_proj, attention.o_proj)
