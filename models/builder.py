@@ -129,8 +129,11 @@ class Builder:
         return values
 
     def plain(self, matrix: Matrix, dtype: torch.dtype | None = None) -> Linear:
-        """A matrix that no format quantizes."""
-        return self._stack(1, lambda _: [matrix], "dense", dtype or self.dtype)
+        """A matrix that is used unquantized, whatever the config says. If it is stored quantized, it is decoded."""
+        name = self.format_of(matrix.module)
+        if name == "dense" or not self._is_stored_as(name, matrix.module):
+            return self._stack(1, lambda _: [matrix], "dense", dtype or self.dtype)
+        return self._stack(1, lambda _: [matrix], name, dtype or self.dtype, unpacked=True)
 
     def linear(self, *parts: Matrix, unpacked: bool = False) -> Linear:
         """The parts' rows, joined. `unpacked` decodes them, for a caller that reads the values itself."""
