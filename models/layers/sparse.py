@@ -94,7 +94,7 @@ class Indexer:
         masked = batch.expanded.blocks
         assert masked
         longest = longest_masked(self.top_k)
-        bits = lists.new_empty(len(lists), -(-longest // 32))
+        bits = lists.new_empty(len(lists), -(-longest // 128) * 4)  # rows of whole 16 bytes, so any row is aligned
         near_pages = masked.page_table[:, : -(-longest // cache.data.shape[1])]
         self._choose(queries, cache, masked._replace(page_table=near_pages), lists, bits)
         return {SELECTION: lists, MASK: bits}

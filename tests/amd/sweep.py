@@ -35,6 +35,9 @@ def steps(limits, draw):
         yield rows, [(start, min(longest, left - done)) for done in range(0, left, longest)]
     for _ in range(10):
         yield draw.randint(1, limits.max_seqs), []
+    for _ in range(40):  # short chunks behind decode rows, where slices start at odd addresses
+        chunks = [(draw.choice([0, draw.randrange(60), draw.randrange(500)]), draw.randint(1, 150)) for _ in range(3)]
+        yield draw.randrange(limits.max_seqs - 4), chunks[: draw.randint(1, 3)]
 
 
 if __name__ == "__main__":

@@ -10,18 +10,10 @@ import pytest
 from compile_deployments import DEPLOYMENTS
 
 from mlaserve.kernels.tuning import default_rules
-from mlaserve.models.families import read_config
-from mlaserve.models.loader import expected_tensors
+from support.checkpoints import build_model
 
 ROOT = Path(__file__).parents[2]
-CONFIGS = ROOT.parent / "shared/data/configs"
 FAULTY_TRITON = version("triton").startswith("3.6.")  # it has both of the known faults
-PUBLISHED = {
-    "kimi-k2-thinking": "Kimi-K2-Thinking",
-    "r1-mxfp4": "DeepSeek-R1-0528-MXFP4-Preview",
-    "hy3": "Hy3-preview",
-    "r1-fp8": "DeepSeek-R1",
-}
 
 
 def deployment(name, folder):
@@ -158,13 +150,12 @@ def test_steps_of_any_size_need_no_other_variant(findings, name, arch, gpu, tmp_
     assert found["grid"][0] < 2**32 and found["grid"][1] < 2**16  # HIP's limits
 
 
-@pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"the publishers' configs are not in {CONFIGS}")
-@pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_the_deployments_have_the_published_tensors(name, tmp_path):
-    ours, theirs = read_config(deployment(name, tmp_path)[0]), read_config(CONFIGS / PUBLISHED[name])
-    found, expected = ({t[:3] for t in expected_tensors(config, draft=False).values()} for config in (ours, theirs))
-    assert not found ^ expected  # names, shapes and dtypes
-    assert (ours.experts, ours.dtype, ours.float32_head) == (theirs.experts, theirs.dtype, theirs.float32_head)
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "deepseek_v3"])
+def test_nor_do_those_of_a_model_with_odd_sizes(findings, name, tmp_path):
+    build_model(name).config.save_pretrained(tmp_path)
+    limits = "--dtype bfloat16 --max-model-len 1024 --max-num-batched-tokens 512 --max-num-seqs 24"
+    found = findings("sweep.py", tmp_path, *limits.split(), "--arch", "sm90", "--gpu", "h100")
+    assert found["known"] > 20 and not found["missed"]
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)

@@ -49,7 +49,13 @@ def score(tile, query, layout: gl.constexpr):
 
 @gluon.jit
 def weigh(tile, weights, even_total, odd_total):
+    """Half of the keys at a time where four warps hold them, which bounds the registers."""
     layout: gl.constexpr = even_total.type.layout
-    even, odd = _halves(tile.permute((1, 0)), layout, "0x3120")
-    even_total = warpgroup_mma_wait(0, (warpgroup_mma(even, weights, even_total, is_async=True),))
-    return even_total, warpgroup_mma_wait(0, (warpgroup_mma(odd, weights, odd_total, is_async=True),))
+    keys: gl.constexpr = tile.shape[0]
+    part: gl.constexpr = keys * gl.num_warps() // 8
+    for start in gl.static_range(0, keys, part):
+        even, odd = _halves(tile.slice(start, part).permute((1, 0)), layout, "0x3120")
+        own_weights = weights.slice(start, part)
+        even_total = warpgroup_mma_wait(0, (warpgroup_mma(even, own_weights, even_total, is_async=True),))
+        odd_total = warpgroup_mma_wait(0, (warpgroup_mma(odd, own_weights, odd_total, is_async=True),))
+    return even_total, odd_total

@@ -147,7 +147,8 @@ def sparse_attention(
     if splits > 1:
         columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
         runtime.launch(
-            _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(), plan.blocks, part_out, part_lse, out, splits,
+            _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(num_warps=1),
+            plan.blocks, part_out, part_lse, out, splits,
             HEADS=heads, BLOCK_TOKENS=plan.block_tokens, VALUE=value, SPLITS=_MOST_SPLITS if splits > 8 else 8,
             BLOCK_N=columns, launch_next_early=rows == 1,
         )  # fmt: skip

@@ -19,6 +19,7 @@ from mlaserve.kernels.types import PagedPlan, longest_masked
 
 _SHORTEST_SEGMENT = 128  # a quarter of it is one word of a mask
 _SCORES_PER_THREAD = 32
+_MANY_ROWS = 32  # from here on, half as many threads are faster on an H100, since more programs then share a processor
 _GUESSED_STEPS = tl.constexpr(16)  # the later ones bisect
 _LOWEST = tl.constexpr(-(2**31))
 _HIGHEST = tl.constexpr(2**31 - 1)
@@ -203,8 +204,10 @@ def select_top(
     segment = padded(longest_masked(top_k), _SHORTEST_SEGMENT)
     assert 2 * top_k <= segment <= 2**14 and scores.is_contiguous() and out.is_contiguous()
     lanes = 64 if runtime.target.amd else 32
-    tiles = Tiles(num_warps=max(segment // (_SCORES_PER_THREAD * lanes), 1))
     rows = len(scores)
+    crowded = not runtime.target.amd and runtime.bucket(rows) >= _MANY_ROWS
+    per_thread = _SCORES_PER_THREAD * (2 if crowded else 1)
+    tiles = Tiles(num_warps=max(segment // (per_thread * lanes), 1))
     candidates: tuple[Tensor, Tensor | None] = scores, None  # their scores, and their positions
     level = 0
     while True:
