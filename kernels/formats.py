@@ -6,6 +6,8 @@ Kernels take a description as a compile-time constant.
 from dataclasses import dataclass
 from typing import Literal
 
+_ELEMENTS = {("float", 0), ("e4m3", 8), ("e2m1", 4), ("uint", 4)}  # with their bits
+
 
 @dataclass(frozen=True)
 class NumberFormat:
@@ -20,6 +22,13 @@ class NumberFormat:
     zero_point: int = 0  # of all groups
     group_zero_points: bool = False  # each group has its own instead
     global_scale: bool = False
+
+    def __post_init__(self) -> None:
+        """The kernels tell formats apart by these fields, and would take any other combination for one they know."""
+        known = (self.element, self.bits) in _ELEMENTS
+        offset = self.zero_point or self.group_zero_points
+        if not known or (offset and self.element != "uint") or (self.global_scale and self.bits != 4):
+            raise NotImplementedError(f"no kernel decodes {self}")
 
     @property
     def quantized(self) -> bool:

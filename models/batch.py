@@ -52,7 +52,7 @@ class Batch(NamedTuple):
 
     ids: Tensor  # int32 [tokens], like the next two
     positions: Tensor
-    slots: Tensor  # in the pages; -1: writes no KV
+    slots: Tensor  # in the pages; -1: the token writes no state of any kind
     rows: Tensor  # in the table of requests; -1: padding. A row's tokens are neighbours, in their order
     state_slots: Tensor  # int32 [rows of the table]: where each keeps its windows and recurrent states
     valid: Tensor  # int32 [data-parallel replicas]: how many of each replica's tokens are real

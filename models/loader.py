@@ -30,7 +30,8 @@ def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoin
     drafts = [f"{module}." for module in config.drafter.modules(config)] if config.drafter else []
     if draft and not any(name.startswith(drafts[0]) for name in checkpoint.headers):
         raise ConfigError(f"speculation needs the draft layer {drafts[0]}*, which {folder} does not hold")
-    checkpoint.check(expected_tensors(config, draft, checkpoint.headers), unused=tuple(drafts[draft:]))
+    unused = drafts[1:] if draft else drafts
+    checkpoint.check(expected_tensors(config, draft, checkpoint.headers), unused=tuple(unused))
     return checkpoint
 
 

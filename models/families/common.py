@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlaserve.models.config import LayerSpec, ModelConfig, Mtp, Names
+from mlaserve.models.config import DrafterSpec, LayerSpec, ModelConfig, Mtp, Names
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_quantization
@@ -10,7 +10,11 @@ from mlaserve.models.specs import DenseMlp, Experts, MixerSpec, PreNorm, SparseL
 
 
 def read_model(
-    keys: Keys, layers: Sequence[LayerSpec], positions: int, drafter: Mtp | None = None, names: Names | None = None
+    keys: Keys,
+    layers: Sequence[LayerSpec],
+    positions: int,
+    drafter: DrafterSpec | None = None,
+    names: Names | None = None,
 ) -> ModelConfig:
     """Around layers that the family has put together. The final norm is of the last layer's kind."""
     keys.require("hidden_act", "silu")

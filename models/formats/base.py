@@ -12,7 +12,7 @@ from mlaserve.kernels.types import Weight
 from mlaserve.models.quantization import Quantization
 
 FLOATS = ("BF16", "F16", "F32")
-ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4}
+ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E8M0": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 
 class Matrix(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 from mlaserve.models.config import Mtp
 from mlaserve.models.hooks import ENDS
 from mlaserve.models.specs import Experts, ResidualSpec, SparseLatentAttention
+from mlaserve.models.state import Window
 from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -63,7 +64,9 @@ def trace_layers(runner: Runner, scope: Scope) -> Trace:
     layers = [
         layer.index for layer in (model.layers if scope.every_layer else model.distinct_layers()) + model.draft_layers
     ]
-    ids = np.random.default_rng(runner.replica).integers(model.config.vocab_size, size=scope.prompt_tokens)
+    windows = [state.tokens for state in runner.state_layout.owned() if isinstance(state, Window)]
+    tokens = scope.prompt_tokens + max(windows, default=0)  # so that each window fills, and then slides
+    ids = np.random.default_rng(runner.replica).integers(model.config.vocab_size, size=tokens)
     embedded = model.mesh.tp.all_reduce(model.vocabulary.embed(upload([ids], model.device)[0]))
     sound = finite_rows(embedded).cpu().numpy()
     ids[~sound] = ids[sound.argmax()]  # a token whose embedding is stored as NaN is the sentinel's business
@@ -166,15 +169,19 @@ class _Comparison:
         yield self._judge("experts", self._sum("mlp")[:, last], wanted)
 
     def _copies(self, name: str) -> Tensor:
+        """[ranks, tokens, ...]: what each rank showed."""
         return self.trace.records[self.at, name].to(self.reference.device)
 
     def _own(self, name: str) -> Tensor:
+        """[tokens, ...]: the first rank's."""
         return self._copies(name)[0].float()
 
     def _pair(self, name: str) -> Tensor:
+        """[2, tokens, ...]: as the reference's exact and rough input."""
         return self._own(name).expand(2, -1, -1)
 
     def _sum(self, name: str) -> Tensor:
+        """[1, tokens, ...]: of the ranks' partial sums."""
         return self._copies(name).float().sum(0, keepdim=True)
 
     def _norm(self, name: str, spec: ResidualSpec, module: str) -> Finding:

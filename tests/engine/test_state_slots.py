@@ -104,3 +104,13 @@ def test_plan_shows_state_slots_only_where_there_are_some(mixers, tmp_path, caps
         assert "state slots" not in shown and "MiB" not in shown
     else:  # the window's five tokens and one recurrent state, in float32
         assert [float(size) * 2**20 for size in sizes] == pytest.approx([6 * toy.HIDDEN * 4], rel=0.01)
+
+
+def test_the_self_check_sees_a_fault_at_the_far_end_of_a_long_window(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy, "TAPS", toy.TAPS * 8)
+    model = toy.Toy(tmp_path)
+    LocalEngine(model.folder)
+    step = toy.Convolution.step
+    monkeypatch.setattr(toy.Convolution, "step", lambda self, ring, *token: step(self, ring[:20], *token))
+    with pytest.raises(RuntimeError, match="attention"):
+        LocalEngine(model.folder)

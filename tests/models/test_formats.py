@@ -8,6 +8,7 @@ import quantize
 import torch
 from safetensors.torch import load_file, save_file
 
+from mlaserve.kernels.formats import NumberFormat
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import decode, to_fnuz
 from mlaserve.kernels.reference.cache import write_cache
@@ -168,3 +169,9 @@ def test_dummy_weights_need_no_file_and_are_the_same_model_in_any_layout(recipe,
     one, two = (work(ThreadEngine(tmp_path, layout, load_format="dummy")) for layout in ("tp1", "tp2-ep"))
     assert one[1].values.std() > 0.5 and one[1].tokens == two[1].tokens
     torch.testing.assert_close(one[1].values, two[1].values, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("numbers", [{"element": "uint", "bits": 8}, {"element": "e4m3", "bits": 8, "zero_point": 1}])
+def test_numbers_that_no_kernel_decodes_cannot_be_described(numbers):
+    with pytest.raises(NotImplementedError, match="no kernel decodes"):
+        NumberFormat("new", scale="float", **numbers)
