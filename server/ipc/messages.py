@@ -108,7 +108,7 @@ class Start(Struct, array_like=True):
     prompt_logprobs: list[TokenLogprob] | None  # for prompt[1:], but for those that came ahead
 
 
-class Output(Struct, array_like=True):
+class Output(Struct, array_like=True, gc=False):
     """One request's progress in one step."""
 
     id: int

@@ -1,5 +1,8 @@
 """Takes in a step's result: extends the requests, ends them, and commits what they wrote to the cache."""
 
+from array import array
+from collections import deque
+from operator import getitem
 from typing import Literal
 
 import numpy as np
@@ -17,6 +20,13 @@ FAULT_MESSAGE = (
 LOGPROBS_AT_ONCE = 2**18  # of a prompt; more than these are sent ahead of its first token
 
 
+def _kept_lists(kept: np.ndarray, tokens: np.ndarray) -> list[list[int]]:
+    lists = tokens.tolist()
+    if (kept == tokens.shape[1]).all():
+        return lists
+    return list(map(getitem, lists, map(slice, kept.tolist())))
+
+
 class ResultReader:
     def __init__(self, roster: Roster, decode_len: int) -> None:
         self._roster = roster
@@ -31,13 +41,31 @@ class ResultReader:
         if self._decode_len > 1:
             verified = alive[: step.decoding].nonzero()[0]
             self._settle_drafts(step.rows[verified], accepted=samples[verified, KEPT_COUNT] - 1)
+        kept = samples[:, KEPT_COUNT]
+        tokens = samples[:, KEPT_TOKENS:]
+        plain = alive & self._uneventful(step.rows, kept, tokens)
+        self._append(step.rows[plain], kept[plain], tokens[plain])
+
         logprobs = {index: scores for (index, _), scores in zip(step.plan.logprobs, result.logprobs, strict=True)}
-        running = self._roster.running
-        rows = step.rows.tolist()
-        kept = samples[:, KEPT_COUNT].tolist()
-        tokens = samples[:, KEPT_TOKENS:].tolist()
-        for index in alive.nonzero()[0].tolist():
-            self._extend(running[rows[index]], tokens[index][: kept[index]], logprobs.get(index))
+        others = (alive & ~plain).nonzero()[0]
+        rows = step.rows[others].tolist()
+        for index, row, own in zip(others.tolist(), rows, _kept_lists(kept[others], tokens[others]), strict=True):
+            self._extend(self._roster.running[row], own, logprobs.get(index))
+
+    def _uneventful(self, rows: np.ndarray, kept: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Whether each row's tokens only have to be noted and sent on, as nearly all do."""
+        notable = (tokens < 0) | self._roster.is_stop.take(tokens, mode="clip")
+        if self._decode_len > 1:
+            notable &= np.arange(self._decode_len) < kept[:, None]
+        return (kept < self._roster.columns.until_event[rows]) & ~notable.any(1)
+
+    def _append(self, rows: np.ndarray, kept: np.ndarray, tokens: np.ndarray) -> None:
+        """What `_extend` would do for uneventful rows. With thousands of them, a Python loop would outlast a step."""
+        columns = self._roster.columns
+        columns.until_event[rows] -= kept
+        lists = _kept_lists(kept, tokens)
+        deque(map(array.fromlist, columns.tokens[rows], lists), maxlen=0)
+        self._outputs += map(Output, columns.request_id[rows].tolist(), lists)
 
     def _read_chunks(self, step: PlannedStep, result: Result) -> None:
         roster = self._roster
@@ -99,6 +127,9 @@ class ResultReader:
             self._roster.cache.commit(request, len(known) - 1)  # the last token is only sampled so far
         if finish:
             self._roster.vacate(request)
+        elif logprobs is None and not request.guide:
+            event = min(request.final_length, (request.published + 1) * self._page_size + 1)
+            self._roster.columns.until_event[request.row] = event - len(known)
 
     def _fault(self, request: Request) -> None:
         self._roster.stats.sentinel_hits += 1

@@ -27,6 +27,9 @@ class RowColumns:
         self.limit = np.zeros(rows, np.int64)  # positions that it may ever need
         self.room = np.zeros(rows, np.int64)  # positions that its pages hold
         self.alternatives = np.full(rows, NO_LOGPROBS, np.int64)  # to report beside each token
+        self.request_id = np.zeros(rows, np.int64)
+        self.tokens = np.empty(rows, object)  # its `Request.tokens`
+        self.until_event = np.zeros(rows, np.int64)  # fewer tokens than these neither end it nor complete a page
 
 
 class Roster:
@@ -38,6 +41,7 @@ class Roster:
         self.running: dict[int, Request] = {}  # by row, like the next two; in order of admission
         self.prefilling: dict[int, Request] = {}  # running, with known tokens still to plan
         self.guided: dict[int, Request] = {}  # running, and in need of a mask for each step
+        self.is_stop = np.zeros(1, bool)  # by token: any request so far would stop on it; past the end, none
         self.free_rows = list(range(cache.max_running - 1, -1, -1))
         self.columns = RowColumns(cache.max_running)
         self.policy = Policy(config, limits, self.running)
@@ -74,6 +78,10 @@ class Roster:
         self.columns.limit[row] = request.final_length - 1
         self.columns.room[row] = len(request.pages) * self.cache.page_size
         self.columns.alternatives[row] = NO_LOGPROBS if logprobs is None else logprobs
+        self.columns.request_id[row] = request.id
+        self.columns.tokens[row] = request.tokens
+        self.columns.until_event[row] = 0  # its first token is one
+        self._note_stops(request)
 
     def start_decoding(self, request: Request) -> None:
         """Its last chunk is planned."""
@@ -109,7 +117,15 @@ class Roster:
         self.cache.release(request)
         self.columns.ticket[row] = 0
         self.columns.decoding[row] = False
+        self.columns.tokens[row] = None
         self.free_rows.append(row)
+
+    def _note_stops(self, request: Request) -> None:
+        if request.stop_ids:
+            missing = max(request.stop_ids) + 2 - len(self.is_stop)
+            if missing > 0:
+                self.is_stop = np.pad(self.is_stop, (0, missing))
+            self.is_stop[list(request.stop_ids)] = True
 
     def _enqueue(self, request: Request) -> None:
         request.planned = 0

@@ -7,6 +7,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -148,9 +149,8 @@ class Scheduler:
         return GraphShape(sizes[bisect.bisect_left(sizes, size)], mixed)
 
     def _forget_finished(self) -> None:
-        for output in self._outputs:
-            if output.finish:
-                self._placed.pop(output.id, None)
+        for output in filter(attrgetter("finish"), self._outputs):
+            self._placed.pop(output.id, None)
 
     def _collect_guides(self) -> None:
         for request, future in list(self.compiling.values()):

@@ -7,7 +7,7 @@ import torch
 
 from engine import toy
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.checks.selfcheck import recheck_graph
+from mlaserve.server.checks.selfcheck import SelfCheckFailed, recheck_graph
 from mlaserve.server.cli import plan
 from mlaserve.server.cli.main import parse
 from mlaserve.server.runner import dummy
@@ -112,5 +112,5 @@ def test_the_self_check_sees_a_fault_at_the_far_end_of_a_long_window(tmp_path, m
     LocalEngine(model.folder)
     step = toy.Convolution.step
     monkeypatch.setattr(toy.Convolution, "step", lambda self, ring, *token: step(self, ring[:20], *token))
-    with pytest.raises(RuntimeError, match="attention"):
+    with pytest.raises(SelfCheckFailed, match="attention"):
         LocalEngine(model.folder)
