@@ -20,6 +20,8 @@ _DOT = re.compile(
     r"#ttg\.dot_op<\{opIdx = 0, parent = (?P<layout>#\w+), kWidth = (?P<k_width>\d+)"
 )
 _LDS_EVENT = re.compile(r"^\s+(ds_\w+|s_barrier\b|s_waitcnt\b.*lgkmcnt\((\d+)\))", re.MULTILINE)
+_SPILL_MOVE = re.compile(r"^\s+v_accvgpr_\w+ ([av]\d+), (\S+)\s*; +Reload Reuse", re.MULTILINE)
+_REGISTERS = re.compile(r"\b([av])(?:(\d+)\b|\[(\d+):(\d+)\])")
 
 
 class MiscompiledError(RuntimeError):
@@ -67,6 +69,20 @@ def _reads_lds_across_a_barrier(code: Code) -> bool:
     return False
 
 
+def _loses_part_of_a_spill(code: Code) -> bool:
+    """LLVM may spill part of a register tuple to spare registers of the other kind, and the rest to scratch memory.
+
+    Reloading it into a tuple of that other kind, it then fetches only the rest. So nothing reads the spare registers.
+    """
+    moves = _SPILL_MOVE.findall(code["amdgcn"])
+    if not moves:
+        return False
+    used = {source for _, source in moves}
+    for kind, single, first, last in set(_REGISTERS.findall(_SPILL_MOVE.sub("", code["amdgcn"]))):
+        used.update(f"{kind}{number}" for number in range(int(single or first), int(single or last) + 1))
+    return any(target not in used for target, _ in moves)
+
+
 KNOWN = (
     Miscompile(
         _scales_an_accumulator,
@@ -77,6 +93,11 @@ KNOWN = (
         _reads_lds_across_a_barrier,
         "Triton's ping-pong schedule overwrites LDS that other waves still read (triton-lang/triton#11696)",
         "give the rule four warps, one stage or another tile",
+    ),
+    Miscompile(
+        _loses_part_of_a_spill,
+        "LLVM reloads only a part of some spilled registers",
+        "give the rule a smaller tile or more warps, so that it does not spill",
     ),
 )
 

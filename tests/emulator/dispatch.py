@@ -36,7 +36,7 @@ def dispatch(code, launch, observers=(), wave_order="together"):
     user_sgprs = _user_sgprs(descriptor, arguments, packet)
     global_memory = GlobalMemory([*launch.spans, *map(Span.of, (arguments, packet, code.image))])
     for observer in observers:
-        observer.launch(code, launch.grid)
+        observer.launch(code, launch)
 
     programs = math.prod(launch.grid)
     at_once = max(_BATCH_WAVES // launch.waves_per_program, 1)

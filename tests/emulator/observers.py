@@ -20,7 +20,7 @@ class Access(NamedTuple):
 class Observer:
     """Arrays that an observer is given do not change afterwards, except the registers in `waves`."""
 
-    def launch(self, code, grid):
+    def launch(self, code, launch):
         pass
 
     def instruction(self, instruction, waves):
@@ -39,7 +39,7 @@ class Counts(Observer):
         self.instructions = Counter()  # by opcode, once for each wave
         self.bytes = Counter()  # by (space, action), as the lanes ask for them: there are no caches
 
-    def launch(self, code, grid):
+    def launch(self, code, launch):
         self.launches[code.name] += 1
 
     def instruction(self, instruction, waves):

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import triton
 from amd.test_tiles import forms, make_case
 
 from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.gpu import runtime
+from mlaserve.kernels.gpu.miscompiles import find_miscompiles
 from mlaserve.kernels.target import TARGETS
-from mlaserve.kernels.tuning import Rule, default_rules
+from mlaserve.kernels.tuning import Rule, Tiles, default_rules
 from support.interpreter import DEVICE, EMULATED, kernel_ops
 
 RULES = [
@@ -48,3 +51,15 @@ def test_a_rule_gives_the_references_result(rule, form, poisoned):
 def test_real_widths_with_the_real_number_of_processors(name, poisoned):
     ops = kernel_ops(processors=TARGETS[EMULATED].processors)
     assert_every_row_is_close(REAL_WIDTHS[name](Cases(ops, DEVICE)))
+
+
+def test_tiles_that_spill_are_wrong_exactly_where_a_lost_reload_is_found(monkeypatch, poisoned):
+    """Under Triton 3.6 they are, and under 3.9 they are not."""
+    found = []
+    monkeypatch.setattr(runtime, "find_miscompiles", lambda code: found.extend(find_miscompiles(code)) or [])
+    kernel, block_m, warps = ("paged", 64, 4) if EMULATED == "gfx942" else ("sparse", 16, 1)
+    tiles = Tiles(block_m, 32, num_warps=warps, num_stages=1, split_programs=1, options={"matrix_instr_nonkdim": 16})
+    cases = Cases(kernel_ops(rules=[Rule(kernel, tiles)], processors=2), DEVICE)
+    case = cases.paged(128, [512], fp8=True) if kernel == "paged" else cases.sparse(16, 2, 1, 600, 512)
+    assert (case.error(*case.expected()) > 1) == bool(found)
+    assert found or not triton.__version__.startswith("3.6.")
