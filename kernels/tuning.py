@@ -14,6 +14,7 @@ from mlaserve.kernels.formats import NUMBER_FORMATS, NumberFormat
 
 KeyFields = dict[str, int | str]
 DEFAULTS = Path(__file__).parent / "gpu" / "defaults"
+_SHAPE_FIELDS = ("format", "width", "columns")  # of a key: those that do not vary from step to step
 
 
 def padded(size: int, least: int = 1) -> int:
@@ -120,13 +121,29 @@ class Tuning:
     def pick(self, kernel: str, **fields: int | str) -> Tiles:
         key = TuningKey(kernel, tuple(fields.items()))
         if key not in self.picked:
-            special = [] if self.generic else [*self._own, *default_rules(self._arch)]
-            if fields.get("bytes") == 4:  # float32 doubles every tile's memory, so a rule has to be meant for it
-                special = [rule for rule in special if rule.when.get("bytes") == 4]
-            rule = next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(fields))
+            rule = self._rule(kernel, fields)
             self.picked[key] = rule.use
             self.untuned += rule not in self._own
         return self.picked[key]
+
+    def slow_paths(self) -> list[str]:
+        """A line for each kind of launch so far that may be several times slower than this chip's usual ones."""
+        lines = []
+        for key, tiles in self.picked.items():
+            fields = dict(key.fields)
+            shape = " ".join([key.kernel, *(f"{name}={fields[name]}" for name in _SHAPE_FIELDS if name in fields)])
+            has_default = any(rule.kernel == key.kernel for rule in default_rules(self._arch))
+            if has_default and any(tiles is rule.use for rule in default_rules("generic")):
+                lines.append(f"{shape} runs on generic tiles")
+            elif fields.get("hopper") == 0 and self._rule(key.kernel, fields | {"hopper": 1}).use.variant == "hopper":
+                lines.append(f"{shape} runs on the portable kernel, not on Hopper's")
+        return list(dict.fromkeys(lines))
+
+    def _rule(self, kernel: str, fields: KeyFields) -> Rule:
+        special = [] if self.generic else [*self._own, *default_rules(self._arch)]
+        if fields.get("bytes") == 4:  # float32 doubles every tile's memory, so a rule has to be meant for it
+            special = [rule for rule in special if rule.when.get("bytes") == 4]
+        return next(r for r in [*special, *default_rules("generic")] if r.kernel == kernel and r.fits(fields))
 
     def origin(self, tiles: Tiles) -> Origin | None:
         """The rule that a launch got its tiles from, if any."""

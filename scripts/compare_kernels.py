@@ -118,11 +118,11 @@ def peer_times(row: Row, case: Case, expected: tuple[torch.Tensor, torch.Tensor]
     return times
 
 
-def measure(chosen: list[Row], tuning: Path | None) -> dict[str, Any]:
+def measure(chosen: list[Row], tuning: Path | None, portable: bool) -> dict[str, Any]:
     device = torch.device("cuda")
     target = detect_target(device)
     timer = Timer()
-    ops = GpuOps(Runtime(target, Tuning(target.arch, read_tuning(tuning).rules if tuning else ())))
+    ops = GpuOps(Runtime(target, Tuning(target.arch, read_tuning(tuning).rules if tuning else ()), portable=portable))
     bandwidth, rate = ceilings(timer)
     cases = Cases(ops, device)
     results = []
@@ -182,11 +182,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--groups", nargs="+", choices=list(dict.fromkeys(row.group for row in rows())))
     parser.add_argument("--tuning-file", type=Path, help="launch parameters in place of the defaults")
+    parser.add_argument("--portable-kernels", action="store_true", help="time only the source that AMD runs")
     parser.add_argument("--json", type=Path, help="save the figures here too")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    report = measure([row for row in rows() if not args.groups or row.group in args.groups], args.tuning_file)
+    chosen = [row for row in rows() if not args.groups or row.group in args.groups]
+    report = measure(chosen, args.tuning_file, args.portable_kernels)
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n")
     print(markdown(report))

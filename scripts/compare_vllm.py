@@ -32,7 +32,7 @@ from mlaserve.server.bench.display import caveats, save_plot
 from mlaserve.server.bench.results import Level
 from mlaserve.server.client.remote import RemoteError
 
-MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice")
+MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank")
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
 VLLM_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -44,6 +44,7 @@ VLLM_ENVIRONMENT = {
 # With DeepGEMM, its default for block FP8, vLLM compiles for minutes; this selects its CUTLASS kernels.
 VLLM_MODEL_ENVIRONMENT = {
     "r1-slice": {"VLLM_USE_DEEP_GEMM": "0"},
+    "r1-dp-rank": {"VLLM_USE_DEEP_GEMM": "0"},
     **dict.fromkeys(("v32-slice", "glm52-slice"), {"VLLM_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}),  # noqa: RUF024
 }
 CACHE_VARIABLES = (

@@ -78,6 +78,10 @@ _GLM52 = _V3 | _INDEXER | {"model_type": "glm_moe_dsa", "architectures": ["GlmMo
 _GLM52 |= _routing(256, 1, 8, 2.5) | {"qk_nope_head_dim": 192, "v_head_dim": 256, "first_k_dense_replace": 3}
 _GLM52 |= {"rope_theta": 8e6, "max_position_embeddings": 2**20, "rms_norm_eps": 1e-5, "indexer_rope_interleave": True}
 _GLM52 |= {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_share_for_mtp_iteration": True}
+_GLM_FLASH = _V3 | {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "rms_norm_eps": 1e-5}
+_GLM_FLASH |= _routing(64, 1, 4, 1.8) | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_GLM_FLASH |= {"rope_theta": 1e6, "max_position_embeddings": 202752}
+_R1_DP = _R1 | _routing(32, 1, 8, 2.5) | {"num_hidden_layers": 8}
 
 # name: (config.json, a key of RECIPES)
 PRESETS: dict[str, tuple[Config, str | None]] = {
@@ -87,6 +91,8 @@ PRESETS: dict[str, tuple[Config, str | None]] = {
     "mxfp4-slice": (_R1 | _sizes(7168, 32, 1536, dense=4608, expert=512, vocabulary=32768), "mxfp4"),  # of TP4
     "v32-slice": (_V32 | _sizes(7168, 16, 1536, dense=2304, expert=256, vocabulary=16384), "fp8"),  # of TP8
     "glm52-slice": (_GLM52 | _sizes(6144, 8, 2048, dense=1536, expert=256, vocabulary=19456), "fp8"),  # of TP8
+    "glm-slice": (_GLM_FLASH | _sizes(2048, 20, 768, dense=10240, expert=1536, vocabulary=154880), None),  # unsplit
+    "r1-dp-rank": (_R1_DP | _sizes(7168, 128, 1536, dense=18432, expert=2048, vocabulary=32768), "fp8"),  # of DP8, EP
 }
 
 

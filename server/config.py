@@ -14,6 +14,29 @@ T = TypeVar("T")
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Index = Annotated[int, Meta(ge=0)]
 FIT_MEMORY = -1  # as `max_model_len`: the longest context that the KV cache can hold
+Endpoint = Annotated[str, Meta(pattern=r"^(tcp://.+:\d{1,5}|ipc://.+)$")]
+
+
+class KvEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq", "null"] | None = None
+    endpoint: Endpoint = "tcp://*:5557"
+    bind: bool | None = None  # or connect. None: as in vLLM, bind to a wildcard or a path
+    replay_endpoint: Endpoint | None = None
+    buffer_steps: Positive = 10_000  # messages kept for replays
+    hwm: Positive = 100_000  # messages queued for a subscriber
+    max_queue_size: Positive = 100_000  # unused: nothing waits before the socket
+    topic: str = ""
+
+    @property
+    def enabled(self) -> bool:
+        return self.enable_kv_cache_events and self.publisher != "null"
+
+    @property
+    def listens(self) -> bool:
+        if self.bind is None:
+            return "*" in self.endpoint or "::" in self.endpoint or self.endpoint.startswith("ipc://")
+        return self.bind
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -38,11 +61,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     num_gpu_blocks_override: Positive | None = None
     block_size: Literal[16, 32, 64, 128, 256] = 64
     enable_prefix_caching: bool = True
+    kv_events_config: KvEventsConfig | None = None
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     long_prefill_token_threshold: Index | None = None  # the most tokens of one prompt in a step; 0: no limit
     max_logprobs: Annotated[int, Meta(ge=-1)] = 20  # alternatives for a token; -1: the whole vocabulary
     enforce_eager: bool = False
     deterministic: bool = False
+    portable_kernels: bool = False
     self_check: bool = True
     tuning_file: str | None = None  # None: the file that `mlaserve tune` saves by default, if there is one
 

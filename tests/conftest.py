@@ -21,11 +21,25 @@ if sys.platform == "linux":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+# `-m quick` leaves out the files that start so. They compile, download, plant many faults or start many processes.
+LONG = (
+    "amd/",
+    *(f"checks/test_{name}" for name in ("mutations", "verify", "test_model", "deterministic", "on_kernels")),
+    *(f"engine/test_{name}" for name in ("cache", "speculation")),
+    *(f"frontend/test_{name}" for name in ("trained", "robustness", "vllm_lines", "lifecycle", "large_requests")),
+    *(f"frontend/test_{name}" for name in ("lm_eval", "install", "routers")),
+    "models/test_format_libraries",
+    *(f"parallel/test_{name}" for name in ("layouts", "public_faults", "watchdog", "nodes", "failures")),
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    if EMULATED or not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if not item.nodeid.removeprefix("tests/").startswith(LONG) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
+        if item.get_closest_marker("gpu") and (EMULATED or not torch.cuda.is_available()):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture

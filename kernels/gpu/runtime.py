@@ -29,12 +29,16 @@ class Runtime:
         tuning: Tuning,
         deterministic: bool = False,
         user_error: type[Exception] = MiscompiledError,
+        portable: bool = False,
     ) -> None:
-        """`user_error` is raised where one of the user's own rules leads into a fault of the compiler."""
+        """`user_error` is raised where one of the user's own rules leads into a fault of the compiler.
+
+        If `portable`, an NVIDIA GPU runs only the source that AMD's compile.
+        """
         self.target = target
         self.tuning = tuning
         self.deterministic = deterministic
-        self.ptx = not target.amd and not triton.knobs.runtime.interpret  # whether kernels may hold NVIDIA assembly
+        self.ptx = not (target.amd or portable or triton.knobs.runtime.interpret)  # kernels may hold NVIDIA assembly
         self.hopper = self.ptx and target.arch == "sm90"  # whether those of the `hopper` package can run
         self.pdl = self.ptx and target.supports_pdl
         self._user_error = user_error

@@ -60,10 +60,13 @@ def _add_body_routes(app: FastAPI, handlers: Handlers) -> None:
     generating = handlers.generating
     immediate = handlers.immediate
     chat_body = _all_of("ChatRequest", "Conversation", "Scheduling")
+    completion_body = _all_of("CompletionRequest", "Scheduling")
     tokenize_body = {"anyOf": [_schema("TokenizeRequest"), _schema("Conversation")]}
     for path, handler, schema in (
-        ("/v1/completions", generating(Preparation.completions), _all_of("CompletionRequest", "Scheduling")),
+        ("/v1/completions", generating(Preparation.completions), completion_body),
+        ("/v1/completions/render", immediate(Preparation.render_completions), completion_body),
         ("/v1/chat/completions", generating(Preparation.chat_completions), chat_body),
+        ("/v1/chat/completions/render", immediate(Preparation.render_chat), chat_body),
         (MESSAGES_PATH, generating(Preparation.messages), _all_of("MessagesRequest", "Scheduling")),
         (f"{MESSAGES_PATH}/count_tokens", immediate(Preparation.count_tokens), _schema("MessagesRequest")),
         (RESPONSES_PATH, generating(Preparation.responses), _all_of("ResponsesRequest", "Scheduling")),

@@ -12,6 +12,7 @@ from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.encoding import Json, json_response
 from mlaserve.server.api.preparation import Preparation
 from mlaserve.server.api.replies import Reply
+from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.grammars import GrammarTrial
 from mlaserve.server.text.translator import Translator
 
@@ -29,7 +30,10 @@ class Handlers:
     def generating(self, route: Callable[[Preparation], Reply]) -> Handler:
         async def handle(request: Request) -> Response:
             self._dispatcher.check_room(1)
+            replica = _chosen_replica(request, self._dispatcher.engine.config.data_parallel_size)
             reply = await self._prepare(request, route)
+            for choice in reply.choices:
+                choice.replica = replica
             return Answer(self._dispatcher, self._dispatcher.submit(reply, request.scope["record"].arrived))
 
         return _named_after(route, handle)
@@ -48,6 +52,15 @@ class Handlers:
             return route(Preparation(self._translator, self._model_names, id, fields, checks))
 
         return await self._bodies.process(request, work, checks)
+
+
+def _chosen_replica(request: Request, replicas: int) -> int | None:
+    value = request.headers.get("x-data-parallel-rank")
+    if value is None:
+        return None
+    if value not in map(str, range(replicas)):
+        raise RequestError(f"X-data-parallel-rank must be a number from 0 to {replicas - 1}")
+    return int(value)
 
 
 def _named_after(route: Callable[[Preparation], object], handler: Handler) -> Handler:

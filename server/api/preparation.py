@@ -96,6 +96,15 @@ class Preparation:
         )
         return self._scheduled(ChatReply(self._id, model, request, choices, translator.tokenizer))
 
+    def render_completions(self) -> bytes:
+        """The token ids that /v1/completions would continue, for each prompt."""
+        return encode(self._rendered(self.completions()))
+
+    def render_chat(self) -> bytes:
+        """The token ids that /v1/chat/completions would continue."""
+        (prompt,) = self._rendered(self.chat_completions())
+        return encode(prompt)
+
     def messages(self) -> Reply:
         """Answer a conversation in the form of Anthropic's Messages API."""
         request = read_messages_request(self._fields)
@@ -177,6 +186,10 @@ class Preparation:
             cache_salt=self._scheduling.cache_salt,
         )
         return choice
+
+    def _rendered(self, reply: Reply) -> list[Json]:
+        firsts = reply.choices[:: reply.n]  # each prompt's first choice
+        return [{"request_id": self._id, "model": reply.model, "token_ids": choice.prompt.ids} for choice in firsts]
 
     def _prompt_length(self, conversation: Conversation) -> int:
         return sum(map(len, self._translator.chat_windows(conversation, cache_salt=self._scheduling.cache_salt)))

@@ -55,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
     for arch in dict.fromkeys(args.arch):
         started = time.monotonic()
         card = args.gpu if args.gpu in _CARDS[arch] else _CARDS[arch][0]
-        recorder = Recorder(TARGETS[arch], load_tuning(config, arch), config.deterministic)
+        recorder = Recorder(
+            TARGETS[arch], load_tuning(config, arch), config.deterministic, portable=config.portable_kernels
+        )
         variants = record(config, folder, model, recorder, int(GPU_MEMORY[card] * 2**30))
         built = build_all(variants, TARGETS[arch], args.jobs)
         # No refreshing thread, since the compilers are forked.
@@ -73,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
         for variant, report in results:
             for fault in report.faults:
                 console.print(f"FAULT: {' '.join(filter(None, _describe(variant)))} {fault}", soft_wrap=True)
+        for line in recorder.tuning.slow_paths():
+            console.print(f"Slow path: {line}", soft_wrap=True)
         failed = sum(bool(r.faults) for _, r in results)
         cached = sum(r.cached for _, r in results)
         seconds = time.monotonic() - started

@@ -48,6 +48,7 @@ ENGINE_FLAGS: Flags = {
         ("--block-size", _INT, "tokens per KV page: 16, 32, 64, 128 or 256 (64)"),
         ("--num-gpu-blocks-override", _INT, "KV pages per group, in place of what memory allows"),
         ("--enable-prefix-caching", _SWITCH, "reuse the KV of shared prefixes (on)"),
+        ("--kv-events-config", _JSON, 'tell routers what is cached, with {"enable_kv_cache_events": true}'),
         ("--scheduling-policy", _NAME, "fcfs, or priority to follow the requests' own (fcfs)"),
         ("--long-prefill-token-threshold", _SIZE, "the most tokens of one prompt in a step; 0 for no limit"),
         ("--max-logprobs", _INT, "the most alternatives that a request may ask for; -1 for all (20)"),
@@ -55,6 +56,7 @@ ENGINE_FLAGS: Flags = {
     "execution": [
         ("--enforce-eager", _SWITCH, "capture no graphs"),
         ("--deterministic", _SWITCH, "make a request's result independent of its batch"),
+        ("--portable-kernels", _SWITCH, "on NVIDIA, run only the kernels that AMD runs, to measure them"),
         ("--self-check", _SWITCH, "test the kernels against their references at the start (on)"),
         ("--tuning-file", _FILE, "launch parameters saved by `mlaserve tune`"),
         ("--speculative-config -sc", _JSON, 'such as {"method": "mtp", "num_speculative_tokens": 1}'),

@@ -84,6 +84,8 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
         findings.warnings.append(
             f"--chat-template-content-format {content_format} is ignored: a template gets parts only if it joins them"
         )
+    if args.kv_events_config and not args.kv_events_config.get("enable_kv_cache_events"):
+        findings.warnings.append("--kv-events-config has no effect without enable_kv_cache_events")
     if args.max_model_len in (0, 1):
         findings.faults.append("--max-model-len must be at least 2")
     if args.all2all_backend:

@@ -38,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--minutes and --rounds must be above 0")
     if config.deterministic:
         raise ConfigError("tune without --deterministic; a deterministic server uses the same file")
+    if config.portable_kernels:
+        raise ConfigError("tune does not support --portable-kernels")
     folder, _ = read_model(config)
     import torch
 

@@ -59,6 +59,7 @@ class Submit(Struct, tag=True):
     # What is large is sent once. These stand for the previous `Submit`'s, and this one's own are then empty.
     same_prompt: bool = False
     same_constraint: bool = False
+    replica: int | None = None  # the one that a router chose
 
 
 class Abort(Struct, tag=True):

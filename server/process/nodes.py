@@ -14,7 +14,15 @@ SILENCE_SECONDS = 6
 _LEAST_START_SECONDS = 300  # a cold import of torch, or one large kernel's compilation, shows no progress for minutes
 # Places and roles differ between nodes. `hf_overrides` is compared by its effect on the model.
 _PLACES = ("model", "download_dir", "tuning_file", "profile_dir", "report_dir", "master_addr", "master_port")
-_OWN_BUSINESS = (*_PLACES, "first_rank", "local_ranks", "hf_overrides", "safetensors_load_strategy", "log_format")
+_OWN_BUSINESS = (
+    *_PLACES,
+    "first_rank",
+    "local_ranks",
+    "hf_overrides",
+    "safetensors_load_strategy",
+    "log_format",
+    "kv_events_config",
+)
 
 
 def start_timeout(config: EngineConfig) -> float:

@@ -93,8 +93,12 @@ class CacheManager:
         if self.caching:
             keys = request.page_keys()
             for index in range(first, request.published):
-                self.pages.publish(request.pages[index], keys[index])
+                is_new = self.pages.publish(request.pages[index], keys[index])
                 self._unwritten.pop(keys[index], None)
+                # Routers go by the tokens alone, so a salted page would mislead them, and show a private prompt.
+                if is_new and self.pages.log and not request.salted:
+                    tokens = request.tokens[index * self.page_size : (index + 1) * self.page_size]
+                    self.pages.log.stored(keys[index], keys[index - 1] if index else None, tokens.tolist())
 
     def withdraw(self, request: Request) -> None:
         """Take all that it has read or written out of the prefix cache."""

@@ -14,6 +14,7 @@ from mlaserve.server.ipc.sockets import front_address, open_socket, readable
 from mlaserve.server.ipc.wire import Leave, Limits
 from mlaserve.server.process.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
 from mlaserve.server.process.nodes import PULSE_SECONDS, shared_settings
+from mlaserve.server.scheduler.events import Publisher
 from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.scheduler.idle import IdleChecks
 from mlaserve.server.scheduler.ranks import Ranks
@@ -37,8 +38,11 @@ class Service:
         self.ranks = Ranks(
             context, launch, shared_settings(self.config, self.model) if self.config.spans_nodes else None
         )
+        self.publishers: list[Publisher] = []
+        if (kv_events := self.config.kv_events_config) and kv_events.enabled:
+            self.publishers = [Publisher(context, kv_events, index) for index in range(self.config.data_parallel_size)]
         self.poller = zmq.Poller()
-        for socket in (self.commands, self.ranks.socket):
+        for socket in (self.commands, self.ranks.socket, *(each.replays for each in self.publishers if each.replays)):
             self.poller.register(socket, zmq.POLLIN)
         self.decoder = msgspec.msgpack.Decoder(Command)
         self.guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
@@ -56,6 +60,9 @@ class Service:
             self.ranks.watch_nodes()
             self.ranks.phases.check()
         scheduler = Scheduler(self.config, limits, self.guides.start)
+        for replica, publisher in zip(scheduler.replicas, self.publishers, strict=False):
+            replica.cache.pages.log = publisher.log
+            publisher.log.cleared()  # a router may remember what an earlier server at this address held
         _log_limits(limits, scheduler.replicas[0].cache.max_running)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
         self.events.send(msgspec.msgpack.encode(ready))
@@ -85,6 +92,8 @@ class Service:
             while order := scheduler.masks() or scheduler.plan():
                 self.ranks.send(order)
                 changed = True
+            for publisher in self.publishers:
+                publisher.publish()
             update = scheduler.take_update()
             if changed or update.outputs:
                 self.events.send(msgspec.msgpack.encode(update))
@@ -108,6 +117,8 @@ class Service:
                     self.guides.load(Path(command.folder))
                 else:
                     commands.append(command)
+        for publisher in self.publishers:
+            publisher.answer_replay()
         return commands
 
     def _obey(self, scheduler: Scheduler, command: Command) -> None:

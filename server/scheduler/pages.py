@@ -3,12 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from mlaserve.server.scheduler.events import EventLog
+
 
 class PagePool:
     """A page is blank, held by requests, or idle: cached, held by nobody, and taken back oldest first."""
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.log: EventLog | None = None  # if routers listen
         self._blank = list(range(count - 1, -1, -1))
         self._holders = [0] * count
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -44,7 +47,7 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            self._uncache(page)
         self._holders[page] = 1
         return page
 
@@ -56,17 +59,19 @@ class PagePool:
             self._holders[page] = 1
         return pages + [self.take() for _ in range(count - len(pages))]
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Only for a page that the device has finished writing."""
-        if key not in self._page_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+    def publish(self, page: int, key: bytes) -> bool:
+        """Only for a page that the device has finished writing. False if another page has that key."""
+        if key in self._page_of:
+            return False
+        self._page_of[key] = page
+        self._key_of[page] = key
+        return True
 
     def withdraw(self, pages: list[int]) -> None:
         """Take held pages out of the prefix cache."""
         for page in pages:
             if page in self._key_of:
-                del self._page_of[self._key_of.pop(page)]
+                self._uncache(page)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a tail is worthless without its head, so it goes first
@@ -82,3 +87,11 @@ class PagePool:
         self._idle.clear()
         self._page_of.clear()
         self._key_of.clear()
+        if self.log:
+            self.log.cleared()
+
+    def _uncache(self, page: int) -> None:
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        if self.log:
+            self.log.removed(key)

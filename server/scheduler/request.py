@@ -25,6 +25,8 @@ class Request:
         self.grammar = constraint.grammar if constraint else None
         self.priority = submit.priority
         self.fanout = submit.fanout
+        self.replica = submit.replica
+        self.salted = bool(submit.cache_salt)
         self.rank = (submit.priority, 0)  # its place in line: the priority, then the order of arrival
         # The prompt, then every confirmed sample.
         self.tokens: array[int] = sibling.tokens[: sibling.prompt_length] if sibling else array("i", submit.prompt)

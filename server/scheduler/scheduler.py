@@ -164,11 +164,13 @@ class Scheduler:
                 self._place(request)
 
     def _place(self, request: Request) -> None:
-        replica = self._choose_replica(request) if len(self.replicas) > 1 else self.replicas[0]
+        replica = self._choose_replica(request)
         replica.roster.add(request)
         self._placed[request.id] = request, replica
 
     def _choose_replica(self, request: Request) -> Replica:
+        if request.replica is not None or len(self.replicas) == 1:
+            return self.replicas[request.replica or 0]
         by_load = sorted(self.replicas, key=lambda replica: replica.roster.load)
         lightest = by_load[0]
         pages = {replica: replica.cache.affinity(request) for replica in by_load}

@@ -41,6 +41,7 @@ class Choice:
         self.parser = parser
         self.priority = 0
         self.cache_salt: str | None = None
+        self.replica: int | None = None
         self.start: Start | None = None
         self.tokens: list[int] = []
         self.texts: list[str] = []  # per token: the text that it made certain

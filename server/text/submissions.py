@@ -17,6 +17,7 @@ def submissions(choices: dict[int, Choice], fanout: int = 1) -> Iterator[Submit]
     previous: Choice | None = None
     for id, choice in choices.items():
         submit = Submit(id, choice.prompt.ids, choice.sampling, choice.priority, choice.cache_salt, fanout)
+        submit.replica = choice.replica
         if previous and previous.prompt is choice.prompt and len(submit.prompt) >= _SHARED_PROMPT_TOKENS:
             submit.prompt = []
             submit.same_prompt = True

@@ -54,10 +54,10 @@ class _Postponing:
 class Recorder(Runtime):
     """Notes what each launch would compile. Once one exists, the process can no longer launch kernels."""
 
-    def __init__(self, target: Target, tuning: Tuning, deterministic: bool = False) -> None:
+    def __init__(self, target: Target, tuning: Tuning, deterministic: bool = False, portable: bool = False) -> None:
         if triton.knobs.runtime.interpret:
             raise ConfigError("TRITON_INTERPRET is set, and the interpreter compiles nothing")
-        super().__init__(target, tuning, deterministic)
+        super().__init__(target, tuning, deterministic, portable=portable)
         compile_for(target)
         self.variants: dict[Callable[[], Any], Variant] = {}
         self.decoding = False

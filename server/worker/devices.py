@@ -76,7 +76,8 @@ def gpu_ops(config: EngineConfig, target: Target) -> Ops:
         raise ConfigError(
             f"the GPU kernels need Triton 3.6 or newer, which a GPU build of torch brings: {error}"
         ) from error
-    return GpuOps(Runtime(target, load_tuning(config, target.arch), config.deterministic, user_error=ConfigError))
+    tuning = load_tuning(config, target.arch)
+    return GpuOps(Runtime(target, tuning, config.deterministic, ConfigError, config.portable_kernels))
 
 
 def choose_ops(config: EngineConfig, device: torch.device) -> Ops:

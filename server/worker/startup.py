@@ -176,6 +176,8 @@ def _check_and_capture(runner: Runner, folder: Path, agree: Agree, announce: Ann
             "%d of %d kernel shapes run on default launch parameters; `mlaserve tune` with the same flags tunes them",
             *(runtime.tuning.untuned, len(runtime.tuning.picked)),
         )
+        for line in runtime.tuning.slow_paths():
+            logger.warning("slow path: %s", line)
 
 
 def _layer_progress(announce: Announce, layers: int) -> Callable[[int], None]:

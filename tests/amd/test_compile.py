@@ -132,6 +132,14 @@ def test_the_command_names_a_tuning_files_faulty_tile_and_caches_the_rest(compil
     assert cached >= total - failed > 20
 
 
+def test_the_portable_kernels_alone_build_for_hopper_and_are_named_as_slow(compiler, tmp_path):
+    limits = ["--max-num-seqs", "1", "--max-num-batched-tokens", "1", "--max-model-len", "128", "--enforce-eager"]
+    words = *deployment("r1-fp8", tmp_path), *limits, "--arch", "sm90", "--gpu", "h200", "--portable-kernels"
+    result = compiler("-m", "mlaserve", "compile", *words)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Slow path: paged format=dense width=576 runs on the portable kernel" in result.stdout
+
+
 def test_an_option_of_another_vendor_is_one_message(compiler, tmp_path):
     rule = {"kernel": "paged", "use": {"options": {"maxnreg": 128}}}
     (tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "arch": "gfx950", "rules": [rule]}))

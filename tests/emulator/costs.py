@@ -64,9 +64,7 @@ class Costs(Observer):
         self.matrix_instructions = 0
         self.matrix_operations = 0  # floating-point
         self.vector_instructions = 0
-        self.loaded_bytes = (
-            0  # as the waves ask for them: lanes that share an address count once, and nothing is cached
-        )
+        self.loaded_bytes = 0  # as the waves ask for them, without caches. Lanes at one address count once
         self.bytes_by_width = 0  # their sum, each weighed by the bytes that its lane asked for at once
         self.lds_cycles = 0
         self.least_lds_cycles = 0

@@ -52,3 +52,15 @@ def test_a_broken_version_1_file_is_refused_by_its_cause(rules, cause, tmp_path)
     path.write_text(json.dumps({"version": 1, "arch": "sm90", "rules": rules}))
     with pytest.raises(ValueError, match=cause):
         read_tuning(path)
+
+
+def test_launches_that_miss_the_chips_fast_paths_are_named_once_each():
+    tuning = Tuning("sm90")
+    for tokens in (512, 1024):
+        tuning.pick("prefill", bytes=2, width=320, tokens=tokens, hopper=1, rope=64)
+        tuning.pick("prefill", bytes=2, width=256, tokens=tokens, hopper=0, rope=64)
+        tuning.pick("prefill", bytes=4, width=320, tokens=tokens, hopper=0, rope=64)
+    assert tuning.slow_paths() == [
+        "prefill width=256 runs on the portable kernel, not on Hopper's",
+        "prefill width=320 runs on generic tiles",
+    ]
