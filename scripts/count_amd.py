@@ -24,15 +24,15 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from emulator.costs import Costs
 from emulator.driver import install
 
-# So few compute units that small cases give each program as long a loop as a real batch does.
+# So few compute units that small cases fill the chip unsplit, as a large batch does.
 PROCESSORS = 2
 CASES: dict[str, Callable[[Cases], Case]] = {
-    "paged, 16 rows": lambda cases: cases.paged(16, [1024] * 4),
-    "paged, 16 rows, FP8 cache": lambda cases: cases.paged(16, [1024] * 4, fp8=True),
-    "paged, 32 rows, FP8 cache": lambda cases: cases.paged(32, [1024] * 4, fp8=True),
+    "paged, 16 rows": lambda cases: cases.paged(16, [512] * 8),
+    "paged, 16 rows, FP8 cache": lambda cases: cases.paged(16, [512] * 8, fp8=True),
+    "paged, 32 rows, FP8 cache": lambda cases: cases.paged(32, [512] * 8, fp8=True),
     "paged, 128 rows": lambda cases: cases.paged(128, [1024]),
-    "paged, 8 grouped heads": lambda cases: cases.paged(8, [2048] * 4, dims=(128, 128), kv_heads=1),
-    "sparse, 16 heads, FP8 cache": lambda cases: cases.sparse(16, 4, 1, 2500, 2048, fp8=True),
+    "paged, 8 grouped heads": lambda cases: cases.paged(8, [1024] * 8, dims=(128, 128), kv_heads=1),
+    "sparse, 16 heads, FP8 cache": lambda cases: cases.sparse(16, 8, 1, 2500, 2048, fp8=True),
     "index scores, 32 heads": lambda cases: cases.index_scores(32, 128, 2, 1, 8192),
     "prefill, heads of 192 and 128": lambda cases: cases.prefill(1, [1024]),
     "prefill, heads of 256": lambda cases: cases.prefill(1, [1024], (192, 64, 256)),

@@ -1,7 +1,7 @@
 """Tells routers what the prefix cache holds, in vLLM's format of KV events.
 
-Each replica has a PUB socket. A message has three frames: the topic, a counter, and one step's events. A subscriber that
-has missed some asks the ROUTER socket for all from a counter on. Nothing here blocks, and a slow subscriber loses messages.
+Each replica has a PUB socket. A message has three frames: the topic, a counter, and one step's events. Nothing here
+blocks, so a slow subscriber loses messages. It can ask the ROUTER socket for all from a counter on.
 """
 
 import logging
