@@ -84,8 +84,8 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
         findings.warnings.append(
             f"--chat-template-content-format {content_format} is ignored: a template gets parts only if it joins them"
         )
-    if args.kv_events_config and not args.kv_events_config.get("enable_kv_cache_events"):
-        findings.warnings.append("--kv-events-config has no effect without enable_kv_cache_events")
+    if events := args.kv_events_config:
+        findings.warnings += _kv_events_warnings(events, caching=args.enable_prefix_caching is not False)
     if args.max_model_len in (0, 1):
         findings.faults.append("--max-model-len must be at least 2")
     if args.all2all_backend:
@@ -146,6 +146,14 @@ def _all2all_backend(name: str, args: argparse.Namespace, findings: Findings) ->
     elif backend != name:
         findings.warnings.append(f"--all2all-backend {name} becomes {backend}")
     return backend
+
+
+def _kv_events_warnings(events: dict[str, Any], caching: bool) -> list[str]:
+    if not events.get("enable_kv_cache_events") or not caching:
+        return ["--kv-events-config has no effect without enable_kv_cache_events and the prefix cache"]
+    if "max_queue_size" in events:
+        return ["--kv-events-config: max_queue_size has no effect, since only hwm limits what waits"]
+    return []
 
 
 def _draft_tokens(args: argparse.Namespace, findings: Findings) -> Any:

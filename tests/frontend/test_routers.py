@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import socket
 import string
 import subprocess
@@ -15,6 +16,8 @@ import pytest
 import zmq
 
 from frontend.scripted import until
+from mlaserve.server.cli.main import parse
+from mlaserve.server.cli.settings import engine_config
 from support.server import COMMAND, serve
 
 PAGE = 16
@@ -143,6 +146,19 @@ def test_bad_settings_stop_the_start(tiny, settings, message):
     line = [*COMMAND, "serve", tiny[0], *SMALL, "--port", 0, *events_flag(**settings)]
     result = subprocess.run(list(map(str, line)), capture_output=True, text=True)
     assert result.returncode == 2 and "--kv-events-config" in result.stderr and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--kv-events-config", '{"topic": "kv"}'),
+        (*events_flag(), "--no-enable-prefix-caching"),
+        events_flag(max_queue_size=5),
+    ],
+)
+def test_settings_without_effect_are_named(tiny, flags, caplog):
+    engine_config(parse(["serve", str(tiny[0]), *flags])[1])
+    assert re.search("--kv-events-config.* has no effect", caplog.text)
 
 
 def test_rendering_gives_the_tokens_that_generating_uses(live):
