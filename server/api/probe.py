@@ -1,8 +1,9 @@
 """The health probe of a node that serves no requests."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import uvicorn
 from starlette.applications import Starlette
@@ -18,10 +19,11 @@ from mlaserve.server.api.listener import claim_port, listen, url_of
 logger = logging.getLogger(__name__)
 
 
-def start_probe(config: HttpConfig, healthy: Callable[[], bool]) -> None:
-    """Answer /health and /ping on a thread, until the process ends.
+@contextlib.contextmanager
+def answering_probes(config: HttpConfig, healthy: Callable[[], bool]) -> Iterator[None]:
+    """Answer /health and /ping on a thread.
 
-    Call it once the first node has accepted this one. That node holds its own port by then, so it is the one that
+    Enter it once the first node has accepted this one. That node holds its own port by then, so it is the one that
     wins where several nodes share a machine and a launch line.
     """
 
@@ -35,6 +37,16 @@ def start_probe(config: HttpConfig, healthy: Callable[[], bool]) -> None:
         listen(sockets, settings.backlog)
     except ConfigError as error:  # the line may name the first node's address, port or certificate
         logger.warning("This node answers no health probe: %s. Give it a --host or --port of its own", error)
+        yield
         return
-    threading.Thread(target=uvicorn.Server(settings).run, args=(sockets,), daemon=True).start()
-    logger.info("Answering health probes at %s", url_of(sockets, config))
+
+    server = uvicorn.Server(settings)
+    thread = threading.Thread(target=server.run, args=(sockets,), daemon=True)
+    thread.start()
+    try:
+        logger.info("Answering health probes at %s", url_of(sockets, config))
+        yield
+    finally:
+        server.force_exit = True  # wait for no client
+        server.should_exit = True
+        thread.join()  # a uvloop timer that fires after the interpreter has ended is a segmentation fault

@@ -1,6 +1,7 @@
 """`mlaserve serve`."""
 
 import argparse
+import contextlib
 import json
 import logging
 import os
@@ -68,12 +69,13 @@ def http_config(args: argparse.Namespace, model: str) -> HttpConfig:
 
 
 def _run_headless(config: EngineConfig, http: HttpConfig) -> int:
-    from mlaserve.server.api.probe import start_probe
+    from mlaserve.server.api.probe import answering_probes
     from mlaserve.server.engine.headless import HeadlessNode
 
     log_summary(config, http)
     node = HeadlessNode(config)
     received: list[int] = []
+    stack = contextlib.ExitStack()
 
     def drain(number: int, _: FrameType | None) -> None:
         received.append(number)
@@ -81,9 +83,10 @@ def _run_headless(config: EngineConfig, http: HttpConfig) -> int:
 
     def on_join() -> None:
         on_stop_signals(drain)
-        start_probe(http, lambda: node.healthy)
+        stack.enter_context(answering_probes(http, lambda: node.healthy))
 
-    node.run(on_join)
+    with stack:
+        node.run(on_join)
     return 0
 
 

@@ -1,16 +1,21 @@
 """Two "nodes" on the loopback interface."""
 
 import signal
+import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import httpx
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from frontend.scripted import events, until
 from mlaserve.models.errors import ConfigError
+from mlaserve.server.api.config import HttpConfig
+from mlaserve.server.api.probe import answering_probes
 from mlaserve.server.cli.parser import spell
 from mlaserve.server.engine.headless import run_headless
 from mlaserve.server.process.child import EngineDied
@@ -29,8 +34,8 @@ def test_tensor_parallelism_spans_nodes_and_the_first_one_stops_the_other():
         with engine:
             assert_agrees(engine, folder, model)
             processes = [*family().values(), *family(other.process.pid).values()]
-            sockets = [socket for process in processes for socket in process.net_connections()]
-            assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+            links = [link for process in processes for link in process.net_connections()]
+            assert {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         assert len(processes) == 3 and other.process.wait(10) == 0
         assert_all_end(processes)
 
@@ -78,6 +83,18 @@ def test_every_node_answers_probes_and_a_signal_to_all_processes_lets_a_stream_f
             chunks = events(stream.result())
             assert len(chunks) == 100 and chunks[-1]["choices"][0]["finish_reason"] == "length"
             assert [node.process.wait(30) for node in (first, second, third)] == [0, 0, 0]
+
+
+def test_a_probes_event_loop_ends_before_the_process_whatever_its_clients_do():
+    config = HttpConfig(served_model_name=["model"], root="model", host="127.0.0.1", port=free_port())
+    threads = set(threading.enumerate())
+    with socket.socket() as stalled, httpx.Client(trust_env=False) as idle:
+        with answering_probes(config, lambda: True):
+            stalled.connect((config.host, config.port))
+            stalled.sendall(b"POST /ping HTTP/1.1\r\nContent-Length: 9\r\n")
+            assert idle.get(f"http://{config.host}:{config.port}/health").status_code == 200
+            assert set(threading.enumerate()) - threads
+        assert not set(threading.enumerate()) - threads
 
 
 def test_nodes_that_differ_are_refused_on_both_sides():
