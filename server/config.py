@@ -61,6 +61,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     num_gpu_blocks_override: Positive | None = None
     block_size: Literal[16, 32, 64, 128, 256] = 64
     enable_prefix_caching: bool = True
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=2**20)] | None = None  # GiB of host memory for each replica
     kv_events_config: KvEventsConfig | None = None
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     long_prefill_token_threshold: Index | None = None  # the most tokens of one prompt in a step; 0: no limit
@@ -84,6 +85,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
 
     num_speculative_tokens: Annotated[int, Meta(ge=0, le=7)] = 0
+    speculative_method: Literal["mtp", "dspark"] | None = None  # None: the checkpoint's own
     profile_dir: str | None = None
     log_format: LogFormat = "text"
     verify: bool = False  # before it reports ready, each rank compares the model with the reference
@@ -92,8 +94,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def __post_init__(self) -> None:
         if self.max_model_len in (0, 1):
             raise ConfigError("max_model_len must be at least 2")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ConfigError("--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching ends")
         if self.ranks.stop > self.world_size:
             raise ConfigError(f"this node would run ranks up to {self.ranks.stop - 1}, of {self.world_size} in all")
+
+    @property
+    def uses_host_memory(self) -> bool:
+        return bool(self.kv_offloading_size)
 
     @property
     def world_size(self) -> int:

@@ -192,6 +192,7 @@ class Dispatcher:
         metrics = self.metrics
         metrics.prompt_tokens += len(sequence.choice.prompt.ids)
         metrics.cached_tokens += start.cached_tokens
+        metrics.external_tokens += start.external_tokens
         metrics.first_token.observe(now - job.arrived)
         metrics.queue.observe(start.queued_seconds)
         metrics.prefill.observe(max(now - job.submitted - start.queued_seconds, 0))

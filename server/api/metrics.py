@@ -30,11 +30,16 @@ _GAUGES = {
     "running": ("Sequences in the running batch", "vllm:num_requests_running"),
     "waiting": ("Sequences that wait to run", "vllm:num_requests_waiting"),
     "kv_usage": ("Share of the KV cache in use, 0 to 1", "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+    "host_usage": ("Share of the KV cache in host memory that is filled, 0 to 1", "mlaserve:host_cache_usage_perc"),
 }
 _COUNTERS = {
     "preemptions": ("Sequences that gave up their pages", "vllm:num_preemptions"),
     "prefix_queries": ("Prompt tokens looked up", "vllm:prefix_cache_queries", "vllm:gpu_prefix_cache_queries"),
     "prefix_hits": ("Prompt tokens found in the cache", "vllm:prefix_cache_hits", "vllm:gpu_prefix_cache_hits"),
+    "external_queries": ("Prompt tokens that the GPU lacked", "vllm:external_prefix_cache_queries"),
+    "external_hits": ("Prompt tokens from host memory or another server", "vllm:external_prefix_cache_hits"),
+    "host_stores": ("Pages and snapshots copied to host memory", "mlaserve:host_cache_stores"),
+    "host_loads": ("Pages and snapshots copied from host memory", "mlaserve:host_cache_loads"),
     "drafts": ("Drafts verified", "vllm:spec_decode_num_drafts"),
     "draft_tokens": ("Tokens drafted", "vllm:spec_decode_num_draft_tokens"),
     "accepted_tokens": ("Drafted tokens accepted", "vllm:spec_decode_num_accepted_tokens"),
@@ -80,6 +85,7 @@ class Metrics(Collector):
         self.replicas = [ReplicaStats() for _ in range(replicas)]
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.external_tokens = 0
         self.generation_tokens = 0
         self.finished = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.responses: Counter[int] = Counter()
@@ -126,6 +132,7 @@ class Metrics(Collector):
             "enable_prefix_caching": config.enable_prefix_caching,
             "gpu_memory_utilization": config.gpu_memory_utilization,
             "kv_cache_memory_bytes": config.kv_cache_memory_bytes,
+            "kv_offloading_size": config.kv_offloading_size,
             "num_gpu_blocks": ready and ready.kv_tokens // config.block_size,
             "num_gpu_blocks_override": config.num_gpu_blocks_override,
         }
@@ -161,11 +168,12 @@ class Metrics(Collector):
             return None
         prompt_rate = (self.prompt_tokens - before.prompt_tokens) / (now - before.at)
         generation_rate = (self.generation_tokens - before.generation_tokens) / (now - before.at)
+        hits = self._total("prefix_hits") + self._total("external_hits")
         parts = [
             f"{prompt_rate:.0f} prompt and {generation_rate:.1f} generated tokens/s",
             f"{running} running, {waiting} waiting",
             f"KV cache {max(replica.kv_usage for replica in self.replicas):.1%}",
-            f"prefix hits {self._total('prefix_hits') / max(self._total('prefix_queries'), 1):.1%}",
+            f"prefix hits {hits / max(self._total('prefix_queries'), 1):.1%}",
             f"{self._total('preemptions')} preemptions",
         ]
         if drafted := self._total("draft_tokens"):
@@ -220,7 +228,11 @@ class Metrics(Collector):
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             counter.add_metric(front, count)
             yield counter
-        sources = Counter(local_compute=self.prompt_tokens - self.cached_tokens, local_cache_hit=self.cached_tokens)
+        sources = Counter(
+            local_compute=self.prompt_tokens - self.cached_tokens,
+            local_cache_hit=self.cached_tokens - self.external_tokens,
+            external_kv_transfer=self.external_tokens,
+        )
         for name, meaning, label, counts in (
             ("vllm:request_success", "Sequences that ended", "finished_reason", self.finished),
             ("vllm:prompt_tokens_by_source", "Prompt tokens read", "source", sources),

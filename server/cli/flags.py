@@ -48,6 +48,7 @@ ENGINE_FLAGS: Flags = {
         ("--block-size", _INT, "tokens per KV page: 16, 32, 64, 128 or 256 (64)"),
         ("--num-gpu-blocks-override", _INT, "KV pages per group, in place of what memory allows"),
         ("--enable-prefix-caching", _SWITCH, "reuse the KV of shared prefixes (on)"),
+        ("--kv-offloading-size", {"type": float, "metavar": "GIB"}, "host memory for evicted KV, per replica (none)"),
         ("--kv-events-config", _JSON, 'tell routers what is cached, with {"enable_kv_cache_events": true}'),
         ("--scheduling-policy", _NAME, "fcfs, or priority to follow the requests' own (fcfs)"),
         ("--long-prefill-token-threshold", _SIZE, "the most tokens of one prompt in a step; 0 for no limit"),
@@ -86,7 +87,7 @@ SERVING_FLAGS: Flags = {
     "text": [
         ("--tokenizer", _NAME, "a folder or a hub name (the model's)"),
         ("--tokenizer-revision", _NAME, "its revision on the hub"),
-        ("--tokenizer-mode", _NAME, "the prompts' format: hf for the chat template, or deepseek_v32 (the model's)"),
+        ("--tokenizer-mode", _NAME, "the prompts' format: hf, deepseek_v32, _v4, _v41 or kimi_k3 (the model's)"),
         ("--skip-tokenizer-init", _SWITCH, "take and return token ids only"),
         ("--chat-template", _FILE, "a Jinja file, or the template itself"),
         ("--chat-template-content-format", _NAME, "string joins a message's parts for the template (auto)"),

@@ -69,6 +69,7 @@ _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "decode-context-parallel-size,-dcp": ("1",),
     "prefill-context-parallel-size,-pcp": ("1",),
     "cpu-offload-gb": ("0", "0.0"),
+    "kv-offloading-backend": ("native",),
     "logprobs-mode": ("raw_logprobs",),
     "response-role": ("assistant",),
     "runner": ("auto", "generate"),

@@ -93,7 +93,7 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
             fields["all2all_backend"] = _all2all_backend(fields.pop("all2all_backend"), args, findings)
     if args.speculative_config:
         with findings.noting():
-            fields["num_speculative_tokens"] = _draft_tokens(args, findings)
+            fields |= _speculative_fields(args, findings)
     for more in (rank_fields, master_fields, _profiler_fields, _logging_fields):
         with findings.noting():
             fields |= more(args)
@@ -156,17 +156,19 @@ def _kv_events_warnings(events: dict[str, Any], caching: bool) -> list[str]:
     return []
 
 
-def _draft_tokens(args: argparse.Namespace, findings: Findings) -> Any:
+def _speculative_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]:
     config = {key.replace("-", "_"): value for key, value in args.speculative_config.items() if value is not None}
-    method = str(config.pop("method", "mtp"))
-    if method != "mtp" and not method.endswith("_mtp"):
-        raise ConfigError(f"--speculative-config: the method {method} is not supported, only mtp")
+    method = config.pop("method", None)
+    if str(method).endswith("_mtp"):
+        method = "mtp"
+    if method not in (None, "mtp", "dspark"):
+        raise ConfigError(f"--speculative-config: the method {method} is not supported, only mtp and dspark")
     if config.pop("model", None) not in (None, args.model_name, args.model):
-        raise ConfigError("--speculative-config: drafts come from the model's own MTP layer, not from another model")
+        raise ConfigError("--speculative-config: drafts come from the model's own draft layers, not from another model")
     count = config.pop("num_speculative_tokens", 1)
     if config:
         findings.warnings.append(f"These keys of --speculative-config have no effect here: {', '.join(config)}")
-    return count
+    return {"num_speculative_tokens": count, "speculative_method": method}
 
 
 def _profiler_fields(args: argparse.Namespace) -> dict[str, Any]:

@@ -107,6 +107,7 @@ class Start(Struct, array_like=True):
     cached_tokens: int
     queued_seconds: float
     prompt_logprobs: list[TokenLogprob] | None  # for prompt[1:], but for those that came ahead
+    external_tokens: int = 0  # those of `cached_tokens` that came by way of host memory
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -139,6 +140,11 @@ class ReplicaStats(Struct, array_like=True):
     graph_steps: int = 0  # those that replayed a graph
     accepted_by_position: list[int] = []  # `accepted_tokens`, for the first draft of a row, the second, and so on
     deferred: int = 0  # a gauge: those of `waiting` whose grammar is being compiled. They count with the first replica
+    external_queries: int = 0  # tokens that the device lacked, and that were looked up in host memory
+    external_hits: int = 0
+    host_usage: float = 0.0  # a gauge: the share of the host's pages that hold something
+    host_stores: int = 0  # pages and snapshots, like the next
+    host_loads: int = 0
 
 
 class Update(Struct, tag=True):

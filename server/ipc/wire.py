@@ -14,6 +14,9 @@ KEPT_COUNT = 0  # columns of `Result.samples`, which are those of the kernels' `
 KEPT_TOKENS = 2
 FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
+Pool = Literal["pages", "state_slots"]
+POOLS: tuple[Pool, ...] = ("pages", "state_slots")
+
 # A row, and the tokens that it may sample next, one bit each. While it has such bits, its drafts are all rejected.
 # No bits: any token, but still no drafts. None: the row is free of masks from here on.
 RowMask = tuple[int, bytes | None]
@@ -43,6 +46,8 @@ class Limits(Struct, frozen=True, tag=True):
     state_slots: int = 0  # for running requests and for snapshots; 0: no layer keeps a window or a recurrent state
     draft_lookahead: int = 0  # the drafter's state at a position depends on this many following tokens
     draft_positions: int = 0  # it writes state this far past a row's pending tokens
+    host_pages: int = 0  # blocks in host memory, like the next
+    host_snapshots: int = 0
 
 
 class Admit(Struct, array_like=True):
@@ -59,9 +64,10 @@ class Admit(Struct, array_like=True):
 class Copy(Struct, array_like=True):
     """All layers' state in one page or one state slot, to another. A step's copies run before it, in their order."""
 
-    pool: Literal["pages", "state_slots"]
+    pool: Pool
     source: int
     target: int
+    route: Literal["on_device", "to_host", "from_host"] = "on_device"  # the host's end is a block of that pool
 
 
 class Chunk(Struct, array_like=True):

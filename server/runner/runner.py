@@ -17,6 +17,7 @@ from mlaserve.server.ipc.wire import SAMPLE, Limits, Masks, Plan, ReplicaPlan, R
 from mlaserve.server.memory.sizing import state_layout
 from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.graphs import Graphs
+from mlaserve.server.runner.host import HostMemory
 from mlaserve.server.runner.inputs import StepInputs, step_inputs
 from mlaserve.server.runner.logprobs import batch_width, score, to_messages
 from mlaserve.server.runner.step import StepFunction, StepOutputs
@@ -54,6 +55,7 @@ class Runner:
         pages_per_row = -(-limits.max_model_len // config.block_size)
         self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
+        self.host: HostMemory | None = None
         self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size)
         self.allocate(limits.pages)
 
@@ -120,7 +122,7 @@ class Runner:
     def _prepare(self, plan: Plan, graphs: Graphs | None) -> StepInputs:
         own = plan.replicas[self.replica]
         if own.copies:
-            run_copies(own.copies, self.pools, self.model.device)
+            run_copies(own.copies, self.pools, self.model.device, self.host)
         self.table.apply(own)
         return self.inputs(plan, graphs.inputs if graphs else None)
 

@@ -2,6 +2,8 @@
 
 A request goes through `match`, `reserve`, any number of `grow` and `commit`, and `release`. The device runs steps in
 order, so whatever is released can be handed out at once, even while a step that uses it is still in flight.
+
+With host memory, an evicted page is copied there, and a hit may take each of its pages from either tier.
 """
 
 import itertools
@@ -9,14 +11,23 @@ from typing import NamedTuple
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import Copy, Limits
+from mlaserve.server.scheduler.events import EventLog, Medium
+from mlaserve.server.scheduler.host import HostPool
 from mlaserve.server.scheduler.pages import PagePool
 from mlaserve.server.scheduler.request import Request
 
+ON_HOST = -1  # in place of a page
+_STORED_TOGETHER = 16  # pages. Replies evict them one by one, and each copy costs a launch for every layer
+
 
 class PrefixMatch(NamedTuple):
-    pages: list[int]  # of the hit: the request can start right after them
+    pages: list[int]  # of the hit: the request can start right after them. Some may be ON_HOST
     known_pages: int  # how many leading pages are cached; the hit may be shorter
     growing: bool  # a running request is about to make the hit longer
+
+    @property
+    def resident(self) -> list[int]:
+        return [page for page in self.pages if page != ON_HOST]
 
 
 class CacheManager:
@@ -30,6 +41,10 @@ class CacheManager:
         self.pages = PagePool(limits.pages)
         self.max_running = limits.max_seqs
         self.copies: list[Copy] = []  # for the next plan that is sent
+        self.host_pages = HostPool("pages", limits.host_pages, self.copies)
+        self.host_snapshots = HostPool("state_slots", limits.host_snapshots, self.copies)
+        if limits.host_pages:
+            self.pages.on_evict = self._offload
         self._draft_positions = limits.draft_positions
         self._unwritten: dict[bytes, Request] = {}  # keys of pages that a running request is about to write
 
@@ -37,15 +52,18 @@ class CacheManager:
     def usage(self) -> float:
         return 1 - self.pages.available / self.pages.count
 
+    def report_to(self, log: EventLog) -> None:
+        self.pages.log = self.host_pages.log = log
+
     def affinity(self, request: Request) -> int:
         """How many of its leading pages are cached here, or are about to be."""
         keys = self._keys(request)
-        cached = len(self.pages.find(keys))
+        cached = len(self._find(keys))
         return cached + sum(1 for _ in itertools.takewhile(self._unwritten.__contains__, keys[cached:]))
 
     def match(self, request: Request) -> PrefixMatch:
         keys = [] if request.scores_prompt else self._keys(request)
-        pages = self.pages.find(keys)
+        pages = self._find(keys)
         hit = self._resumable(keys, len(pages))
         return PrefixMatch(pages[:hit], len(pages), growing=hit < len(keys) and keys[hit] in self._unwritten)
 
@@ -56,8 +74,9 @@ class CacheManager:
 
     def shortfall(self, request: Request, match: PrefixMatch) -> int:
         """The pages that `reserve` would lack. Negative if some would be left."""
-        new = self.pages_needed(request) - len(match.pages)
-        return new + self.pages.cost_of_holding(match.pages) - self.pages.available
+        resident = match.resident
+        new = self.pages_needed(request) - len(resident)
+        return new + self.pages.cost_of_holding(resident) - self.pages.available
 
     def relief(self, victim: Request, match: PrefixMatch) -> int:
         """How far releasing `victim` would lower the shortfall."""
@@ -66,10 +85,21 @@ class CacheManager:
     def reserve(self, request: Request, match: PrefixMatch) -> None:
         """Give it the hit, and room for the rest of its known tokens."""
         hit = len(match.pages)
-        self.pages.hold(match.pages)
-        request.pages = match.pages + self.pages.take_many(self.pages_needed(request) - hit)
+        keys = self._keys(request)
+        resident = match.resident
+        absent = [index for index, page in enumerate(match.pages) if page == ON_HOST]
+        blocks = [self.host_pages.page_of[keys[index]] for index in absent]
+        self.pages.hold(resident)
+        self.host_pages.hold(blocks)  # or the pages that make room for them could take their place
+        new = self.pages.take_many(self.pages_needed(request) - len(resident))
+        request.pages = match.pages + new[len(absent) :]
+        for index, page in zip(absent, new, strict=False):
+            request.pages[index] = page
+            self._publish(request, index)
+        self.host_pages.load(blocks, new[: len(absent)])
+        self.host_pages.release(blocks)
         request.published = hit
-        self._unwritten.update(dict.fromkeys(self._keys(request)[hit:], request))
+        self._unwritten.update(dict.fromkeys(keys[hit:], request))
 
     def grow(self, request: Request) -> bool:
         """Give it one more page, if there is one."""
@@ -93,16 +123,14 @@ class CacheManager:
         if self.caching:
             keys = request.page_keys()
             for index in range(first, request.published):
-                is_new = self.pages.publish(request.pages[index], keys[index])
+                self._publish(request, index)
                 self._unwritten.pop(keys[index], None)
-                # Routers go by the tokens alone, so a salted page would mislead them, and show a private prompt.
-                if is_new and self.pages.log and not request.salted:
-                    tokens = request.tokens[index * self.page_size : (index + 1) * self.page_size]
-                    self.pages.log.stored(keys[index], keys[index - 1] if index else None, tokens.tolist())
 
     def withdraw(self, request: Request) -> None:
         """Take all that it has read or written out of the prefix cache."""
         self.pages.withdraw(request.pages)
+        self.host_pages.drop(self._keys(request))
+        self.host_snapshots.drop(self._keys(request))
 
     def release(self, request: Request) -> None:
         for key in self._keys(request)[request.published :]:
@@ -113,7 +141,44 @@ class CacheManager:
 
     def reset(self) -> None:
         """Empty the prefix cache. Running requests keep what they hold."""
-        self.pages.forget()
+        for pool in (self.pages, self.host_pages, self.host_snapshots):
+            pool.forget()
+        if self.pages.log:
+            self.pages.log.cleared()
+
+    def _find(self, keys: list[bytes]) -> list[int]:
+        """The longest run at the start of `keys` that either tier has."""
+        pages = self.pages.find(keys)
+        if self.host_pages.count:
+            for key in itertools.islice(keys, len(pages), None):
+                page = self.pages.page_of.get(key, ON_HOST)
+                if page == ON_HOST and key not in self.host_pages.page_of:
+                    break
+                pages.append(page)
+        return pages
+
+    def _publish(self, request: Request, index: int) -> None:
+        if self.pages.publish(request.pages[index], request.page_keys()[index]):
+            self._announce(request, index, "GPU")
+
+    def _announce(self, request: Request, index: int, medium: Medium) -> None:
+        """Routers go by the tokens alone, so a salted page would mislead them, and show a private prompt."""
+        if self.pages.log and not request.salted:
+            keys = request.page_keys()
+            tokens = request.tokens[index * self.page_size : (index + 1) * self.page_size]
+            self.pages.log.stored(keys[index], keys[index - 1] if index else None, tokens, medium)
+
+    def _offload(self, key: bytes, page: int) -> None:
+        """A page is being evicted. If that takes a copy, those that are next in line go with it."""
+        if self._store(key, page):
+            for following in self.pages.next_evicted(min(_STORED_TOGETHER - 1, self.host_pages.available // 8)):
+                self._store(*following)
+
+    def _store(self, key: bytes, page: int) -> bool:
+        copied = self.host_pages.store(key, page)
+        if copied and self.pages.log:
+            self.pages.log.offloaded(key)
+        return copied
 
     def _keys(self, request: Request) -> list[bytes]:
         return request.page_keys() if self.caching else []

@@ -6,8 +6,9 @@ blocks, so a slow subscriber loses messages. It can ask the ROUTER socket for al
 
 import logging
 import time
+from array import array
 from collections import deque
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import zmq
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _COUNTER_BYTES = 8
 _END_OF_REPLAY = (-1).to_bytes(_COUNTER_BYTES, signed=True)
+
+Medium = Literal["GPU", "CPU"]
 
 
 class BlockStored(Struct, tag=True):
@@ -54,24 +57,35 @@ class EventLog:
 
     def __init__(self) -> None:
         self.events: list[Event] = []
+        self._on_gpu: dict[bytes, tuple[bytes | None, array[int]]] = {}  # each announced page's parent and tokens
 
-    def stored(self, key: bytes, parent_key: bytes | None, tokens: list[int]) -> None:
+    def stored(self, key: bytes, parent_key: bytes | None, tokens: "array[int]", medium: Medium = "GPU") -> None:
+        if medium == "GPU":
+            self._on_gpu[key] = parent_key, tokens
         parent = _block_hash(parent_key) if parent_key else None
         last = self.events[-1] if self.events else None
-        if isinstance(last, BlockStored) and last.block_hashes[-1] == parent:
+        if isinstance(last, BlockStored) and last.block_hashes[-1] == parent and last.medium == medium:
             last.block_hashes.append(_block_hash(key))
             last.token_ids += tokens
         else:
-            self.events.append(BlockStored([_block_hash(key)], parent, tokens, len(tokens)))
+            self.events.append(BlockStored([_block_hash(key)], parent, tokens.tolist(), len(tokens), medium=medium))
 
-    def removed(self, key: bytes) -> None:
+    def offloaded(self, key: bytes) -> None:
+        """A page of the GPU is now in host memory too."""
+        if key in self._on_gpu:
+            self.stored(key, *self._on_gpu[key], "CPU")
+
+    def removed(self, key: bytes, medium: Medium) -> None:
+        if medium == "GPU":
+            self._on_gpu.pop(key, None)
         last = self.events[-1] if self.events else None
-        if isinstance(last, BlockRemoved):
+        if isinstance(last, BlockRemoved) and last.medium == medium:
             last.block_hashes.append(_block_hash(key))
         else:
-            self.events.append(BlockRemoved([_block_hash(key)]))
+            self.events.append(BlockRemoved([_block_hash(key)], medium))
 
     def cleared(self) -> None:
+        self._on_gpu.clear()
         self.events.append(AllBlocksCleared())
 
 

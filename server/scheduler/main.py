@@ -61,7 +61,7 @@ class Service:
             self.ranks.phases.check()
         scheduler = Scheduler(self.config, limits, self.guides.start)
         for replica, publisher in zip(scheduler.replicas, self.publishers, strict=False):
-            replica.cache.pages.log = publisher.log
+            replica.cache.report_to(publisher.log)
             publisher.log.cleared()  # a router may remember what an earlier server at this address held
         _log_limits(limits, scheduler.replicas[0].cache.max_running)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)

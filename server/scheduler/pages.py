@@ -1,32 +1,43 @@
 """One replica's KV pages, and the prefix cache over them."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from mlaserve.server.scheduler.events import EventLog
+from mlaserve.server.scheduler.events import EventLog, Medium
 
 
 class PagePool:
     """A page is blank, held by requests, or idle: cached, held by nobody, and taken back oldest first."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, medium: Medium = "GPU") -> None:
         self.count = count
+        self.page_of: dict[bytes, int] = {}
+        self.on_evict: Callable[[bytes, int], None] | None = None  # told of an idle page before it is taken back
         self.log: EventLog | None = None  # if routers listen
         self._blank = list(range(count - 1, -1, -1))
         self._holders = [0] * count
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
+        self._medium = medium
         self._key_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def filled(self) -> float:
+        """The share that is not blank."""
+        return 1 - len(self._blank) / max(self.count, 1)
+
+    def next_evicted(self, count: int) -> list[tuple[bytes, int]]:
+        return [(self._key_of[page], page) for page in itertools.islice(self._idle, count)]
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run at the start of `keys`."""
         pages = []
         for key in keys:
-            if (page := self._page_of.get(key)) is None:
+            if (page := self.page_of.get(key)) is None:
                 break
             pages.append(page)
         return pages
@@ -47,6 +58,8 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
+            if self.on_evict:
+                self.on_evict(self._key_of[page], page)
             self._uncache(page)
         self._holders[page] = 1
         return page
@@ -60,10 +73,10 @@ class PagePool:
         return pages + [self.take() for _ in range(count - len(pages))]
 
     def publish(self, page: int, key: bytes) -> bool:
-        """Only for a page that the device has finished writing. False if another page has that key."""
-        if key in self._page_of:
+        """Only for a page that any later step finds written. False if another page has that key."""
+        if key in self.page_of:
             return False
-        self._page_of[key] = page
+        self.page_of[key] = page
         self._key_of[page] = key
         return True
 
@@ -85,13 +98,11 @@ class PagePool:
     def forget(self) -> None:
         self._blank += self._idle
         self._idle.clear()
-        self._page_of.clear()
+        self.page_of.clear()
         self._key_of.clear()
-        if self.log:
-            self.log.cleared()
 
     def _uncache(self, page: int) -> None:
         key = self._key_of.pop(page)
-        del self._page_of[key]
+        del self.page_of[key]
         if self.log:
-            self.log.removed(key)
+            self.log.removed(key, self._medium)

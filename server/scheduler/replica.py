@@ -38,6 +38,11 @@ class Replica:
         self.stats.running = len(self.running)
         self.stats.waiting = len(self.roster.waiting)
         self.stats.kv_usage = self.cache.usage
+        pages = self.cache.host_pages
+        if pages.count:
+            self.stats.host_usage = pages.filled
+            self.stats.host_stores = pages.stores + self.cache.host_snapshots.stores
+            self.stats.host_loads = pages.loads + self.cache.host_snapshots.loads
         return self.stats
 
     def plan(self) -> PlannedStep:
@@ -45,7 +50,7 @@ class Replica:
         return StepPlanner(self.roster, self._limits, self._decode_len).run()
 
     def launched(self, step: PlannedStep, graph: bool) -> None:
-        self.cache.copies = []
+        self.cache.copies.clear()
         self._in_flight.append(step)
         self.stats.steps += 1
         self.stats.graph_steps += graph

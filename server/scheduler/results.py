@@ -106,7 +106,7 @@ class ResultReader:
         start = None
         if len(known) == request.prompt_length:
             scores = request.prompt_logprobs if request.scores_prompt else None
-            start = Start(request.cached_tokens, request.queued_seconds or 0.0, scores)
+            start = Start(request.cached_tokens, request.queued_seconds or 0.0, scores, request.external_tokens)
         finish: Literal["stop", "length"] | None = None
         for count, token in enumerate(tokens, 1):
             if token < 0:

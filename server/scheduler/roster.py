@@ -63,9 +63,7 @@ class Roster:
         request.planned = len(match.pages) * self.cache.page_size
         if request.queued_seconds is None:
             request.queued_seconds = time.monotonic() - request.arrived
-            request.cached_tokens = request.planned
-            self.stats.prefix_queries += len(request.tokens) if self.cache.caching else 0
-            self.stats.prefix_hits += request.cached_tokens
+            self._count_hit(request, match)
 
         row = request.row = self.free_rows.pop()
         self.running[row] = request
@@ -119,6 +117,16 @@ class Roster:
         self.columns.decoding[row] = False
         self.columns.tokens[row] = None
         self.free_rows.append(row)
+
+    def _count_hit(self, request: Request, match: PrefixMatch) -> None:
+        """As in vLLM, the device's hits and the host's count apart."""
+        on_device = len(match.resident) * self.cache.page_size
+        request.cached_tokens = request.planned
+        request.external_tokens = request.planned - on_device
+        self.stats.prefix_queries += len(request.tokens) if self.cache.caching else 0
+        self.stats.prefix_hits += on_device
+        self.stats.external_queries += len(request.tokens) - on_device if self.cache.host_pages.count else 0
+        self.stats.external_hits += request.external_tokens
 
     def _note_stops(self, request: Request) -> None:
         if request.stop_ids:

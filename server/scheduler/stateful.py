@@ -7,6 +7,8 @@ after the step that completed a page. `models/state.py` says what it holds. Two 
   leaves the cached pages without having found a snapshot there. The second is how a system prompt comes to be shared.
 - Passing ones, after every other chunk and at each page boundary of a reply. Each makes the request's previous one the
   first to be evicted, and the last one serves the next turn of the conversation.
+
+An evicted snapshot goes to host memory, if there is some, unless a later one has replaced it in that way.
 """
 
 from dataclasses import dataclass
@@ -37,13 +39,22 @@ class StatefulCacheManager(CacheManager):
         self.caching = self.takes_snapshots = config.enable_prefix_caching and limits.state_slots > 1
         self.max_running = min(limits.max_seqs, limits.state_slots // (2 if self.takes_snapshots else 1))
         self._snapshots: dict[Request, _Snapshots] = {}
+        if limits.host_snapshots:
+            self.slots.on_evict = self.host_snapshots.store
 
     def reserve(self, request: Request, match: PrefixMatch) -> None:
         super().reserve(request, match)
         start = len(match.pages) * self.page_size
-        source = self.slots.use_snapshot(self._key_at(request, start)) if start else CLEAR
-        request.state_slot = self.slots.take()
-        self.copies.append(Copy("state_slots", source, request.state_slot))
+        key = self._key_at(request, start) if start else b""
+        if not self.slots.has_snapshot(key) and (blocks := self.host_snapshots.find([key])):
+            self.host_snapshots.hold(blocks)
+            request.state_slot = self.slots.take()
+            self.host_snapshots.load(blocks, [request.state_slot])
+            self.host_snapshots.release(blocks)
+        else:
+            source = self.slots.use_snapshot(key) if start else CLEAR
+            request.state_slot = self.slots.take()
+            self.copies.append(Copy("state_slots", source, request.state_slot))
         landmarks = match.known_pages * self.page_size, len(self._keys(request)) * self.page_size
         self._snapshots[request] = _Snapshots(landmarks, latest=start)
 
@@ -100,7 +111,8 @@ class StatefulCacheManager(CacheManager):
         return request.page_keys()[position // self.page_size - 1]
 
     def _resumable(self, keys: list[bytes], cached: int) -> int:
-        while cached and not self.slots.has_snapshot(keys[cached - 1]):
+        on_host = self.host_snapshots.page_of
+        while cached and not (self.slots.has_snapshot(keys[cached - 1]) or keys[cached - 1] in on_host):
             cached -= 1
         return cached
 

@@ -25,11 +25,14 @@ from mlaserve.server.checks.verify import hand_in
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import Agree, Limits
 from mlaserve.server.memory import sizing
+from mlaserve.server.memory.blocks import block_formats
 from mlaserve.server.memory.capacity import Planner
+from mlaserve.server.memory.host import check_host_memory, host_blocks
 from mlaserve.server.memory.sizing import GIB
 from mlaserve.server.runner import warmup
 from mlaserve.server.runner.fallback import fall_back
 from mlaserve.server.runner.graphs import Graphs
+from mlaserve.server.runner.host import HostMemory
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
 
@@ -90,9 +93,14 @@ def start(
         runner = Runner(model, config, limits)
         if gpu and not config.enforce_eager:
             runner.graphs = Graphs(model, limits, runner.decode_len)  # before the KV cache takes what is left
+        if config.uses_host_memory and device.type != "meta":
+            runner.host = HostMemory(block_formats(model.config, runner.state_layout.settings), mesh.tp, device)
         _compile(runner, agree, announce)
         announce("sizing the KV cache")
         _allocate_cache(runner, agree, free_at_start)
+        if runner.host:
+            announce("allocating host memory")
+            _allocate_host(runner, runner.host, agree)
         if torch.version.hip:  # there a kernel depends on whether its tensors pass 2 GiB, as the cache now may
             _compile(runner, agree, announce)
         _check_and_capture(runner, folder, agree, announce)
@@ -123,6 +131,23 @@ def _allocate_cache(runner: Runner, agree: Agree, free_at_start: int) -> None:
     logger.info("KV cache: %s tokens, %.2f GiB", f"{pages * config.block_size:,}", pages * state.page_bytes / GIB)
     if slots:
         logger.info("state slots: %d, %.2f GiB", slots, slots * state.slot_bytes / GIB)
+
+
+def _allocate_host(runner: Runner, host: HostMemory, agree: Agree) -> None:
+    config = runner.config
+    blocks = host_blocks(config, runner.limits, host.formats)
+    nbytes = sum(count * host.formats[pool].stripe_bytes for pool, count in blocks.items())
+    check_host_memory(config, nbytes)
+    agree(0)
+    host.allocate(blocks)
+    agree(0)  # pinning may take one rank far longer than a collective would wait
+    runner.limits = replace(runner.limits, host_pages=blocks["pages"], host_snapshots=blocks["state_slots"])
+    logger.info(
+        "KV cache in host memory: %s tokens%s, %.2f GiB for each replica",
+        f"{blocks['pages'] * config.block_size:,}",
+        f" and {blocks['state_slots']} snapshots" if blocks["state_slots"] else "",
+        nbytes * config.tensor_parallel_size / GIB,
+    )
 
 
 def _compile(runner: Runner, agree: Agree, announce: Announce) -> None:

@@ -108,12 +108,27 @@ class Device:
         self.replica, self.page_size, self.drafts, self.chance = replica, page_size, drafts, chance
         self.rows, self.cache, self.draft_cache = {}, {}, {}
         self.slots = [None] * state_slots
+        self.host = {}  # by pool and block
+
+    def copy(self, order):
+        if order.route == "from_host":
+            value = self.host[order.pool, order.source]
+        elif order.pool == "pages":
+            places = [(order.source, offset) for offset in range(self.page_size)]
+            value = [(self.cache[place], self.draft_cache[place]) for place in places]
+        else:
+            value = Slot(self.drafts) if order.source == CLEAR else self.slots[order.source]
+        if order.route == "to_host":
+            self.host[order.pool, order.target] = value if order.pool == "pages" else copy.deepcopy(value)
+        elif order.pool == "pages":
+            for offset, entries in enumerate(value):
+                self.cache[order.target, offset], self.draft_cache[order.target, offset] = entries
+        else:
+            self.slots[order.target] = copy.deepcopy(value)
 
     def run(self, plan, masks):
         for order in plan.copies:
-            assert order.pool == "state_slots"
-            cleared = order.source == CLEAR
-            self.slots[order.target] = Slot(self.drafts) if cleared else copy.deepcopy(self.slots[order.source])
+            self.copy(order)
         assert len({admit.row for admit in plan.admits}) == len(plan.admits), "one row was given out twice"
         self.rows |= {admit.row: Row(admit) for admit in plan.admits}
         for row, index, page in np.frombuffer(plan.pages, np.int32).reshape(-1, 3).tolist():

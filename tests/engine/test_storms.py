@@ -22,14 +22,16 @@ def guides_clock(monkeypatch):
     monkeypatch.setattr(masks, "time", SimpleNamespace(thread_time=lambda: FlakyGuide.clock))
 
 
-def storm(seed, stateful):
+def storm(seed, stateful, offloading):
     chance = random.Random(seed)
     pick = chance.choice
     sizes = pick([1, 1, 3]), pick([0, 0, 1, 3, 7]), pick([3, 8, 12, 40]), pick([1, 4, 9]), pick([5, 16, 50, 300])
     threshold, priorities = pick([None, None, 0, 7]), pick([[0], [-1, 0, 0, 1]])
     guided = pick([0, 0.1, 0.6])
     slots = pick([1, 2, 5, 12, 40]) if stateful else 0
-    world = World(chance, *sizes, caching=chance.random() < 0.85, slots=slots, long_prefill_token_threshold=threshold)
+    host = (pick([1, 4, 20, 200]), pick([1, 3, 50])) if offloading else (0, 0)
+    caching = chance.random() < 0.85
+    world = World(chance, *sizes, caching=caching, slots=slots, host=host, long_prefill_token_threshold=threshold)
     context, texts = world.limits.max_model_len, [[]]
     for _ in range(300):
         if (event := chance.random()) < 0.15:
@@ -59,9 +61,9 @@ def storm(seed, stateful):
     return world
 
 
-def check_storm(seed, stateful):
+def check_storm(seed, stateful, offloading=False):
     """Returns how often each thing happened."""
-    world = storm(seed, stateful)
+    world = storm(seed, stateful, offloading)
     seen = Counter(world.ends.values())
     for submit in world.submits:
         expected = true_reply(submit.prompt, submit.sampling)
@@ -76,6 +78,8 @@ def check_storm(seed, stateful):
         if stateful:
             slots = [cache.slots.take() for _ in range(cache.slots.available)]
             assert sorted(slots) == list(range(world.limits.state_slots)) and not cache._snapshots, f"seed {seed}"
+        assert all(pool.available == pool.count for pool in (cache.host_pages, cache.host_snapshots)), f"seed {seed}"
+        seen.update(pages_loaded=cache.host_pages.loads, snapshots_loaded=cache.host_snapshots.loads)
         stats = replica.stats
         seen.update(preempted=stats.preemptions, hit=stats.prefix_hits, kept=stats.accepted_tokens)
         seen.update(rejected=stats.draft_tokens - stats.accepted_tokens)
@@ -88,6 +92,12 @@ def check_storm(seed, stateful):
 def test_every_request_gets_the_reply_that_it_gets_alone_and_nothing_leaks(seeds, stateful):
     seen = sum((check_storm(seed, stateful) for seed in seeds), Counter())
     assert all(seen[key] for key in ("stop", "length", "abort", "error", "preempted", "hit", "kept", "rejected"))
+
+
+@pytest.mark.parametrize("stateful", [False, True], ids=["pages", "slots"])
+def test_the_same_holds_with_host_memory(stateful):
+    seen = sum((check_storm(seed, stateful, offloading=True) for seed in range(30)), Counter())
+    assert seen["pages_loaded"] > 50 and (seen["snapshots_loaded"] > 10 or not stateful)
 
 
 def slots_are_not_cleared(reserve, cache, request, match):

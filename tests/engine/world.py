@@ -49,6 +49,7 @@ class World:
         context=128,
         exact=True,
         slots=0,
+        host=(0, 0),
         **more,
     ):
         self.chance = chance or random.Random(0)
@@ -62,6 +63,8 @@ class World:
             state_slots=slots,
             draft_lookahead=min(drafts, 1),
             draft_positions=max(drafts - 1, 0),
+            host_pages=host[0],
+            host_snapshots=host[1] if slots else 0,
         )
         config = make_config(model="none", block_size=PAGE, **flags, **more)
         self.scheduler = Scheduler(config, self.limits, self.start_guide)

@@ -148,7 +148,11 @@ def test_metrics_hold_what_vllms_dashboards_query(folder, fallbacks):
     assert all(set(le.split()) <= set(values(f"vllm:{name}_seconds_bucket", "le")) for name, le in TARGETS.items())
     assert values("vllm:cache_config_info", "num_gpu_blocks") == {"100": 1}
     assert values("mlaserve:fallback", "kind") == {"kernels": 0, "graphs": len(fallbacks)}
-    assert values("vllm:prompt_tokens_by_source_total", "source") == {"local_compute": 136, "local_cache_hit": 64}
+    assert values("vllm:prompt_tokens_by_source_total", "source") == {
+        "local_compute": 136,
+        "local_cache_hit": 64,
+        "external_kv_transfer": 0,
+    }
     assert values("vllm:num_requests_waiting_by_reason", "reason") == {"capacity": 3, "deferred": 2}
     assert values("vllm:spec_decode_num_accepted_tokens_per_pos_total", "position") == {"0": 7, "1": 4}
     assert values("vllm:iteration_tokens_total_sum") == {"0": 140}
