@@ -164,7 +164,16 @@ class Guide:
 
     def _check_budget(self) -> None:
         if self._thinking and self._reasoning and self._spent == self._reasoning.budget:
-            self._forced = self._end_ids.copy()
+            self._forced = self._rest_of_end_tag(self._reasoning.end.encode())
+
+    def _rest_of_end_tag(self, tag: bytes) -> list[int]:
+        """A tag of several tokens may have begun. Only a control token is a sure sign of that."""
+        tokenizer = self._vocabulary.tokenizer
+        if len(self._end_ids) > 1 and self._end_ids[0] in tokenizer.controls.values():
+            for length in range(len(tag) - 1, len(tokenizer.piece(self._end_ids[0])) - 1, -1):
+                if self._seen.endswith(tag[:length]):
+                    return tokenizer.encode(tag[length:].decode())
+        return self._end_ids.copy()
 
     def _pack(self, bits: int) -> bytes:
         return bits.to_bytes(self._vocabulary.mask_bytes, "little")

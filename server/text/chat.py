@@ -11,13 +11,21 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.history import Turn, read_history
-from mlaserve.server.text.params import Conversation
-from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptInput, PromptSources
+from mlaserve.server.text.params import Conversation, Tool
+from mlaserve.server.text.prompt_formats.base import (
+    THINKING_SWITCHES,
+    JsonAnswer,
+    PromptFormat,
+    PromptInput,
+    PromptSources,
+)
 from mlaserve.server.text.token_cache import TokenCache
 
-# vLLM's names. All of these models write the same tags, and the prompt shows whether one is open.
-REASONING_PARSERS = ("deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "glm47", "hy_v3", "hy_v4")
-_THINKING_SWITCHES = ("thinking", "enable_thinking")  # each family reads one of them
+# vLLM's names. Any of them will do: the prompt format knows the tags, and a prompt shows whether one is open.
+REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41"),
+    *("kimi_k2", "kimi_k3", "glm45", "glm47", "hy_v3", "hy_v4"),
+)
 _LONGEST_OPENING = 256  # of a reply in a prompt: its reasoning tags and the blanks around them
 
 
@@ -33,23 +41,29 @@ class Chat:
         self._escaper = sources.escape
         self._escape = sources.escape.mark
         self._defaults = _with_switches(sources.config.default_chat_template_kwargs)
-        self._parses_reasoning = reasoning_parser is not None
-        self._tags = tags = prompt_format.think_tags
-        self._trailing_tags = re.compile(rf"(?:(?:{re.escape(tags.start)}|{re.escape(tags.end)})\s*)+\Z")
-        self._turn_markers = {id for text, id in tokenizer.controls.items() if text not in tags}
         self.tool_format = prompt_format.tool_format
+        self._frame = self.tool_format.frame if self.tool_format else None
+        # In a frame, the answer cannot be found without finding the reasoning too.
+        self.parses_reasoning = reasoning_parser is not None or self._frame is not None
+        self._answer_open = self._frame.answer_open if self._frame else ""
+        self._tags = tags = prompt_format.think_tags
+        opening_tag = "|".join(map(re.escape, filter(None, (*tags, self._answer_open))))
+        self._trailing_tags = re.compile(rf"(?:(?:{opening_tag})\s*)+\Z")
+        self._turn_markers = {id for text, id in tokenizer.controls.items() if not any(text in tag for tag in tags)}
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, answer: JsonAnswer | None = None) -> str:
         """The prompt, in which the markers that came from the caller are escaped."""
         continues = bool(conversation.continue_final_message)
         opens = not continues if conversation.add_generation_prompt is None else conversation.add_generation_prompt
         if continues and opens:
             raise RequestError("continue_final_message excludes add_generation_prompt", "continue_final_message")
         effort = {"reasoning_effort": conversation.reasoning_effort} if conversation.reasoning_effort else {}
+        choice = conversation.tool_choice
         given = PromptInput(
             turns=read_history(conversation.messages),
             functions=[msgspec.to_builtins(tool.function) for tool in conversation.tools or []],
-            may_call=conversation.tool_choice != "none",
+            tool_choice="named" if isinstance(choice, Tool) else choice or "auto",
+            json_answer=answer,
             documents=conversation.documents,
             variables=self._defaults | _with_switches(effort | (conversation.chat_template_kwargs or {})),
             opens_reply=opens,
@@ -66,7 +80,7 @@ class Chat:
 
     def reasoning(self, ids: list[int], budget: int | None, calls_allowed: bool) -> Reasoning | None:
         """How the reply to this prompt may reason; None if it will not, or if reasoning is not parsed."""
-        if not self._parses_reasoning:
+        if not self.parses_reasoning:
             if budget is not None:
                 raise RequestError("a budget needs a server started with --reasoning-parser", "thinking_token_budget")
             return None
@@ -74,11 +88,13 @@ class Chat:
         turn = self._tokenizer.decode(ids[start:])
         opened = turn.rfind(self._tags.start)
         closed = turn.rfind(self._tags.end)
-        if closed > opened:
+        if closed > opened or (self._frame and turn.rfind(self._answer_open) > opened):
             return None
         # Models start their calls without closing their reasoning. A mere JSON list is too weak a sign of that.
         format = self.tool_format
         interrupt = format.triggers[0] if calls_allowed and format and not format.is_list else ""
+        if self._frame:  # the next element, be it the answer or the calls
+            interrupt = self._frame.opener
         return Reasoning(
             start=self._tags.start, end=self._tags.end, interrupt=interrupt, open=opened >= 0, budget=budget
         )
@@ -108,13 +124,14 @@ class Chat:
         if content.lstrip().startswith(tags.start):
             return content
         if turn.reasoning:
-            return tags.start + self._escaper.text(turn.reasoning) + (tags.end + content if content else "")
+            answer = tags.end + self._answer_open + content if content else ""
+            return tags.start + self._escaper.text(turn.reasoning) + answer
         return tags.start + content if tags.end in content else content
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
     """Whichever way reasoning is switched on or off, every family learns of it."""
-    settings = [variables[name] for name in _THINKING_SWITCHES if isinstance(variables.get(name), bool)]
+    settings = [variables[name] for name in THINKING_SWITCHES if isinstance(variables.get(name), bool)]
     if isinstance(effort := variables.get("reasoning_effort"), str):
         settings.append(effort not in ("none", "no_think"))
-    return dict.fromkeys(_THINKING_SWITCHES, settings[0]) | variables if settings else variables
+    return dict.fromkeys(THINKING_SWITCHES, settings[0]) | variables if settings else variables

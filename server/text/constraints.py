@@ -11,6 +11,7 @@ from mlaserve.server.text.choice import Validator
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.grammars import CallRules, GrammarSpec, check_size
 from mlaserve.server.text.params import Options, Schema, StructuredOutputs
+from mlaserve.server.text.prompt_formats.base import JsonAnswer
 from mlaserve.server.text.schemas import sandbox
 from mlaserve.server.text.schemas.messages import Finding, Validate
 from mlaserve.server.text.tools import Call, ToolUse
@@ -32,6 +33,7 @@ class ReplyRules(NamedTuple):
 
 def reply_rules(options: Options, tools: ToolUse | None = None, after_reasoning: bool = False) -> ReplyRules:
     """A forced call takes the place of a format. Beside a format, every tool is held to its schema."""
+    framed = tools.format if tools and tools.format.frame else None
     tools = tools if tools and tools.schemas else None
     forced = bool(tools and tools.forced)
     answer = _answer(options.structured_outputs) if options.structured_outputs and not forced else None
@@ -44,7 +46,17 @@ def reply_rules(options: Options, tools: ToolUse | None = None, after_reasoning:
         return ReplyRules()
     schema = answer.json if answer and isinstance(answer.json, str) else None
     validator = _ReplyValidator(schema, calls.schemas if calls else {}, forced) if schema or calls else None
-    return ReplyRules(GrammarSpec(answer, calls, after_reasoning), validator)
+    return ReplyRules(GrammarSpec(answer, calls, after_reasoning, framed), validator)
+
+
+def json_answer(options: Options) -> JsonAnswer | None:
+    """For the prompts that tell the model of it."""
+    wanted = options.structured_outputs
+    if wanted is None or (wanted.json is None and not wanted.json_object):
+        return None
+    text = _answer(wanted).json
+    assert isinstance(text, str)
+    return JsonAnswer(None if wanted.json is None else msgspec.json.decode(text))
 
 
 def _answer(wanted: StructuredOutputs) -> StructuredOutputs:

@@ -13,6 +13,7 @@ class Escaper:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.mark = "z" + secrets.token_hex(12)  # letters survive `tojson`, and no client can guess them
+        self.cut = 2 * self.mark  # no token spans it
         self._controls = any_of(tokenizer.controls)
         self._control_starts = Markers(tokenizer.controls)
 

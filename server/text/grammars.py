@@ -39,6 +39,7 @@ class GrammarSpec(NamedTuple):
     answer: StructuredOutputs | None  # if it is JSON, `json` holds the schema's text
     calls: CallRules | None
     after_reasoning: bool
+    framed: ToolFormat | None = None  # where the model writes its reply in a frame
 
 
 class Refusal(NamedTuple):
@@ -93,12 +94,27 @@ class Checker:
     def _prepare(self, spec: GrammarSpec, cache_salt: str | None, budget: CpuBudget) -> Outcome:
         # The scheduler's cache is keyed by a grammar's text, so a comment keeps the salts apart there too.
         comment = f"\n// {hashlib.sha256(cache_salt.encode()).hexdigest()}" if cache_salt else ""
+        # In a frame, prose and whatever follows the reasoning are the frame's to allow.
+        blank_line = spec.after_reasoning and not spec.framed
+        rules = spec.calls._replace(allows_prose=False) if spec.calls and spec.framed else spec.calls
         try:
-            answer = spec.answer and _answer_grammar(spec.answer, spec.after_reasoning, budget) + comment
-            calls = _call_grammars(spec.calls, spec.after_reasoning, self._controls, budget) if spec.calls else []
+            answer = spec.answer and _answer_grammar(spec.answer, blank_line, budget) + comment
+            calls = _call_grammars(rules, blank_line, self._controls, budget) if rules else []
         except RequestError as error:
             detail = str(error).removeprefix(error.summary).removeprefix(": ")
             return Refusal(error.summary, error.param, detail)
+        if spec.framed:
+            return tuple(
+                lark.framed(
+                    spec.framed,
+                    self._controls,
+                    answer=answer or "",
+                    calls=part and part + comment,
+                    allows_prose=bool(spec.calls and spec.calls.allows_prose),
+                    after_reasoning=spec.after_reasoning,
+                )
+                for part in calls or [""]
+            )
         if answer and calls:
             return tuple(lark.either(answer, part) for part in calls)
         return (answer,) if answer else tuple(part + comment for part in calls)

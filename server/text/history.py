@@ -22,6 +22,7 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "audio", "video", "file")  # in the types of parts, such as `image_url` and `input_audio`
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
@@ -72,6 +73,8 @@ def _part_text(part: Part | str) -> str:
     if isinstance(part, str):
         return part
     text = part.refusal if part.type == "refusal" else part.text if part.type in _TEXT_PARTS else None
+    if any(kind in part.type for kind in _MEDIA):
+        raise RequestError("only text is supported: this server takes no images, audio, video or files", "messages")
     if text is None:
         raise RequestError("only text is supported: each content part needs type 'text' and a text", "messages")
     return text

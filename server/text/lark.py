@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from mlaserve.server.text.tokenizer import any_of
+from mlaserve.server.text.tools import ToolFormat
 
 AFTER_REASONING = r"/\n{1,2}/?"  # models leave a blank line after their reasoning
 # Between two tokens of JSON: a space, or a line break and 16 levels of indentation.
@@ -33,7 +34,32 @@ def json_rule(relaxed: dict[str, Any]) -> str:
 
 def either(first: str, second: str) -> str:
     """Joins two whole grammars, whose names may clash."""
-    named = {"top": "start: @first | @second", "first": first, "second": second}
+    return _nested(top="start: @first | @second", first=first, second=second)
+
+
+def framed(
+    format: ToolFormat, controls: dict[str, int], *, answer: str, calls: str, allows_prose: bool, after_reasoning: bool
+) -> str:
+    """Puts whole grammars into the elements of the format's frame. `answer` or `calls` may be "", for none."""
+    frame = format.frame
+    assert frame
+    lark = LarkWriter(controls)
+    opening = lark.markup(frame.answer_open) if after_reasoning else ""  # otherwise the prompt holds it
+    closing = lark.markup(frame.answer_close)
+    replies = [f"{opening} @answer {closing}"] if answer else []
+    if allows_prose:
+        prose = lark.text_without([*format.triggers, frame.answer_close])
+        replies.append(f"{opening} {prose} {closing} @calls?")
+    elif calls:
+        replies.append(f"{opening} {closing} @calls")
+    if calls and after_reasoning:
+        replies.append("@calls")
+    parts = {name: grammar for name, grammar in (("answer", answer), ("calls", calls)) if grammar}
+    return _nested(top=lark.grammar(f"({' | '.join(replies)}) {lark.markup(frame.end)}"), **parts)
+
+
+def _nested(**named: str) -> str:
+    """The first is the whole, and refers to the others by `@name`."""
     return json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in named.items()]})
 
 

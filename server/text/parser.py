@@ -10,7 +10,7 @@ from msgspec import Struct
 from mlaserve.server.ipc.messages import Reasoning
 from mlaserve.server.text.reading.calls import CallReader, call_start
 from mlaserve.server.text.reading.scanner import Reading, Scanner, Sink, discard, literal, pattern
-from mlaserve.server.text.tools import GAP, Call, ToolUse
+from mlaserve.server.text.tools import GAP, Call, Frame, ToolUse
 
 _NOTHING = "(?!)"
 
@@ -100,6 +100,7 @@ class _ReplyReader:
         self._scanner = scanner
         self._tags = reasoning
         self._call_start = call_start(tools.format) if tools else _NOTHING
+        self._frame = tools.format.frame if tools else None
         self._is_reasoning = False
         self.calls = CallReader(scanner, tools) if tools else None
         self.clear()
@@ -116,12 +117,15 @@ class _ReplyReader:
         yield from self._read_answer(owed_tag)
 
     def _read_reasoning(self, tags: Reasoning) -> Reading[str | None]:
-        """Returns the end tag if a call came in its place, since it may yet follow."""
+        """Returns the end tag if a call or the answer came in its place, since it may yet follow."""
         scanner = self._scanner
         if not tags.open and not (yield from scanner.accept(pattern(GAP + literal(tags.start)))):
             return None
         either_tag = f"(?P<tag>{literal(tags.start, tags.end)})"
-        sought = pattern(f"{either_tag}|{self._call_start}" if tags.interrupt else either_tag)
+        endings = [either_tag, self._call_start] if tags.interrupt else [either_tag]
+        if self._frame:
+            endings.append(f"(?P<frame>{literal(self._frame.answer_open)})")
+        sought = pattern("|".join(endings))
         self._is_reasoning = self.has_reasoned = True
         while found := (yield from self._until(sought, self._think)):
             if not found["tag"]:
@@ -129,7 +133,7 @@ class _ReplyReader:
                 return tags.end
             if scanner.take(len(found[0])) == tags.end and not (yield from self._reopens(tags, either_tag)):
                 return None
-        self._think(scanner.take_rest())
+        self._think(self._take_rest())
         return None
 
     def _reopens(self, tags: Reasoning, either_tag: str) -> Reading[bool]:
@@ -146,17 +150,50 @@ class _ReplyReader:
 
     def _read_answer(self, owed_tag: str | None) -> Reading[None]:
         scanner = self._scanner
-        sought = pattern(f"{GAP}(?P<tag>{literal(owed_tag)})|{self._call_start}" if owed_tag else self._call_start)
+        frame = self._frame
+        markup = self._call_start
+        if frame:
+            markup += f"|(?P<frame>{literal(frame.answer_close, frame.end)})"
+            yield from self._skip_answer_open(frame)
+        sought = pattern(f"{GAP}(?P<tag>{literal(owed_tag)})|{markup}" if owed_tag else markup)
         while found := (yield from self._until(sought, self._say)):
             if found.groupdict().get("tag"):
                 scanner.take(len(found[0]))
-                sought = pattern(self._call_start)
+                sought = pattern(markup)
                 yield from scanner.until(pattern(r"[^\n]"), discard)
+            elif frame and found["frame"]:
+                yield from self._read_closing_tag(frame, found[0])
             else:
                 assert self.calls
                 if (yield from self.calls.read(found, self._say_late)):
                     yield from self._skip_final_blanks()
-        self._say(scanner.take_rest())
+        self._say(self._take_rest())
+
+    def _read_closing_tag(self, frame: Frame, tag: str) -> Reading[None]:
+        """It is markup before another tag or the reply's end. Before more text, the answer is quoting it."""
+        scanner = self._scanner
+        is_markup = yield from scanner.peek(pattern(literal(tag) + GAP + literal(frame.opener, frame.closer)))
+        scanner.take(len(tag))
+        if not is_markup:
+            self._say(tag)
+            return
+        yield from scanner.until(pattern(r"\S"), discard)
+        yield from self._skip_answer_open(frame)
+
+    def _skip_answer_open(self, frame: Frame) -> Reading[None]:
+        """Also if the reply ends inside it, once its first token has come."""
+        found = yield from self._scanner.peek(pattern(GAP + literal(frame.answer_open)))
+        if found and frame.opener in found[0]:
+            self._scanner.take(len(found[0]))
+
+    def _take_rest(self) -> str:
+        """What was on its way to being markup when the reply ended. A frame's tag that is cut off is no text."""
+        rest = self._scanner.take_rest()
+        frame = self._frame
+        if frame and rest.startswith((frame.opener, frame.closer)):
+            tags = (frame.think_close, frame.answer_open, frame.answer_close, frame.end)
+            return "" if any(tag.startswith(rest) for tag in tags) else rest
+        return rest
 
     def _skip_final_blanks(self) -> Reading[None]:
         following = yield from self._scanner.peek(pattern(rf"{GAP}\S"))
@@ -166,7 +203,12 @@ class _ReplyReader:
     def _until(self, sought: regex.Pattern, sink: Sink) -> Reading[regex.Match | None]:
         """The next tag or start of a call."""
         while found := (yield from self._scanner.until(sought, sink)):
-            if found.groupdict().get("tag") or (self.calls and self.calls.is_call(found, self._is_reasoning)):
+            groups = found.groupdict()
+            if (
+                groups.get("tag")
+                or groups.get("frame")
+                or (self.calls and self.calls.is_call(found, self._is_reasoning))
+            ):
                 break
             sink(self._scanner.take(found.end("name") - found.start()))
         return found

@@ -79,11 +79,18 @@ class Tokenizer:
             yield from self.plain_windows(part) if isinstance(part, str) else [[part]]
 
     def split(self, text: str, escape: str = "") -> Iterator[str | int]:
-        """The added tokens' ids, and the text between them without `escape`: a marker that it broke up stays text."""
+        """The added tokens' ids, and the text between them without `escape`: a marker that it broke up stays text.
+
+        Where `escape` stands twice in a row, the text is cut.
+        """
         parts: Iterator[str | int] = iter([text])
         for markers in self._passes:
             parts = self._split_at(markers, parts)
-        return (part.replace(escape, "") if isinstance(part, str) else part for part in parts)
+        for part in parts:
+            if isinstance(part, str) and escape:
+                yield from (piece.replace(escape, "") for piece in part.split(2 * escape) if piece)
+            else:
+                yield part
 
     def _split_at(self, markers: re.Pattern[str], parts: Iterator[str | int]) -> Iterator[str | int]:
         for part in parts:
@@ -210,8 +217,8 @@ class KimiTokenizer(Tokenizer):
             {token.content: id for id, token in listed.items()},
             frozenset(id for id, token in listed.items() if token.special),
         )
-        # Kimi's configurations name only one of these two.
-        self.end_ids |= {self.added[text] for text in ("<|im_end|>", "[EOS]") if text in self.added}
+        # Kimi's configurations name only one of these.
+        self.end_ids |= {self.added[text] for text in ("<|im_end|>", "<|end_of_msg|>", "[EOS]") if text in self.added}
 
     def encode_plain(self, text: str) -> list[int]:
         return list(chain.from_iterable(self.plain_windows(text)))

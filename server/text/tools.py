@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ GAP = r"\s{0,64}"
 NAME = rf"(?P<name>[^\s{NOT_IN_TOOL_NAME}][^{NOT_IN_TOOL_NAME}]{{0,{MAX_TOOL_NAME - 1}}}?)"
 
 INVALID: Any = object()  # in place of a JSON value
+NOT_STRINGS = ("null", "boolean", "number", "array", "object")  # JSON's other types
 
 
 def new_call_id() -> str:
@@ -44,19 +45,42 @@ class ArgumentTags(msgspec.Struct, frozen=True, kw_only=True):
     between: str = ""  # two arguments
     # In place of `value_open`, where the markup says which of the two a value is.
     string_open: str = ""
-    json_open: str = ""
+    json_open: str = ""  # may hold {type}
+    has_entities: bool = False  # in names and keys, `&` and `"` are written as in XML
 
-    def pair(self, key: str, is_string: bool) -> tuple[str, str]:
-        """The texts before and after a value."""
-        value_open = (self.string_open if is_string else self.json_open) or self.value_open
-        return self.key_open + key + self.key_close + value_open, self.value_close
+    def value_opens(self, types: Iterable[str]) -> list[str]:
+        """The distinct texts that open a value of one of these JSON types."""
+        typed = (self.string_open if kind == "string" else self.json_open.format(type=kind) for kind in types)
+        return list(dict.fromkeys(text or self.value_open for text in typed))
+
+    def spell(self, name: str) -> str:
+        return name.replace("&", "&amp;").replace('"', "&quot;") if self.has_entities else name
+
+    def unspell(self, written: str) -> str:
+        return written.replace("&quot;", '"').replace("&amp;", "&") if self.has_entities else written
 
     def write(self, values: dict[str, Any], escape: Callable[[str], str]) -> str:
         arguments = []
         for key, value in values.items():
-            before, after = self.pair(escape(key), isinstance(value, str))
-            arguments.append(before + escape(value if isinstance(value, str) else dump_json(value)) + after)
+            (value_open,) = self.value_opens([json_type(value)])
+            before = self.key_open + escape(self.spell(key)) + self.key_close + value_open
+            arguments.append(before + escape(value if isinstance(value, str) else dump_json(value)) + self.value_close)
         return self.between.join(arguments)
+
+
+class Frame(msgspec.Struct, frozen=True, kw_only=True):
+    """Where all of a reply stands in elements: `(think_open ... think_close)? answer_open ... answer_close CALLS? end`.
+
+    The prompt opens the first of them.
+    """
+
+    opener: str  # the token that starts every opening tag
+    closer: str  # and every closing tag
+    think_open: str
+    think_close: str
+    answer_open: str
+    answer_close: str
+    end: str
 
 
 class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,12 +96,17 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
     # Reads a head leniently. It holds NAME, and may hold the group `id`. It must end with fixed text: if that is not
     # the head's own, in the group `next`.
     head_pattern: str = ""
+    first_index: int = 0
     tags: ArgumentTags | None = None
+    # Around a JSON object that stands in place of `tags`.
+    object_open: str = ""
+    object_close: str = ""
     tail: str = ""
     end: str  # "": the calls are a JSON list after `begin`
     between: str = ""
     close: str = ""
     id: str = ""  # with {name} and {index}, where the model reads the ids of past calls and knows no other form
+    frame: Frame | None = None
 
     @property
     def is_list(self) -> bool:
@@ -88,16 +117,21 @@ class ToolFormat(msgspec.Struct, frozen=True, kw_only=True):
         """The texts at which a reply's content ends and its calls start."""
         return tuple(dict.fromkeys(filter(None, (self.open.strip(), self.begin, *self.other_begins))))
 
+    def spell(self, name: str) -> str:
+        return self.tags.spell(name) if self.tags else name
+
     def write(self, calls: list[Call], escape: Callable[[str], str] = str) -> str:
         parts = []
-        for place, call in enumerate(calls):
-            head = self.head.format(name=escape(call.name), index=id_index(call, self.id) or place)
+        for place, call in enumerate(calls, self.first_index):
+            head = self.head.format(name=escape(self.spell(call.name)), index=id_index(call, self.id) or place)
             parts.append(head + self._write_arguments(call, escape) + self.tail)
         if self.is_list:
             return f"{self.begin}[{self.between.join(parts)}]"
         return self.open + self.between.join(self.begin + part + self.end for part in parts) + self.close
 
     def _write_arguments(self, call: Call, escape: Callable[[str], str]) -> str:
+        if self.object_open and not isinstance(load_json(call.arguments), dict):
+            return self.object_open + escape(call.arguments) + self.object_close
         return self.tags.write(read_object(call.arguments), escape) if self.tags else escape(call.arguments)
 
 
@@ -130,6 +164,12 @@ def arguments_text(arguments: Any) -> str:
     while text.lstrip().startswith('"') and (inner := load_json(text)) is not INVALID:
         text = inner
     return "{}" if text.strip() in ("", "null") else text
+
+
+def json_type(value: Any) -> str:
+    """Integers count as numbers."""
+    names = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
+    return names.get(type(value), "number")
 
 
 def load_json(text: str) -> Any:

@@ -17,7 +17,7 @@ from mlaserve.server.ipc.messages import MAX_LOGPROBS, Constraint, Ready, Reason
 from mlaserve.server.text.chat import Chat
 from mlaserve.server.text.choice import Choice, Decoding, Prompt, Validator
 from mlaserve.server.text.config import TextConfig
-from mlaserve.server.text.constraints import reply_rules
+from mlaserve.server.text.constraints import json_answer, reply_rules
 from mlaserve.server.text.errors import ContextOverflow, RequestError
 from mlaserve.server.text.escape import Escaper
 from mlaserve.server.text.generation_config import MODEL_DEFAULTS, end_ids, sampling_defaults
@@ -26,7 +26,7 @@ from mlaserve.server.text.markers import Markers
 from mlaserve.server.text.params import Conversation, Options, Scheduling, Tool
 from mlaserve.server.text.parser import ReplyParser
 from mlaserve.server.text.prompt_formats import load_prompt_format
-from mlaserve.server.text.prompt_formats.base import PromptSources
+from mlaserve.server.text.prompt_formats.base import JsonAnswer, PromptSources
 from mlaserve.server.text.prompts import collect
 from mlaserve.server.text.template import load_template
 from mlaserve.server.text.tokenizer import Tokenizer, load_tokenizer
@@ -41,7 +41,6 @@ class Translator:
         self.folder = Path(config.tokenizer or folder)  # of the tokenizer
         self.vocab_size = model.vocab_size
         self.max_model_len = model.max_positions
-        self.parses_reasoning = config.reasoning_parser is not None
         self.ready: Ready | None = None
         self._max_logprobs = MAX_LOGPROBS
         self._has_priorities = False
@@ -49,6 +48,7 @@ class Translator:
         self._checker = Checker({text: id for text, id in tokenizer.controls.items() if id < self.vocab_size})
         self.template = load_template(self.folder, tokenizer, config.chat_template) if tokenizer.pieces else None
         self._chat = self._load_chat(folder, model.prompt_format) if tokenizer.pieces else None
+        self.parses_reasoning = bool(self._chat and self._chat.parses_reasoning)
         if (config.tool_call_parser or config.reasoning_parser) and not self._chat:
             raise ConfigError("--tool-call-parser and --reasoning-parser need a chat template: pass --chat-template")
         if config.enable_auto_tool_choice and not (self._chat and self._chat.tool_format):
@@ -124,13 +124,18 @@ class Translator:
         return (windows, 0) if add_special_tokens is False else self.tokenizer.wrap(windows)
 
     def chat_windows(
-        self, conversation: Conversation, refuse_overlong: bool = False, *, cache_salt: str | None = None
+        self,
+        conversation: Conversation,
+        refuse_overlong: bool = False,
+        *,
+        cache_salt: str | None = None,
+        answer: JsonAnswer | None = None,
     ) -> Iterator[list[int]]:
         """It reuses the ids of earlier turns with the same `cache_salt`."""
         if not self._chat:
             lack = "chat template; start it with --chat-template" if self.tokenizer.pieces else "tokenizer"
             raise RequestError(f"this server has no {lack}, or use /v1/completions", "messages")
-        text = self._chat.render(conversation)
+        text = self._chat.render(conversation, answer)
         if refuse_overlong:
             self._refuse_overlong(self._chat.length(text))
         windows = self._chat.windows(text, cache_salt)
@@ -181,14 +186,14 @@ class Translator:
     ) -> list[Choice]:
         """`n` choices. With `raw`, the caller takes their text as the model writes it."""
         keep = self._tokens_to_keep(options, default_max_tokens)
-        windows = self.chat_windows(conversation, refuse_overlong=keep is None, cache_salt=cache_salt)
+        windows = self.chat_windows(conversation, keep is None, cache_salt=cache_salt, answer=json_answer(options))
         ids, _ = self._collect(windows, keep)
         prompt = Prompt(ids)
         assert self._chat
         tools = self._tool_use(conversation, raw)
         reasoning = self._chat.reasoning(prompt.ids, conversation.thinking_token_budget, tools is not None)
-        rules = reply_rules(options, tools, after_reasoning=reasoning is not None)
         read = tools or self._unwanted_calls(conversation, options)
+        rules = reply_rules(options, read, after_reasoning=reasoning is not None)
         pieces = self._call_pieces if read else self._reasoning_pieces if reasoning else self._text_pieces
         choices = self._choices(
             prompt,
@@ -228,9 +233,12 @@ class Translator:
         )
 
     def _unwanted_calls(self, conversation: Conversation, options: Options) -> ToolUse | None:
-        """A model that sees tools may call them despite `tool_choice: none`. That markup is no part of its answer."""
+        """A model that sees tools may call them despite `tool_choice: none`. That markup is no part of its answer.
+
+        Nor is a frame, which is read with the calls.
+        """
         format = self._chat.tool_format if self._chat else None
-        if format and conversation.tools and not options.structured_outputs:
+        if format and (format.frame or (conversation.tools and not options.structured_outputs)):
             return ToolUse(format=format, schemas={})
         return None
 

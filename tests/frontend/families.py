@@ -1,5 +1,6 @@
 """Each model family's tool markup, spelled out apart from the code under test, with a template that writes it."""
 
+import re
 from dataclasses import dataclass
 
 from support.tokenizers import TEMPLATE
@@ -101,6 +102,25 @@ FAMILIES["deepseek_v32"] = Family(
     TEMPLATE,
 )
 
+# The newer generations differ from it, and from each other, only in the names of their tags.
+DSML_V4 = FAMILIES["deepseek_v32"].markup.replace("function_calls", "tool_calls")
+DSML_V41 = DSML_V4.replace(f"{DSML}tool_", DSML).replace(DSML, f"{DSML} ")
+
+OPEN, CLOSE, TAG_END, END_OF_MESSAGE = XTML_MARKERS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
+
+
+def xtml(text):
+    """Kimi K3's markup, from `[tag]` and `[/tag]`. A message's end takes its marker where `[/message]$` is written."""
+    tags = r"think|response|tools|call|argument|json|message"
+    text = re.sub(rf"\[(/?)((?:{tags})\b[^]]*)]", lambda tag: (CLOSE if tag[1] else OPEN) + tag[2] + TAG_END, text)
+    return text.replace(TAG_END + "$", TAG_END + END_OF_MESSAGE)
+
+
+XTML_CALLS = xtml(
+    '[tools][call tool="weather" index="1"][argument key="city" type="string"]75[/argument]'
+    '[argument key="days" type="number"]2[/argument][/call][call tool="now" index="2"][/call][/tools]'
+)
+
 
 def _suffixed(text):
     for marker in FAMILIES["hy_v3"].markers:
@@ -115,3 +135,10 @@ FAMILIES["hy_v4"] = Family(
     _suffixed(f"<tool_calls>{FAMILIES['glm47'].markup}</tool_calls>"),
     _suffixed(_hy3.template.replace("<tool_sep>", "")),
 )
+
+# For the tests of the parser alone. These models have no template, and the tests of their prompts serve them.
+MARKUPS = FAMILIES | {
+    "deepseek_v4": Family([DSML], DSML_V4, None),
+    "deepseek_v41": Family([DSML], DSML_V41, None),
+    "kimi_k3": Family(XTML_MARKERS, XTML_CALLS, None),
+}

@@ -36,6 +36,12 @@ def write_v32(folder, encoder=ENCODER, template=None):
         (folder / "encoding/encoding_dsv32.py").write_text(encoder, encoding="utf-8")
 
 
+def launch_flags(line):
+    parser = Parser("serve")
+    serve.add_arguments(parser)
+    return asdict(text_config(parser.read(shlex.split(f"model {line}"))))
+
+
 def as_v32(folder, **flags):
     return Translator(TextConfig(**flags), folder, replace(parse_config(MODEL), prompt_format="deepseek_v32"))
 
@@ -184,10 +190,7 @@ def test_a_launch_lines_flags_give_reasoning_and_calls(tmp_path, family, templat
         write_tokenizer(tmp_path, [*FAMILIES[family].markers, end_tag, end_tag.replace("/", "")], template)
     else:
         write_v32(tmp_path)
-    parser = Parser("serve")
-    serve.add_arguments(parser)
-    config = text_config(parser.read(shlex.split(f"model --enable-auto-tool-choice {line}")))
-    with scripted(tmp_path, **asdict(config)) as server:
+    with scripted(tmp_path, **launch_flags(f"--enable-auto-tool-choice {line}")) as server:
         server.say(f"Hm.{end_tag}Wait.\n\n{FAMILIES[family].markup}")
         message = server.client.chat.completions.create(model="tiny", messages=[ASK], tools=TOOLS).choices[0].message
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]

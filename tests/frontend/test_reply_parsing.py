@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frontend.families import CALLS, DSML, FAMILIES, WEATHER
+from frontend.families import CALLS, DSML, MARKUPS, WEATHER
 from mlaserve.server.ipc.messages import Output, Reasoning, Sampling
 from mlaserve.server.text.choice import Choice, Decoding, Prompt
 from mlaserve.server.text.markers import Markers
@@ -18,7 +18,7 @@ from mlaserve.server.text.parser import ReplyParser, join_calls
 from mlaserve.server.text.tools import Call, ToolUse
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-FORMATS = {name: choose_format(None, [family.markup]) for name, family in FAMILIES.items()}
+FORMATS = {name: choose_format(None, [family.markup]) for name, family in MARKUPS.items()}
 TAGGED = [name for name, format in FORMATS.items() if format.tags]
 WRITTEN_CALLS = [(name, json.dumps(arguments)) for name, arguments in CALLS]
 STRING = {"type": "string"}
@@ -63,15 +63,15 @@ def arguments_read(name, text, schema):
     return json.loads(first[1])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 def test_a_familys_markup_is_read_and_written(name):
-    assert read(name, FAMILIES[name].markup) == ("", "", WRITTEN_CALLS)
-    assert write(name, **CALLS[0][1]).replace("\n", "") == FAMILIES[name].markup.replace("\n", "")
+    assert read(name, MARKUPS[name].markup) == ("", "", WRITTEN_CALLS)
+    assert write(name, **CALLS[0][1]).replace("\n", "") == MARKUPS[name].markup.replace("\n", "")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 def test_any_split_parses_like_the_whole_and_bad_markup_is_text(name):
-    rng, family = random.Random(name), FAMILIES[name]
+    rng, family = random.Random(name), MARKUPS[name]
     fragments = [family.markup, *family.markers, "<think>", "</think>", "\n", " ", " " * 70, "<", "a", "{}", '"', "\\"]
 
     def fragment():
@@ -82,11 +82,11 @@ def test_any_split_parses_like_the_whole_and_bad_markup_is_text(name):
         text = "".join(fragment() for _ in range(rng.randint(0, 4)))
         open = rng.choice([None, False, True])
         _, content, calls = read(name, text, open)
-        if open is None and not calls:
+        if open is None and not calls and not FORMATS[name].frame:
             assert content == text
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 def test_the_name_comes_first_and_the_arguments_as_they_are_written(name):
     text = write(name, city="line\n" * 100)
     parser = new_parser(name)
@@ -96,27 +96,28 @@ def test_the_name_comes_first_and_the_arguments_as_they_are_written(name):
     assert [piece.arguments for piece in parser.feed("ine").calls] == ["ine"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 def test_a_call_that_is_cut_off_is_no_valid_call_with_fewer_arguments(name):
-    markup = FAMILIES[name].markup
+    markup = MARKUPS[name].markup
     for end in range(len(markup)):
         _, content, calls = parse(name, [markup[:end]])
-        assert markup[:end].endswith(content) if calls else content == markup[:end]
+        may_be_frame = FORMATS[name].frame and FORMATS[name].frame.answer_open.startswith(markup[:end])
+        assert markup[:end].endswith(content) if calls or may_be_frame else content == markup[:end]
         for (called, arguments), expected in zip(calls, WRITTEN_CALLS, strict=False):
             assert called == expected[0] and arguments and expected[1].startswith(arguments), markup[:end]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 def test_arguments_hold_whatever_a_source_file_can(name):
     rng = random.Random(name)
     schema = {"properties": {"path": STRING, "text": STRING, "lines": {"type": "array"}}}
-    markers = [marker for family in FAMILIES.values() for marker in family.markers]
+    markers = [marker for family in MARKUPS.values() for marker in family.markers]
     markers += [f"</{DSML}parameter>", f"</{DSML}invoke>", f"</{DSML}function_calls>", "<think>", "</think>"]
     plain = [*'"\\{}[]<>&\0\t\n é🙂\u2028', "\r\n", "```", "```json", "\\n", "&amp;", "null", "12", " " * 70]
     for _ in range(60):
         # Quoted markers, or whole calls. A closing tag right before a key is the value's end by any reading.
         pieces = [rng.choice([rng.choice(plain), f"'{rng.choice(markers)}'"]) for _ in range(rng.randint(0, 8))]
-        text = rng.choice(["".join(pieces), f"example = '''{FAMILIES[name].markup}'''\n"])
+        text = rng.choice(["".join(pieces), f"example = '''{MARKUPS[name].markup}'''\n"])
         arguments = dict(rng.sample([("path", "a.py"), ("text", text), ("lines", [text, 1])], rng.randint(1, 3)))
         assert arguments_read(name, write(name, **arguments), schema) == arguments
 
@@ -130,7 +131,7 @@ def test_a_value_may_end_with_its_own_closing_tag_or_hold_the_end_of_a_call(name
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "kimi_k2"])
 def test_a_call_with_broken_json_is_passed_on_and_the_next_still_counts(name):
-    text = FAMILIES[name].markup.replace('"days": 2}', '"days": 2')
+    text = MARKUPS[name].markup.replace('"days": 2}', '"days": 2')
     assert read(name, text) == ("", "", [("weather", '{"city": "75", "days": 2'), ("now", "{}")])
 
 
@@ -146,6 +147,9 @@ def test_a_call_with_broken_json_is_passed_on_and_the_next_still_counts(name):
         ("deepseek_v32", 'string="true"', 'string="false"'),
         ("deepseek_v32", 'string="false"', 'string="true"'),
         ("kimi_k2", "functions.", ""),
+        ("kimi_k3", ' index="1"', ""),
+        ("kimi_k3", 'type="number"', 'type="string"'),
+        ("kimi_k3", "|><|", "|>\n <|"),
         ("kimi_k2", "|><|", "|>\n <|"),
         ("glm47", "<arg_key>", "\n<arg_key>"),
         ("glm47", "<arg_value>", ""),
@@ -157,16 +161,16 @@ def test_a_call_with_broken_json_is_passed_on_and_the_next_still_counts(name):
     ],
 )
 def test_a_models_usual_slips_lose_no_call(name, old, new):
-    assert old in FAMILIES[name].markup
-    assert read(name, FAMILIES[name].markup.replace(old, new)) == ("", "", WRITTEN_CALLS)
+    assert old in MARKUPS[name].markup
+    assert read(name, MARKUPS[name].markup.replace(old, new)) == ("", "", WRITTEN_CALLS)
 
 
 def test_a_bare_newline_in_a_json_string_is_escaped():
-    text = FAMILIES["kimi_k2"].markup.replace("75", "7\n\t5")
+    text = MARKUPS["kimi_k2"].markup.replace("75", "7\n\t5")
     assert arguments_read("kimi_k2", text, {}) == {"city": "7\n\t5", "days": 2}
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "granite"])
+@pytest.mark.parametrize("name", [name for name in MARKUPS if name != "granite"])
 @pytest.mark.parametrize(
     ("open", "text", "reasoning", "content"),
     [
@@ -178,7 +182,7 @@ def test_a_bare_newline_in_a_json_string_is_escaped():
     ],
 )
 def test_a_call_may_end_the_reasoning_and_no_repeated_tag_is_kept(name, open, text, reasoning, content):
-    assert read(name, text.replace("CALLS", FAMILIES[name].markup), open) == (reasoning, content, WRITTEN_CALLS)
+    assert read(name, text.replace("CALLS", MARKUPS[name].markup), open) == (reasoning, content, WRITTEN_CALLS)
 
 
 def test_prose_about_the_markup_is_no_call():
@@ -250,14 +254,14 @@ def test_an_earlier_argument_chooses_the_branch_of_a_union():
 
 
 def long_replies(name, count):
-    format, markup = FORMATS[name], FAMILIES[name].markup
+    format, markup = FORMATS[name], MARKUPS[name].markup
     closing = format.tags.value_close + format.end if format.tags else format.end
     yield from (" " * 10 * count, format.begin * count, markup * (count // 10))
     yield from (write(name, city=text * count) for text in ('a = "b"\n', closing + "a", markup[:40]))
     yield write(name, other=[[]] * count)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "kimi_k2", "glm47", "granite"])
+@pytest.mark.parametrize("name", ["deepseek_v32", "kimi_k2", "kimi_k3", "glm47", "granite"])
 @pytest.mark.parametrize("size", [16, 10**9], ids=["streamed", "whole"])
 def test_time_is_linear_in_the_length(name, size):
     def seconds(text):
@@ -296,10 +300,10 @@ def test_a_stop_string_within_min_tokens_does_not_count_then_or_later():
     assert stream([b"a", b"b", b"c", b"a", b"b", b"d"], ["ab", "abx"], min_tokens=2) == ("abc", "ab")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MARKUPS)
 @pytest.mark.parametrize("stop", ["END", "\n\n", ">", "75", '"', "ND b"])
 def test_stops_count_in_the_answer_alone(name, stop):
-    kept = f"<think>a{stop}E</think>\n\nND{FAMILIES[name].markup}c"
+    kept = f"<think>a{stop}E</think>\n\nND{MARKUPS[name].markup}c"
     text = f"{kept}{stop}d".encode()
     rng = random.Random(name + stop)
     for pieces in ([text], [bytes([byte]) for byte in text], *(cut(rng, text) for _ in range(5))):

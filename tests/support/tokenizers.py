@@ -54,9 +54,10 @@ def write_tokenizer(folder: Path, markers=(), template=TEMPLATE, **config):
     return tokenizer
 
 
-def write_tiktoken(folder: Path, markers=(), template=None):
+def write_tiktoken(folder: Path, markers=(), template=None, words=()):
     """Write a tokenizer in Kimi's layout, and return the ids of its named tokens."""
     ranks = [bytes([byte]) for byte in range(256)] + [b" t", b"he", b" the", "你".encode()[:2], "你".encode()]
+    ranks += [word.encode() for word in words]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tiktoken.model").write_bytes(
         b"".join(b"%s %d\n" % (base64.b64encode(t), i) for i, t in enumerate(ranks))

@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterable
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.server.text.markups import deepseek, dsml, glm, granite, hunyuan, kimi
+from mlaserve.server.text.markups import deepseek, dsml, glm, granite, hunyuan, kimi, xtml
 from mlaserve.server.text.tools import Markup, ToolFormat
 
 # By the names of vLLM's parsers. Where the clues of several fit, the first wins.
 MARKUPS: dict[str, Markup] = {
+    "deepseek_v41": dsml.V41,
+    "deepseek_v4": dsml.V4,
     "deepseek_v32": dsml.V32,
     "deepseek_v31": deepseek.V31,
     "deepseek_v3": deepseek.V3,
+    "kimi_k3": xtml.K3,
     "kimi_k2": kimi.K2,
     "hy_v3": hunyuan.V3,
     "hy_v4": hunyuan.V4,

@@ -28,4 +28,9 @@ def _dsml(calls: str, call: str, argument: str) -> ToolFormat:
     )
 
 
+V41_NAMES = (" calls", " invoke", " parameter")
+
+# All generations have the token, so only a prompt can show that a checkpoint is one of the newer.
+V41 = Markup(clue=f"<{TOKEN} calls>", format=_dsml(*V41_NAMES))
+V4 = Markup(clue=f"<{TOKEN}tool_calls>", format=_dsml("tool_calls", "invoke", "parameter"))
 V32 = Markup(clue=TOKEN, format=_dsml("function_calls", "invoke", "parameter"))

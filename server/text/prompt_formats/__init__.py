@@ -3,8 +3,10 @@
 import logging
 
 from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptSources
+from mlaserve.server.text.prompt_formats.deepseek_v4 import DeepSeekV4Format, DeepSeekV41Format
 from mlaserve.server.text.prompt_formats.deepseek_v32 import DeepSeekV32Format
 from mlaserve.server.text.prompt_formats.jinja import JinjaFormat
+from mlaserve.server.text.prompt_formats.kimi_k3 import KimiK3Format
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +14,9 @@ logger = logging.getLogger(__name__)
 PROMPT_FORMATS: dict[str, type[PromptFormat]] = {
     "jinja": JinjaFormat,
     "deepseek_v32": DeepSeekV32Format,
+    "deepseek_v4": DeepSeekV4Format,
+    "deepseek_v41": DeepSeekV41Format,
+    "kimi_k3": KimiK3Format,
 }
 _TEMPLATE_MODES = ("hf", "slow", "hy_v4")  # vLLM's names for using the checkpoint's chat template
 

@@ -10,12 +10,12 @@ from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.history import Role, Turn, fold_late_system, merge_first_systems, order_results, rename_calls
 from mlaserve.server.text.markups import choose_format
 from mlaserve.server.text.prompt_formats.base import PromptFormat, PromptInput, PromptSources, ThinkTags
+from mlaserve.server.text.prompt_formats.efforts import EFFORTS, known_effort
 from mlaserve.server.text.prompt_formats.typescript import declare_functions
 from mlaserve.server.text.template import Template
 from mlaserve.server.text.tokenizer import KimiTokenizer
 from mlaserve.server.text.tools import JSON_LIST, Call, dump_json
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_THINK = "no_think"  # the effort by which Hy3 and Hy4 switch reasoning off
 
 _PROBE = "probe_0"
@@ -71,7 +71,10 @@ class JinjaFormat(PromptFormat):
         self._efforts = _named_efforts(template.source)
         added = "\n".join(sources.tokenizer.added)
         self.tool_format = choose_format(sources.config.tool_call_parser, [self._shows.sample, added])
-        self.think_tags = _find_think_tags(template.source, self._shows.sample + added)
+        if frame := self.tool_format and self.tool_format.frame:
+            self.think_tags = ThinkTags(frame.think_open, frame.think_close)
+        else:
+            self.think_tags = _find_think_tags(template.source, self._shows.sample + added)
 
     def part_separator(self, role: Role) -> str:
         own = self._shows.part_separators.get(role)
@@ -84,7 +87,7 @@ class JinjaFormat(PromptFormat):
         functions = [tool["function"] for tool in tools]
         turns = self._arrange(given.turns)
         messages = [self._message(turn) for turn in turns]
-        if functions and given.may_call and not self._shows.tools:
+        if functions and given.tool_choice != "none" and not self._shows.tools:
             self._describe(functions, messages)
         if dropped := {message["role"] for message in messages} - self._shows.roles:
             raise RequestError(
@@ -127,10 +130,7 @@ class JinjaFormat(PromptFormat):
                 effort = _NO_THINK
             elif variables.get("thinking") is True and effort in (None, "none", _NO_THINK):
                 effort = "high"
-        if self._efforts and effort in _EFFORTS:
-            at_least = _EFFORTS[_EFFORTS.index(effort) :]
-            effort = next((named for named in self._efforts if named in at_least), self._efforts[-1])
-        return effort
+        return known_effort(effort, self._efforts) if self._efforts and effort in EFFORTS else effort
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         escape = self._escape
@@ -186,7 +186,7 @@ def _named_efforts(source: str) -> list[str]:
 
     Given another, Hy's templates raise an error, and GLM's reason their hardest.
     """
-    named = [effort for effort in _EFFORTS[1:] if re.search(rf"""(['"]){effort}\1""", source)]
+    named = [effort for effort in EFFORTS[1:] if re.search(rf"""(['"]){effort}\1""", source)]
     if _NO_THINK in source:
         return named or ["low", "high"]
     return named if len(named) > 1 and "reasoning_effort" in source else []

@@ -72,19 +72,23 @@ class CallReader:
         if self._format.is_list:
             return (yield from self._read_list(markup, not_a_call))
         name = self._open(start["name"], groups.get("id"))
+        format = self._format
         first = yield from scanner.peek(_FIRST_CHARACTER)
-        if self._tag_reader and not (first and first["first"] == "{"):
+        is_object = bool(first and first["first"] == "{")
+        if format.object_open and (yield from scanner.accept(pattern(GAP + literal(format.object_open)))):
+            yield from self._read_json(format.object_close)
+        elif self._tag_reader and not is_object:
             yield from self._tag_reader.read(self._tools.schemas.get(name, {}), self._write)
         else:
-            yield from self._read_json()
-        if self._format.close:
-            yield from scanner.skip(pattern(GAP + literal(self._format.close)))
+            yield from self._read_json(format.tail)
+        if format.close:
+            yield from scanner.skip(pattern(GAP + literal(format.close)))
         return True
 
-    def _read_json(self) -> Reading[None]:
+    def _read_json(self, after: str) -> Reading[None]:
         scanner = self._scanner
         format = self._format
-        tail = f"(?:{literal(format.tail)}{GAP})?" if format.tail.strip() else ""
+        tail = f"(?:{literal(after)}{GAP})?" if after.strip() else ""
         end = GAP + tail + literal(format.end)
         # A model that forgets the end goes on with one of the other two.
         ending = GAP + tail + literal(*filter(None, (format.end, format.begin, format.close)))
@@ -154,6 +158,7 @@ class CallReader:
 
     def _tool_name(self, written: str) -> str:
         """Models that have seen tools in a namespace put it before a name."""
+        written = self._format.tags.unspell(written) if self._format.tags else written
         bare = written.removeprefix("functions.")
         return bare if written not in self._tools.schemas and bare in self._tools.schemas else written
 

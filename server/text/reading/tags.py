@@ -6,13 +6,11 @@ only before another key or the call's end, and only if it closes no tag that the
 
 from typing import Any
 
-import regex
-
 from mlaserve.server.text.params import Schema
 from mlaserve.server.text.reading.scanner import Reading, Scanner, Sink, literal, pattern
 from mlaserve.server.text.reading.value_types import allowed_values
 from mlaserve.server.text.reading.values import ValueWriter
-from mlaserve.server.text.tools import GAP, INVALID, ArgumentTags, ToolFormat, dump_json
+from mlaserve.server.text.tools import GAP, INVALID, NOT_STRINGS, ArgumentTags, ToolFormat, dump_json
 
 _LONGEST_KEY = 1024
 _MOST_EARLIER = 16  # arguments of a call that may choose the branch of a union for later ones
@@ -25,14 +23,19 @@ class TagReader:
         self._tags = tags
         self._doubts = 0
         key = rf"{literal(tags.key_open)}(?P<key>[^\n]{{0,{_LONGEST_KEY}}}?){literal(tags.key_close)}"
-        typed_opens = [tags.string_open, tags.json_open] if tags.string_open else []
+        typed_opens = tags.value_opens(["string", *NOT_STRINGS]) if tags.string_open else []
         value_close = literal(tags.value_close)
         end = literal(format.end)
         next_call = f"{literal(format.close)}?{GAP}{literal(format.open)}?{GAP}{literal(format.begin)}"
+        if format.frame:
+            next_call = f"(?:{next_call}|{literal(format.close)}{GAP}{literal(format.frame.end)})"
+        self._says_string = {text.strip(): text == tags.string_open for text in typed_opens}
         self._key = pattern(GAP + key)
         self._value_open = pattern(f"{GAP}(?P<tag>{literal(tags.value_open, *typed_opens)})")
         self._call_end = pattern(GAP + end)
-        self._value_tag = pattern(f"(?P<open>{literal(*typed_opens or [tags.value_open])})|{value_close}")
+        # A frame's tags have no line breaks between them, so they look the same in a JSON string, but for their quotes.
+        opens = [tags.key_open.rstrip('"')] if format.frame else typed_opens or [tags.value_open]
+        self._value_tag = pattern(f"(?P<open>{literal(*opens)})|{value_close}")
         # A reply that ends on the way to a match of these two counts as one.
         self._possible_end = pattern(f"{value_close}{GAP}(?:{key}|{end})")
         self._usual_end = pattern(f"{value_close}{GAP}(?:{key}|{end}{GAP}{next_call})")
@@ -44,22 +47,18 @@ class TagReader:
         separator = ""
         sink("{")
         while found := (yield from scanner.skip(self._key)):
-            key = found["key"].strip()
+            key = self._tags.unspell(found["key"].strip())
             sink(f"{separator}{dump_json(key)}: ")
             separator = ", "
             opened = yield from scanner.skip(self._value_open)  # GLM sometimes leaves it out
-            writer = ValueWriter(allowed_values(schema, key, earlier), self._is_string(opened), sink)
+            is_string = self._says_string.get(opened["tag"]) if opened else None
+            writer = ValueWriter(allowed_values(schema, key, earlier), is_string, sink)
             if not (yield from self._read_value(writer.add)):
                 return
             if (value := writer.close()) is not INVALID and len(earlier) < _MOST_EARLIER:
                 earlier[key] = value
         if (yield from scanner.skip(self._call_end)):
             sink("}")
-
-    def _is_string(self, opened: regex.Match | None) -> bool | None:
-        """What the tag that opens a value says of its type, if anything."""
-        marks = {self._tags.string_open.strip(): True, self._tags.json_open.strip(): False}
-        return marks.get(opened["tag"]) if opened else None
 
     def _read_value(self, sink: Sink) -> Reading[bool]:
         """Whether its end came."""

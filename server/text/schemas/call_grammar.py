@@ -7,14 +7,13 @@ import msgspec
 
 from mlaserve.server.text.lark import AFTER_REASONING, LarkWriter, json_rule, quote, regex
 from mlaserve.server.text.schemas.messages import WriteCalls
-from mlaserve.server.text.tools import ArgumentTags
+from mlaserve.server.text.tools import NOT_STRINGS, ArgumentTags, json_type
 
 Node = dict[str, Any]  # of a relaxed schema: see relax.py
 
 _BOUNDED_BLANKS = r"/([ \t\r\n]{0,128}[^ \t\r\n])*[ \t\r\n]{0,128}/"  # any text without an endless run of blanks
 _ANY_KEY = r'/[^<>"\n]{1,256}/'
 _NEWLINE = r'"\n"?'  # some models put each tag on a line of its own
-_NOT_STRINGS = ["null", "boolean", "number", "array", "object"]
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
 _DEFINITION = re.compile(rb'"#/\$defs/(\d+)"')
 
@@ -75,8 +74,10 @@ def _call(lark: LarkWriter, spec: WriteCalls, name: str) -> str:
     format = spec.format
     text = spec.schemas[name]
     schema = msgspec.json.decode(text) if text else None
-    head = " /[0-9]{1,4}/ ".join(lark.markup(part.format(name=name)) for part in format.head.split("{index}"))
-    forms = [f"{lark.rule(json_rule(schema or {'type': 'object'}))} {lark.markup(format.tail)}"]
+    head_parts = format.head.split("{index}")
+    head = " /[0-9]{1,4}/ ".join(lark.markup(part.format(name=format.spell(name))) for part in head_parts)
+    as_json = lark.rule(json_rule(schema or {"type": "object"}))
+    forms = [f"{lark.markup(format.object_open)} {as_json} {lark.markup(format.object_close + format.tail)}"]
     if format.tags and schema is None:
         forms.append(_free_pairs(lark, format.tags))
     elif format.tags and schema and spec.allows_tags and (pairs := _held_pairs(lark, format.tags, schema)):
@@ -85,12 +86,14 @@ def _call(lark: LarkWriter, spec: WriteCalls, name: str) -> str:
 
 
 def _free_pairs(lark: LarkWriter, tags: ArgumentTags) -> str:
-    pairs = []
-    for before, after in dict.fromkeys(tags.pair("\0", is_string) for is_string in (True, False)):
-        before_key, _, after_key = before.partition("\0")
-        value = lark.text_then(lark.text_without([after]), after)
-        pairs.append(f"{lark.markup(before_key)} {_ANY_KEY} {lark.markup(after_key)} {value}")
-    return f"{_NEWLINE} (({' | '.join(pairs)}) {_NEWLINE})*"
+    value = lark.text_then(lark.text_without([tags.value_close]), tags.value_close)
+    pair = f"{lark.markup(tags.key_open)} {_ANY_KEY} {_value_open(lark, tags, ['string', *NOT_STRINGS])} {value}"
+    return f"{_NEWLINE} ({pair} {_NEWLINE})*"
+
+
+def _value_open(lark: LarkWriter, tags: ArgumentTags, types: list[str]) -> str:
+    """From a key's end to a value of one of these types."""
+    return lark.rule(" | ".join(lark.markup(tags.key_close + text) for text in tags.value_opens(types)))
 
 
 def _held_pairs(lark: LarkWriter, tags: ArgumentTags, schema: Node) -> str | None:
@@ -129,20 +132,21 @@ def _pair_forms(
             strings.append(text)
         other_types |= types - {"string"}
 
-    before, after = tags.pair(key, True)
-    if strings and other_types and (before, after) == tags.pair(key, False):  # only its text shows a value's type
+    if strings and other_types and not tags.string_open:  # only its text shows a value's type
         if other_types != {"null"} and value is not True:
             return None
         strings.append(quote("null"))
         other_types = set()
+    before = lark.markup(tags.key_open + tags.spell(key))
+    after = tags.value_close
     forms = []
     if strings:
-        forms.append(f"{lark.markup(before)} {lark.text_then(lark.text_without([after], ' | '.join(strings)), after)}")
+        text = lark.text_then(lark.text_without([after], " | ".join(strings)), after)
+        forms.append(f"{before} {_value_open(lark, tags, ['string'])} {text}")
     if other_types:
-        before, after = tags.pair(key, False)
-        schema = {"allOf": [value], "type": _NOT_STRINGS} if strings else {"allOf": [value]}
+        schema = {"allOf": [value], "type": NOT_STRINGS} if strings else {"allOf": [value]}
         rule = lark.rule(json_rule(schema | {"$defs": _used(value, definitions)}))
-        forms.append(f"{lark.markup(before)} {rule} {lark.markup(after)}")
+        forms.append(f"{before} {_value_open(lark, tags, sorted(other_types))} {rule} {lark.markup(after)}")
     return forms
 
 
@@ -170,13 +174,12 @@ def _listed(leaf: Node) -> list[Any] | None:
 
 
 def _types(leaf: Node) -> set[str]:
-    """The types that its values may have. Listed values other than strings and null count as "other"."""
-    declared = leaf.get("type", ["string", *_NOT_STRINGS])
-    types = {declared} if isinstance(declared, str) else set(declared)
-    if (values := _listed(leaf)) is None:
-        return types
-    listed = {"string" if isinstance(value, str) else "null" if value is None else "other" for value in values}
-    return listed & (types | {"other"})
+    """The types that its values may have. Integers count as numbers."""
+    declared = leaf.get("type", ["string", *NOT_STRINGS])
+    names = [declared] if isinstance(declared, str) else declared
+    types = {"number" if name == "integer" else name for name in names}
+    values = _listed(leaf)
+    return types if values is None else types.intersection(map(json_type, values))
 
 
 def _bare_string(leaf: Node) -> str | None:
