@@ -1,0 +1,160 @@
+"""Kimi Delta Attention (KDA): a short convolution, a gated delta rule on one matrix a head, and a gated norm.
+
+With D the head size, a layer declares these (see `models/state.py`):
+
+| Tensor              | Declared as                                  | Holds                                           |
+|---------------------|----------------------------------------------|-------------------------------------------------|
+| The conv's `ring`   | Window of taps - 1: [3 * heads * D]          | Its latest inputs                               |
+| `KdaState.matrices` | Recurrent: [heads, D, D], float32            | S, by value and then key                        |
+| `KdaState.drafted`  | Window of 1: [heads, 3, D], float32          | Each draft's decay, key and update              |
+| `KdaState.pending`  | The same Window: [1], float32                | How many drafts up to this one S does not hold  |
+
+Only a decode row's first token is certain, so only it enters S. The drafts are logged by position. The next step's
+first position tells how many of them were kept, and that step applies them before anything else.
+
+A step's decode rows and its chunks each get their own `Sequences`, and their own slices of the tokens. Tokens outside
+every sequence are neither read nor written, until `gated_norm` makes them zero. Position 0 reads nothing from its slot.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+L2_EPS = 1e-6
+
+
+class Sequences(NamedTuple):
+    """Runs of one request's tokens. One plan serves all layers of a step."""
+
+    spans: Tensor  # int32 [count, 4], by first token: that, the end, its position, the state slot. Some may be empty
+    width: int  # of decode rows: 1 + drafts, which none exceeds. 0 for chunks, of any length
+
+
+class KdaGate(NamedTuple):
+    """The log of a key channel's decay is -rate * softplus(f + bias), or lower_bound * sigmoid(rate * (f + bias))."""
+
+    rate: Tensor  # float32 [heads]: exp(A_log)
+    bias: Tensor  # float32 [heads * D]
+    lower_bound: float | None = None
+
+
+class KdaInputs(NamedTuple):
+    """Each may be some columns of a wider tensor."""
+
+    qkv: Tensor  # [tokens, 3 * heads * D], after the convolution
+    forget: Tensor  # [tokens, heads * D]: f
+    beta: Tensor  # [tokens, heads], before the sigmoid
+
+
+class KdaState(NamedTuple):
+    """Each has the state slots as its first axis. The last two are None without drafts."""
+
+    matrices: Tensor
+    drafted: Tensor | None = None
+    pending: Tensor | None = None
+
+
+def plan_sequences(
+    positions: Tensor, slots: Tensor, rows: Tensor, state_slots: Tensor, count: int, width: int = 0
+) -> Sequences:
+    """From a `Batch`'s fields. `count` is at least the number of rows among these tokens."""
+    tokens = len(rows)
+    spans = rows.new_tensor([tokens, tokens, 0, 0]).repeat(count, 1)
+    owners = torch.where(slots >= 0, rows, -1)
+    first = 0
+    found = 0
+    for row, length in zip(*(part.tolist() for part in owners.unique_consecutive(return_counts=True)), strict=True):
+        if row >= 0:
+            spans[found] = rows.new_tensor([first, first + length, int(positions[first]), int(state_slots[row])])
+            found += 1
+        first += length
+    return Sequences(spans, width)
+
+
+def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, out: Tensor) -> None:
+    """Causal and depthwise, then SiLU. `weight` is [taps, channels], with the current token's last."""
+    taps = len(weight)
+    size = ring.shape[1]
+    for tokens, position, slot in _runs(sequences):
+        earlier = torch.arange(position - taps + 1, position, device=x.device)
+        history = torch.where(earlier[:, None] >= 0, ring[slot, earlier % size], 0)
+        inputs = torch.cat([history, x[tokens]]).float()
+        out[tokens] = F.silu((inputs.unfold(0, taps, 1) * weight.float().T).sum(-1))
+        end = position + tokens.stop - tokens.start
+        kept = x[tokens][-size:]
+        ring[slot, torch.arange(end - len(kept), end, device=x.device) % size] = kept
+
+
+def kda_prefill(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor) -> None:
+    """`out` is [tokens, heads * D]. Every token enters the state."""
+    _recur(inputs, gate, state, sequences, out, certain=len(out))
+
+
+def kda_decode(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor) -> None:
+    """The same for decode rows, whose tokens after the first are drafts."""
+    _recur(inputs, gate, state, sequences, out, certain=1)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, slots: Tensor) -> Tensor:
+    """An RMSNorm of each head, times sigmoid(gate). Zero for the tokens whose slot is -1."""
+    heads = x.float().unflatten(1, (-1, len(weight)))
+    normed = F.rms_norm(heads, weight.shape, weight.float(), eps).flatten(1)
+    return torch.where(slots[:, None] >= 0, normed * gate.float().sigmoid(), 0).to(x.dtype)
+
+
+def _runs(sequences: Sequences) -> Iterator[tuple[slice, int, int]]:
+    for first, end, position, slot in sequences.spans.tolist():
+        if end > first:
+            yield slice(first, end), position, slot
+
+
+def _recur(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor, certain: int) -> None:
+    """The first `certain` tokens of each sequence enter the state, and the others are logged."""
+    heads, dim = state.matrices.shape[1:3]
+    for tokens, position, slot in _runs(sequences):
+        matrix = _resume(state, position, slot)
+        for index, token in enumerate(range(tokens.start, tokens.stop)):
+            query, key, value = inputs.qkv[token].float().view(3, heads, dim)
+            key = _unit(key)
+            decay = _log_decay(inputs.forget[token], gate).exp()
+            recalled = (matrix * decay[:, None] * key[:, None]).sum(-1)
+            update = inputs.beta[token].float().sigmoid()[:, None] * (value - recalled)
+            matrix = _advance(matrix, decay, key, update)
+            out[token] = (matrix * _unit(query)[:, None]).sum(-1).flatten() * dim**-0.5
+            if index == min(certain, tokens.stop - tokens.start) - 1:
+                state.matrices[slot] = matrix
+            if state.drafted is not None and state.pending is not None:
+                place = (position + index) % state.drafted.shape[1]
+                state.pending[slot, place] = max(index + 1 - certain, 0)
+                if index >= certain:
+                    state.drafted[slot, place] = torch.stack([decay, key, update], 1)
+
+
+def _resume(state: KdaState, position: int, slot: int) -> Tensor:
+    """S after all tokens before `position`."""
+    matrix = state.matrices[slot]
+    if position == 0:
+        return torch.zeros_like(matrix)
+    if state.drafted is not None and state.pending is not None:
+        size = state.drafted.shape[1]
+        for kept in range(position - int(state.pending[slot, (position - 1) % size]), position):
+            matrix = _advance(matrix, *state.drafted[slot, kept % size].unbind(1))
+    return matrix
+
+
+def _advance(matrix: Tensor, decay: Tensor, key: Tensor, update: Tensor) -> Tensor:
+    return matrix * decay[:, None] + update[:, :, None] * key[:, None]
+
+
+def _log_decay(forget: Tensor, gate: KdaGate) -> Tensor:
+    shifted = (forget.float() + gate.bias).view(len(gate.rate), -1)
+    if gate.lower_bound is None:
+        return -gate.rate[:, None] * F.softplus(shifted)
+    return gate.lower_bound * (gate.rate[:, None] * shifted).sigmoid()
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
