@@ -1,5 +1,6 @@
 """The engine's one validated configuration. Field names are vLLM's flag names."""
 
+from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -39,6 +40,47 @@ class KvEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.bind
 
 
+class ConnectorSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    kv_lease_duration: Annotated[float, Meta(ge=1, le=3600)] = 30.0  # seconds
+    backends: Annotated[tuple[str, ...], Meta(min_length=1)] = ("UCX",)  # NIXL's
+    mooncake_protocol: Literal["rdma", "tcp"] = "rdma"
+    device_name: str = ""  # Mooncake's network cards, with commas between them; empty: all
+
+
+class KvTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    kv_connector: Literal["NixlConnector", "MooncakeConnector"]
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
+    kv_load_failure_policy: Literal["fail", "recompute"] = "fail"
+    kv_ip: str = "127.0.0.1"  # where the peers reach this server
+    kv_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: any free one, since each ticket names it
+    kv_connector_extra_config: ConnectorSettings = ConnectorSettings()
+
+    def __post_init__(self) -> None:
+        if not _is_address(self.kv_ip) or self.kv_ip == "0.0.0.0":
+            raise ValueError(f"kv_ip must be the IPv4 address at which the peers reach this server, not {self.kv_ip}")
+
+    @property
+    def produces(self) -> bool:
+        return self.kv_role != "kv_consumer"
+
+    @property
+    def consumes(self) -> bool:
+        return self.kv_role != "kv_producer"
+
+    @property
+    def sides(self) -> int:
+        return self.produces + self.consumes
+
+    @property
+    def lease_seconds(self) -> float:
+        return self.kv_connector_extra_config.kv_lease_duration
+
+    @property
+    def extra(self) -> str:
+        """Of this package, which brings the transfer engine."""
+        return self.kv_connector.removesuffix("Connector").lower()
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the scheduler and the workers need. None means "chosen from the model and the device"."""
 
@@ -63,6 +105,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     enable_prefix_caching: bool = True
     kv_offloading_size: Annotated[float, Meta(ge=0, le=2**20)] | None = None  # GiB of host memory for each replica
     kv_events_config: KvEventsConfig | None = None
+    kv_transfer_config: KvTransferConfig | None = None
+    kv_transfer_peers: tuple[str, ...] = ()  # IPv4 addresses and networks
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     long_prefill_token_threshold: Index | None = None  # the most tokens of one prompt in a step; 0: no limit
     max_logprobs: Annotated[int, Meta(ge=-1)] = 20  # alternatives for a token; -1: the whole vocabulary
@@ -96,12 +140,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ConfigError("max_model_len must be at least 2")
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise ConfigError("--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching ends")
+        self._check_peers()
         if self.ranks.stop > self.world_size:
             raise ConfigError(f"this node would run ranks up to {self.ranks.stop - 1}, of {self.world_size} in all")
 
     @property
     def uses_host_memory(self) -> bool:
-        return bool(self.kv_offloading_size)
+        return bool(self.kv_offloading_size or self.kv_transfer_config)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        """Another server's state arrives as a prefix hit. With prefix caching off, no two requests then share one."""
+        return self.enable_prefix_caching or self.kv_transfer_config is not None
 
     @property
     def world_size(self) -> int:
@@ -119,6 +169,33 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def spans_nodes(self) -> bool:
         return len(self.ranks) < self.world_size
+
+    def is_peer(self, host: str) -> bool:
+        """Names are never looked up, since their addresses can change between the check and the connection."""
+        networks = ("127.0.0.0/8", *self.kv_transfer_peers)
+        return _is_address(host) and any(IPv4Address(host) in IPv4Network(network) for network in networks)
+
+    def _check_peers(self) -> None:
+        for peer in self.kv_transfer_peers:
+            try:
+                IPv4Network(peer)
+            except ValueError as error:
+                raise ConfigError(f"--kv-transfer-peers takes IPv4 addresses and networks: {error}") from error
+        transfer = self.kv_transfer_config
+        is_reachable = transfer is not None and not IPv4Address(transfer.kv_ip).is_loopback
+        if is_reachable != bool(self.kv_transfer_peers):
+            raise ConfigError(
+                "a split over several machines needs both --kv-transfer-peers, and this machine's own address as "
+                "kv_ip in --kv-transfer-config"
+            )
+
+
+def _is_address(text: str) -> bool:
+    try:
+        IPv4Address(text)
+    except ValueError:
+        return False
+    return True
 
 
 def make_config(**fields: Any) -> EngineConfig:

@@ -18,6 +18,7 @@ from mlaserve.server.api.encoding import Json, json_response
 from mlaserve.server.api.errors import error_response
 from mlaserve.server.api.gate import Gate
 from mlaserve.server.api.handlers import Handlers
+from mlaserve.server.api.handoff import Transferring
 from mlaserve.server.api.messages.protocol import MessagesRequest
 from mlaserve.server.api.preparation import Preparation, model_name
 from mlaserve.server.api.protocol import BODIES, MESSAGES_PATH, RESPONSES_PATH
@@ -59,8 +60,8 @@ def _add_body_routes(app: FastAPI, handlers: Handlers) -> None:
     """The bodies are read by msgspec, so FastAPI has to be told what they hold."""
     generating = handlers.generating
     immediate = handlers.immediate
-    chat_body = _all_of("ChatRequest", "Conversation", "Scheduling")
-    completion_body = _all_of("CompletionRequest", "Scheduling")
+    chat_body = _all_of("ChatRequest", "Conversation", "Scheduling", "Transferring")
+    completion_body = _all_of("CompletionRequest", "Scheduling", "Transferring")
     tokenize_body = {"anyOf": [_schema("TokenizeRequest"), _schema("Conversation")]}
     for path, handler, schema in (
         ("/v1/completions", generating(Preparation.completions), completion_body),
@@ -84,7 +85,7 @@ def _add_body_routes(app: FastAPI, handlers: Handlers) -> None:
 
     def describe() -> dict[str, Any]:
         description = get_openapi(title=app.title, version=app.version, routes=app.routes)
-        bodies = (*BODIES, MessagesRequest, ResponsesRequest)
+        bodies = (*BODIES, MessagesRequest, ResponsesRequest, Transferring)
         _, schemas = msgspec.json.schema_components(bodies, ref_template=_REFERENCE)
         description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return description

@@ -79,6 +79,7 @@ class Dispatcher:
         job = Job(reply, arrived)
         choices = {next(self._ids): choice for choice in reply.choices}
         for index, submit in enumerate(submissions(choices, fanout=len(choices))):
+            submit.handoff = reply.handoffs[index] if reply.handoffs else None
             self.engine.send(submit)
             self._sequences[submit.id] = _Sequence(job, index)
             job.unfinished.add(submit.id)

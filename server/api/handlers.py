@@ -1,6 +1,7 @@
 """The routes that take a body: each reads it, prepares it, and then asks the engine or answers at once."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -10,6 +11,7 @@ from mlaserve.server.api.answer import Answer
 from mlaserve.server.api.bodies import BodyReader
 from mlaserve.server.api.dispatcher import Dispatcher
 from mlaserve.server.api.encoding import Json, json_response
+from mlaserve.server.api.handoff import prepare_leg
 from mlaserve.server.api.preparation import Preparation
 from mlaserve.server.api.replies import Reply
 from mlaserve.server.text.errors import RequestError
@@ -28,10 +30,14 @@ class Handlers:
         self._bodies = BodyReader()
 
     def generating(self, route: Callable[[Preparation], Reply]) -> Handler:
+        def with_handoff(preparation: Preparation) -> Reply:
+            port = self._translator.ready.kv_port if self._translator.ready else 0
+            return prepare_leg(preparation.fields, partial(route, preparation), self._dispatcher.engine.config, port)
+
         async def handle(request: Request) -> Response:
             self._dispatcher.check_room(1)
             replica = _chosen_replica(request, self._dispatcher.engine.config.data_parallel_size)
-            reply = await self._prepare(request, route)
+            reply = await self._prepare(request, with_handoff)
             for choice in reply.choices:
                 choice.replica = replica
             return Answer(self._dispatcher, self._dispatcher.submit(reply, request.scope["record"].arrived))

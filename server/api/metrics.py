@@ -31,6 +31,8 @@ _GAUGES = {
     "waiting": ("Sequences that wait to run", "vllm:num_requests_waiting"),
     "kv_usage": ("Share of the KV cache in use, 0 to 1", "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
     "host_usage": ("Share of the KV cache in host memory that is filled, 0 to 1", "mlaserve:host_cache_usage_perc"),
+    "host_pinned": ("Pages and snapshots in host memory that transfers hold", "mlaserve:host_cache_pinned"),
+    "leases": ("Prompts whose state is kept for a decode server", "mlaserve:kv_leases"),
 }
 _COUNTERS = {
     "preemptions": ("Sequences that gave up their pages", "vllm:num_preemptions"),
@@ -40,6 +42,11 @@ _COUNTERS = {
     "external_hits": ("Prompt tokens from host memory or another server", "vllm:external_prefix_cache_hits"),
     "host_stores": ("Pages and snapshots copied to host memory", "mlaserve:host_cache_stores"),
     "host_loads": ("Pages and snapshots copied from host memory", "mlaserve:host_cache_loads"),
+    "leases_expired": ("Leases that ran out", "mlaserve:kv_leases_expired"),
+    "transfers": ("Pulls from a prefill server that succeeded", "mlaserve:kv_transfers"),
+    "transferred_bytes": ("Their bytes", "mlaserve:kv_transfer_bytes"),
+    "transfer_seconds": ("Their time, from the claim to the last checksum", "mlaserve:kv_transfer_seconds"),
+    "transfer_failures": ("Pulls that failed, whether recomputed or not", "mlaserve:kv_transfer_failures"),
     "drafts": ("Drafts verified", "vllm:spec_decode_num_drafts"),
     "draft_tokens": ("Tokens drafted", "vllm:spec_decode_num_draft_tokens"),
     "accepted_tokens": ("Drafted tokens accepted", "vllm:spec_decode_num_accepted_tokens"),
@@ -125,6 +132,10 @@ class Metrics(Collector):
     def computed_tokens(self) -> int:
         return self.prompt_tokens - self.cached_tokens + self.generation_tokens
 
+    @property
+    def leases(self) -> int:
+        return self._total("leases")
+
     def describe_engine(self, config: EngineConfig, ready: Ready | None) -> None:
         settings = {
             "block_size": config.block_size,
@@ -200,7 +211,7 @@ class Metrics(Collector):
                     yield family
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
-            "Sequences that wait for room or a grammar",
+            "Sequences that wait for room, or else for a grammar or a transfer",
             labels=[*_LABELS, "reason"],
         )
         accepted = CounterMetricFamily(

@@ -40,16 +40,16 @@ class Preparation:
         self._translator = translator
         self._model_names = model_names
         self._id = id
-        self._fields = fields
+        self.fields = fields
         self._checks = checks  # gains those that the request's grammar starts
         self._scheduling = convert(fields, Scheduling)
 
     def completions(self) -> Reply:
         """Continue prompts of text or token ids."""
         translator = self._translator
-        if self._fields.get("thinking_token_budget") not in (None, -1):
+        if self.fields.get("thinking_token_budget") not in (None, -1):
             raise RequestError("thinking_token_budget is supported only in chat", "thinking_token_budget")
-        request = read_generation(self._fields, CompletionRequest)
+        request = read_generation(self.fields, CompletionRequest)
         model = model_name(request.model, self._model_names)
         prompts = request.prompts()
         request.normalize()
@@ -78,7 +78,7 @@ class Preparation:
     def chat_completions(self) -> Reply:
         """Answer a conversation."""
         translator = self._translator
-        request = read_generation(self._fields, ChatRequest)
+        request = read_generation(self.fields, ChatRequest)
         model = model_name(request.model, self._model_names)
         request.normalize()
         if request.echo:
@@ -88,7 +88,7 @@ class Preparation:
         logprobs = translator.alternatives(request.top_logprobs or 0, "top_logprobs") if request.logprobs else None
         request.prompt_logprobs = translator.alternatives(request.prompt_logprobs, "prompt_logprobs")
         choices = translator.chat(
-            convert(self._fields, Conversation),
+            convert(self.fields, Conversation),
             request,
             logprobs=logprobs,
             checks=self._checks,
@@ -107,7 +107,7 @@ class Preparation:
 
     def messages(self) -> Reply:
         """Answer a conversation in the form of Anthropic's Messages API."""
-        request = read_messages_request(self._fields)
+        request = read_messages_request(self.fields)
         model = model_name(request.model, self._model_names)
         conversation = messages_conversation(request, self._translator.parses_reasoning)
         choice = self._agent_choice(conversation, request)
@@ -115,36 +115,36 @@ class Preparation:
 
     def count_tokens(self) -> Json:
         """The length of the prompt that /v1/messages would make."""
-        request = read_messages_request(self._fields)
+        request = read_messages_request(self.fields)
         model_name(request.model, self._model_names)
         conversation = messages_conversation(request, self._translator.parses_reasoning)
         return {"input_tokens": self._prompt_length(conversation)}
 
     def responses(self) -> Reply:
         """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
-        request = read_responses_request(self._fields)
+        request = read_responses_request(self.fields)
         model = model_name(request.model, self._model_names)
         toolbox = Toolbox(request)
         choice = self._agent_choice(responses_conversation(request, toolbox), request)
-        return self._scheduled(ResponsesReply(self._id, model, self._fields, request, choice, toolbox.names))
+        return self._scheduled(ResponsesReply(self._id, model, self.fields, request, choice, toolbox.names))
 
     def input_tokens(self) -> Json:
         """The length of the prompt that /v1/responses would make."""
-        request = read_responses_request(self._fields)
+        request = read_responses_request(self.fields)
         model_name(request.model, self._model_names)
         conversation = responses_conversation(request, Toolbox(request))
         return {"object": "response.input_tokens", "input_tokens": self._prompt_length(conversation)}
 
     def tokenize(self) -> bytes:
         """The token ids of a prompt or a conversation."""
-        request = convert(self._fields, TokenizeRequest)
+        request = convert(self.fields, TokenizeRequest)
         translator = self._translator
         model_name(request.model, self._model_names)
         if request.prompt is not None:
             windows, _ = translator.text_windows(request.prompt, request.add_special_tokens)
-        elif self._fields.get("messages") is not None:
+        elif self.fields.get("messages") is not None:
             windows = translator.chat_windows(
-                convert(self._fields, Conversation), cache_salt=self._scheduling.cache_salt
+                convert(self.fields, Conversation), cache_salt=self._scheduling.cache_salt
             )
         else:
             raise RequestError("give a prompt or messages", "prompt")
@@ -168,7 +168,7 @@ class Preparation:
 
     def detokenize(self) -> bytes:
         """The text of token ids."""
-        request = convert(self._fields, DetokenizeRequest)
+        request = convert(self.fields, DetokenizeRequest)
         model_name(request.model, self._model_names)
         if not self._translator.tokenizer.pieces:
             raise RequestError("this server runs without a tokenizer (--skip-tokenizer-init)")

@@ -33,7 +33,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["suffix", "prompt_embeds", "chat_template", "audio", "web_search_options", "functions"]),
     **dict.fromkeys(["allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "stop_regex"]),
     **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size", "repetition_detection", "top_a", "mirostat"]),
-    **dict.fromkeys(["kv_transfer_params", "lora_path", "guided_whitespace_pattern", "watermarking"]),
+    **dict.fromkeys(["lora_path", "guided_whitespace_pattern", "watermarking"]),
     "truncation_side": "left",
     "num_beams": 1,
     "length_penalty": 1,

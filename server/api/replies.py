@@ -10,7 +10,7 @@ import msgspec
 from mlaserve.server.api.encoding import Json, encode, event, json_array, json_items
 from mlaserve.server.api.errors import vllm_error
 from mlaserve.server.api.protocol import Generation
-from mlaserve.server.ipc.messages import MAX_LOGPROBS, TokenLogprob
+from mlaserve.server.ipc.messages import MAX_LOGPROBS, Handoff, TokenLogprob
 from mlaserve.server.text.choice import Choice, Prompt, ranked
 from mlaserve.server.text.errors import RequestError
 from mlaserve.server.text.submissions import check_reply_size, logprob_count, promised_logprobs
@@ -50,6 +50,8 @@ class Reply(ABC):
         self.streams = streams
         self.only_scores = False  # the engine has to generate a token, but the caller asked for none
         self.defers = False  # while set, a stream's events come from `deferred_events`, not from `events`
+        self.handoffs: list[Handoff] = []  # for each choice, if this is one leg of a split
+        self.more_fields: Json = {}  # of a body that is not streamed
 
     @abstractmethod
     def events(self, index: int, first: int) -> bytes:
@@ -198,7 +200,7 @@ class ChoicesReply(Reply):
             if index:
                 yield b","
             yield encode(self._entry(index, 0, len(choice.tokens)))
-        yield b"]," + encode({"usage": self._usage()} | self._about_prompt()).removeprefix(b"{")
+        yield b"]," + encode({"usage": self._usage()} | self._about_prompt() | self.more_fields).removeprefix(b"{")
 
     def _check_size(self) -> None:
         """Refuse a reply that is known to be too large."""

@@ -61,7 +61,7 @@ class SegmentedReply(Reply):
     def body(self) -> Iterator[bytes]:
         for _ in self._read(0):
             pass
-        yield encode(self._whole())
+        yield encode(self._whole() | self.more_fields)
 
     @abstractmethod
     def _new_segment(self, kind: SegmentKind, index: int, tool: str) -> Segment: ...

@@ -116,6 +116,7 @@ class HttpServer(uvicorn.Server):
         if self._count_busy() and not self.dispatcher.failure:
             logger.info("Finishing %d open requests; signal again to cut them off", self._count_busy())
         await self._until(lambda: not self._count_busy() or time.monotonic() > self._deadline)
+        await self._until(lambda: not self._holds_leases() or time.monotonic() > self._deadline)
         if cut_off := self._count_busy():
             self.dispatcher.end_all(RequestError(_SHUTTING_DOWN, status=503))
             await self._until(lambda: not self._count_busy(), _LAST_SECONDS)
@@ -138,6 +139,10 @@ class HttpServer(uvicorn.Server):
             if condition() or now > deadline:
                 return
             await asyncio.sleep(_TICK_SECONDS)
+
+    def _holds_leases(self) -> bool:
+        """A prefill server's requests are over only once their decode servers have the state."""
+        return bool(self.dispatcher.metrics.leases) and not self.dispatcher.failure
 
     def _count_busy(self) -> int:
         return sum(connection.busy for connection in self._connections())

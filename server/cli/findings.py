@@ -52,7 +52,7 @@ class Findings:
 
 def _explain(name: str, value: Any, annotation: Any, message: str) -> str:
     flag = f"--{name.replace('_', '-')}"
-    if "enum" in message:  # msgspec does not list the choices
+    if "enum" in message and not isinstance(value, dict):  # msgspec does not list the choices
         found = msgspec.inspect.type_info(annotation)
         choices = [choice for kind in getattr(found, "types", [found]) for choice in getattr(kind, "values", [])]
         return f"{flag} {value} is not supported; these are: {', '.join(map(str, choices))}"

@@ -50,6 +50,8 @@ ENGINE_FLAGS: Flags = {
         ("--enable-prefix-caching", _SWITCH, "reuse the KV of shared prefixes (on)"),
         ("--kv-offloading-size", {"type": float, "metavar": "GIB"}, "host memory for evicted KV, per replica (none)"),
         ("--kv-events-config", _JSON, 'tell routers what is cached, with {"enable_kv_cache_events": true}'),
+        ("--kv-transfer-config", _JSON, "serve one side of a prefill/decode split: kv_connector, kv_role and more"),
+        ("--kv-transfer-peers", {"nargs": "+", "metavar": "NET"}, "addresses of the other side (loopback only)"),
         ("--scheduling-policy", _NAME, "fcfs, or priority to follow the requests' own (fcfs)"),
         ("--long-prefill-token-threshold", _SIZE, "the most tokens of one prompt in a step; 0 for no limit"),
         ("--max-logprobs", _INT, "the most alternatives that a request may ask for; -1 for all (20)"),

@@ -75,7 +75,7 @@ _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
     "model-impl": ("auto", "vllm"),
-    **dict.fromkeys(["kv-transfer-config", "data-parallel-rank"], ()),
+    "data-parallel-rank": (),
     **dict.fromkeys(["lora-modules", "max-loras", "max-lora-rank", "logits-processors", "rope-scaling"], ()),
     **dict.fromkeys(["middleware", "tool-parser-plugin", "uds", "root-path", "speculative-model", "hf-token"], ()),
 }

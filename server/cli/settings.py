@@ -29,6 +29,9 @@ _SPELLINGS = {
 _QUANTIZATIONS = {"fp8": "fp8", "compressed-tensors": "compressed-tensors", "quark": "quark", "mxfp4": "quark"}
 _QUANTIZATIONS |= {"awq": "awq", "awq-marlin": "awq", "modelopt": "modelopt", "modelopt-fp4": "modelopt"}
 _ALL_TO_ALL = ("mori", "deepep", "pplx", "flashinfer", "nixl")
+# Keys of vLLM's --kv-transfer-config. State always travels by way of host memory, and a ticket names its server.
+_UNUSED_TRANSFER_KEYS = ("engine_id", "kv_buffer_device", "kv_buffer_size", "kv_rank", "kv_parallel_size")
+_UNUSED_CONNECTOR_KEYS = ("num_threads", "num_workers")
 
 
 def given(args: argparse.Namespace, kind: type[Struct]) -> dict[str, Any]:
@@ -86,6 +89,9 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
         )
     if events := args.kv_events_config:
         findings.warnings += _kv_events_warnings(events, caching=args.enable_prefix_caching is not False)
+    if args.kv_transfer_config:
+        with findings.noting():
+            fields["kv_transfer_config"] = _kv_transfer(fields.pop("kv_transfer_config"), findings)
     if args.max_model_len in (0, 1):
         findings.faults.append("--max-model-len must be at least 2")
     if args.all2all_backend:
@@ -154,6 +160,24 @@ def _kv_events_warnings(events: dict[str, Any], caching: bool) -> list[str]:
     if "max_queue_size" in events:
         return ["--kv-events-config: max_queue_size has no effect, since only hwm limits what waits"]
     return []
+
+
+def _kv_transfer(given: dict[str, Any], findings: Findings) -> dict[str, Any]:
+    config = {key: value for key, value in given.items() if value is not None}
+    if config.get("kv_connector") not in ("NixlConnector", "MooncakeConnector"):
+        raise ConfigError(
+            f"--kv-transfer-config: the kv_connector {config.get('kv_connector')} is not supported, only NixlConnector "
+            "and MooncakeConnector. For host memory, there is --kv-offloading-size"
+        )
+    unused = [key for key in _UNUSED_TRANSFER_KEYS if config.pop(key, None) is not None]
+    if isinstance(extra := config.get("kv_connector_extra_config"), dict):
+        unused += [key for key in _UNUSED_CONNECTOR_KEYS if key in extra]
+        config["kv_connector_extra_config"] = {key: value for key, value in extra.items() if key not in unused}
+    if unused:
+        findings.warnings.append(f"These keys of --kv-transfer-config have no effect here: {', '.join(unused)}")
+    if config["kv_connector"] == "MooncakeConnector":
+        findings.warnings.append("Mooncake listens on every interface, and asks for no key: keep this network private")
+    return config
 
 
 def _speculative_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A front end's handle on the engine."""
 
+import importlib.util
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,12 @@ from mlaserve.server.process.child import EngineDied
 _POLL_SECONDS = 0.2  # how long a dead child can go unnoticed
 
 
+def _check_transfer_engine(config: EngineConfig) -> None:
+    """The ranks would find out only after loading the weights."""
+    if (transfer := config.kv_transfer_config) and not importlib.util.find_spec(transfer.extra):
+        raise ConfigError(f"{transfer.kv_connector} needs `pip install 'mlaserve[{transfer.extra}]'`")
+
+
 class Engine:
     """Starts the processes and returns at once, so that the caller can load its tokenizer meanwhile.
 
@@ -35,6 +42,7 @@ class Engine:
         self.on_leave: Callable[[str], None] | None = None
         folder, self.model = read_model(config)
         check_kv_dtype(config, self.model)
+        _check_transfer_engine(config)
         self.folder = fetch_weights(config, folder, self.model)
         self._processes = Processes(config)
         self._context = zmq.Context()

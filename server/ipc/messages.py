@@ -49,6 +49,16 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: Constraint | None = None
 
 
+Address = tuple[str, int]  # of another server's scheduler
+
+
+class Handoff(Struct, frozen=True):
+    """Makes a request one leg of a prefill/decode split."""
+
+    ticket: str  # secret, and the same on both legs
+    peer: Address | None = None  # the prefill server, which the front end has checked; None: this is that server
+
+
 class Submit(Struct, tag=True):
     id: int  # chosen by the sender, never reused
     prompt: list[int]
@@ -60,6 +70,7 @@ class Submit(Struct, tag=True):
     same_prompt: bool = False
     same_constraint: bool = False
     replica: int | None = None  # the one that a router chose
+    handoff: Handoff | None = None
 
 
 class Abort(Struct, tag=True):
@@ -139,12 +150,19 @@ class ReplicaStats(Struct, array_like=True):
     steps: int = 0
     graph_steps: int = 0  # those that replayed a graph
     accepted_by_position: list[int] = []  # `accepted_tokens`, for the first draft of a row, the second, and so on
-    deferred: int = 0  # a gauge: those of `waiting` whose grammar is being compiled. They count with the first replica
+    deferred: int = 0  # a gauge: those of `waiting` that wait for a transfer, or (with the first replica) a grammar
     external_queries: int = 0  # tokens that the device lacked, and that were looked up in host memory
     external_hits: int = 0
     host_usage: float = 0.0  # a gauge: the share of the host's pages that hold something
     host_stores: int = 0  # pages and snapshots, like the next
     host_loads: int = 0
+    host_pinned: int = 0  # a gauge: pages and snapshots that transfers hold
+    leases: int = 0  # a gauge
+    leases_expired: int = 0
+    transfers: int = 0  # pulls that succeeded, which the next two are of
+    transferred_bytes: int = 0
+    transfer_seconds: float = 0.0
+    transfer_failures: int = 0
 
 
 class Update(Struct, tag=True):
@@ -158,6 +176,7 @@ class Ready(Struct, tag=True):
     max_model_len: int
     kv_tokens: int  # per data-parallel replica
     fallbacks: tuple[Fallback, ...] = ()
+    kv_port: int = 0  # where decode servers claim state
 
 
 Event = Update | Ready

@@ -12,6 +12,7 @@ GRAPH_CHUNKS = 32  # the most chunks of a replica in a step that replays a graph
 CLEAR = -1  # as `Copy.source`: fill the target with zeros
 KEPT_COUNT = 0  # columns of `Result.samples`, which are those of the kernels' `commit`
 KEPT_TOKENS = 2
+MOST_PULLS = 128  # under way at once in a replica
 FIRST_PHASE = "starting its process"  # as `Phase.name`, until the rank names one itself
 
 Pool = Literal["pages", "state_slots"]
@@ -70,6 +71,41 @@ class Copy(Struct, array_like=True):
     route: Literal["on_device", "to_host", "from_host"] = "on_device"  # the host's end is a block of that pool
 
 
+class Contact(Struct):
+    """Where another server finds a rank's stripes."""
+
+    engine: bytes  # the transfer engine's own
+    starts: dict[Pool, int]  # addresses
+
+
+class Grant(Struct):
+    """Blocks that a prefill server lets a decode server read."""
+
+    blocks: dict[Pool, list[int]]
+    contacts: list[Contact]  # of its replica's ranks
+    checksums: list[list[bytes]]  # for each of those, and each rank that reads
+
+
+class Seal(Struct, tag=True):
+    """Make the checksums of blocks that a replica of `ranks` will read."""
+
+    id: int
+    blocks: dict[Pool, list[int]]
+    ranks: int
+
+
+class Pull(Struct, tag=True):
+    """Read another server's blocks into these, and check them."""
+
+    id: int
+    grant: Grant
+    targets: dict[Pool, list[int]]
+    seconds: float  # that it may take
+
+
+Transfer = Seal | Pull
+
+
 class Chunk(Struct, array_like=True):
     """Known tokens to compute: part of a prompt, or of what a preempted request had."""
 
@@ -94,6 +130,7 @@ class ReplicaPlan(Struct, array_like=True):
     masks: list[RowMask] = []  # of the chunks that sample; those of decode rows come later, in `Masks`
     logprobs: list[tuple[int, int]] = []  # (sequence, alternatives)
     copies: list[Copy] = []
+    transfers: list[Transfer] = []  # they follow the copies, and run beside the steps. Each rank sends a `Report`
 
 
 class Plan(Struct, tag=True):
@@ -104,6 +141,12 @@ class Plan(Struct, tag=True):
     sequences: list[int]
     graph: GraphShape | None  # the one to replay; None: run eagerly
     awaits_masks: bool = False  # run its forward pass, and sample only once `Masks` has come
+
+
+class Copies(Struct, tag=True):
+    """A plan without a step, for copies and transfers that cannot wait for one. It has no `Result`."""
+
+    replicas: list[ReplicaPlan]
 
 
 class Masks(Struct, tag=True):
@@ -120,6 +163,24 @@ class Result(Struct, tag=True):
     logprobs: list[list[TokenLogprob]]  # as `ReplicaPlan.logprobs`, one for each token kept
     prompt_logprobs: list[list[TokenLogprob]]  # per chunk
     faulty: list[bool]  # per chunk: some state was not finite
+
+
+class Report(Struct, tag=True):
+    """A rank has done its part of a `Seal` or a `Pull`."""
+
+    id: int
+    member: int  # its place in the replica
+    checksums: list[bytes] = []  # of a seal
+    nbytes: int = 0  # of a pull
+    error: str | None = None
+
+
+class Reachable(Struct, tag=True):
+    """Start-up only. From each rank of a split, over the socket that its reports will take."""
+
+    rank: int
+    contact: Contact
+    identity: dict[str, str]  # what the other server must have in common with this one; from rank 0
 
 
 class Recheck(Struct, tag=True):
@@ -164,6 +225,6 @@ class Leave(Struct, tag=True):
     ranks: list[int]
 
 
-ToWorker = Plan | Masks | Recheck | Vote | Profile
+ToWorker = Plan | Copies | Masks | Recheck | Vote | Profile
 ToNode = Pulse | Stop
-ToScheduler = Result | Vote | Phase | Limits | Join | Pulse | Leave | Stop
+ToScheduler = Result | Report | Reachable | Vote | Phase | Limits | Join | Pulse | Leave | Stop

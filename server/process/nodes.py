@@ -22,6 +22,8 @@ _OWN_BUSINESS = (
     "safetensors_load_strategy",
     "log_format",
     "kv_events_config",
+    "kv_transfer_config",
+    "kv_transfer_peers",
 )
 
 
@@ -32,7 +34,9 @@ def start_timeout(config: EngineConfig) -> float:
 
 def shared_settings(config: EngineConfig, model: ModelConfig) -> dict[str, Any]:
     settings = {key: value for key, value in msgspec.to_builtins(config).items() if key not in _OWN_BUSINESS}
+    transfer = config.kv_transfer_config
     return settings | {
+        "kv_connector and kv_role": transfer and f"{transfer.kv_connector} as {transfer.kv_role}",
         "the version of mlaserve": version("mlaserve"),
         "the version of torch": version("torch"),
         "the digest of config.json": hashlib.sha256(msgspec.json.encode(model)).hexdigest()[:12],

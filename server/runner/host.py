@@ -97,7 +97,7 @@ class HostMemory:
             bank = self._inward.next_bank()
             staged = self._staged(bank, pool, len(blocks))
             with self._module.stream(self._inward.stream):
-                for event in {bank.free, *(self._stored[pool].pop(block, bank.free) for block in blocks)}:
+                for event in self.stores_of({pool: blocks}) | {bank.free}:
                     event.wait()
                 for on_host, on_device in self._runs(pool, blocks, staged):
                     on_device.copy_(on_host, non_blocking=True)
@@ -105,6 +105,15 @@ class HostMemory:
             arrived.wait()
             self._packers[pool].unpack(pools, places, staged)
             bank.free = self._mark()
+
+    def stores_of(self, blocks: dict[Pool, list[int]]) -> set[Event]:
+        """Once these have completed, no copy that was launched still writes to the blocks."""
+        return {self._stored[pool][block] for pool in blocks for block in blocks[pool] if block in self._stored[pool]}
+
+    def loads_so_far(self) -> Event:
+        """Once it has completed, no copy that was launched still reads any block."""
+        with self._module.stream(self._inward.stream):
+            return self._mark()
 
     def _mark(self) -> Event:
         """Completes after all that the current stream has been given."""

@@ -13,7 +13,7 @@ from mlaserve.models.cache import StatePools
 from mlaserve.models.model import Model
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import TokenLogprob
-from mlaserve.server.ipc.wire import SAMPLE, Limits, Masks, Plan, ReplicaPlan, Result
+from mlaserve.server.ipc.wire import SAMPLE, Limits, Masks, Plan, ReplicaPlan, Result, Transfer
 from mlaserve.server.memory.sizing import state_layout
 from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.graphs import Graphs
@@ -56,6 +56,7 @@ class Runner:
         self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
         self.host: HostMemory | None = None
+        self.start_transfer: Callable[[Transfer], None] | None = None
         self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size)
         self.allocate(limits.pages)
 
@@ -93,6 +94,14 @@ class Runner:
             self.table.set_masks(own)
         return self._download(step.plan, step.inputs, step.finish())
 
+    @torch.inference_mode()
+    def launch_copies(self, plan: ReplicaPlan) -> None:
+        if plan.copies:
+            run_copies(plan.copies, self.pools, self.model.device, self.host)
+        for transfer in plan.transfers:
+            assert self.start_transfer
+            self.start_transfer(transfer)
+
     def result(self, step: Launched) -> Result:
         if step.done:
             step.done.synchronize()
@@ -121,8 +130,7 @@ class Runner:
 
     def _prepare(self, plan: Plan, graphs: Graphs | None) -> StepInputs:
         own = plan.replicas[self.replica]
-        if own.copies:
-            run_copies(own.copies, self.pools, self.model.device, self.host)
+        self.launch_copies(own)
         self.table.apply(own)
         return self.inputs(plan, graphs.inputs if graphs else None)
 

@@ -7,10 +7,11 @@ With host memory, an evicted page is copied there, and a hit may take each of it
 """
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.wire import Copy, Limits
+from mlaserve.server.ipc.wire import Copy, Limits, Pool, Transfer
 from mlaserve.server.scheduler.events import EventLog, Medium
 from mlaserve.server.scheduler.host import HostPool
 from mlaserve.server.scheduler.pages import PagePool
@@ -30,6 +31,13 @@ class PrefixMatch(NamedTuple):
         return [page for page in self.pages if page != ON_HOST]
 
 
+class Pinned(NamedTuple):
+    """As much of a prompt's state as is cached, held in host memory."""
+
+    blocks: dict[Pool, list[int]]  # its leading pages, and at most one snapshot
+    pages: int  # after this many of those, a request can start
+
+
 class CacheManager:
     """Serves a model whose state is all in pages. `stateful.py` adds state slots and snapshots."""
 
@@ -37,13 +45,16 @@ class CacheManager:
 
     def __init__(self, config: EngineConfig, limits: Limits) -> None:
         self.page_size = config.block_size
-        self.caching = config.enable_prefix_caching
+        self.caching = config.caches_prefixes
         self.pages = PagePool(limits.pages)
         self.max_running = limits.max_seqs
-        self.copies: list[Copy] = []  # for the next plan that is sent
+        self.copies: list[Copy] = []  # for the next plan that is sent, like the next
+        self.transfers: list[Transfer] = []
+        self.on_withdraw: Callable[[list[bytes]], None] | None = None  # told the keys
         self.host_pages = HostPool("pages", limits.host_pages, self.copies)
         self.host_snapshots = HostPool("state_slots", limits.host_snapshots, self.copies)
-        if limits.host_pages:
+        self.host: dict[Pool, HostPool] = {"pages": self.host_pages, "state_slots": self.host_snapshots}
+        if limits.host_pages and config.enable_prefix_caching:
             self.pages.on_evict = self._offload
         self._draft_positions = limits.draft_positions
         self._unwritten: dict[bytes, Request] = {}  # keys of pages that a running request is about to write
@@ -54,6 +65,10 @@ class CacheManager:
 
     def report_to(self, log: EventLog) -> None:
         self.pages.log = self.host_pages.log = log
+
+    def sent(self) -> None:
+        self.copies.clear()
+        self.transfers.clear()
 
     def affinity(self, request: Request) -> int:
         """How many of its leading pages are cached here, or are about to be."""
@@ -129,8 +144,10 @@ class CacheManager:
     def withdraw(self, request: Request) -> None:
         """Take all that it has read or written out of the prefix cache."""
         self.pages.withdraw(request.pages)
-        self.host_pages.drop(self._keys(request))
-        self.host_snapshots.drop(self._keys(request))
+        for pool in self.host.values():
+            pool.drop(self._keys(request))
+        if self.on_withdraw:
+            self.on_withdraw(self._keys(request))
 
     def release(self, request: Request) -> None:
         for key in self._keys(request)[request.published :]:
@@ -145,6 +162,36 @@ class CacheManager:
             pool.forget()
         if self.pages.log:
             self.pages.log.cleared()
+
+    def pin(self, request: Request) -> Pinned:
+        """Until `unpin`, no eviction or reset takes these blocks."""
+        host = self.host_pages
+        keys = self._keys(request)[: request.prompt_pages]
+        pages = self._find(keys)
+        present = [host.page_of[key] for key in keys[: len(pages)] if key in host.page_of]
+        host.hold(present)  # or the others could take their place
+        blocks: list[int] = []
+        for key, page in zip(keys, pages, strict=False):
+            self._store(key, page)
+            if key not in host.page_of:
+                break
+            blocks.append(host.page_of[key])
+            host.hold(blocks[-1:])
+        host.release(present)
+        return Pinned({"pages": blocks, "state_slots": []}, len(blocks))
+
+    def unpin(self, blocks: dict[Pool, list[int]]) -> None:
+        for pool, held in blocks.items():
+            self.host[pool].release(held)
+
+    def adopt(self, request: Request, pages: int, blocks: dict[Pool, list[int]]) -> None:
+        """Another server has filled these held blocks with the state that ends after `pages` of its prompt."""
+        keys = request.page_keys()
+        for index, block in enumerate(blocks["pages"], pages - len(blocks["pages"])):
+            if self.host_pages.publish(block, keys[index]):
+                self._announce(request, index, "CPU")
+        for block in blocks["state_slots"]:
+            self.host_snapshots.publish(block, keys[pages - 1])
 
     def _find(self, keys: list[bytes]) -> list[int]:
         """The longest run at the start of `keys` that either tier has."""

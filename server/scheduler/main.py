@@ -11,7 +11,7 @@ from mlaserve.models.errors import ConfigError
 from mlaserve.models.families import read_config
 from mlaserve.server.ipc.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
 from mlaserve.server.ipc.sockets import front_address, open_socket, readable
-from mlaserve.server.ipc.wire import Leave, Limits
+from mlaserve.server.ipc.wire import Leave, Limits, Report
 from mlaserve.server.process.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
 from mlaserve.server.process.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.scheduler.events import Publisher
@@ -19,6 +19,7 @@ from mlaserve.server.scheduler.guides import Guides
 from mlaserve.server.scheduler.idle import IdleChecks
 from mlaserve.server.scheduler.ranks import Ranks
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
+from mlaserve.server.scheduler.split.line import PeerLine
 
 logger = logging.getLogger("mlaserve.scheduler")
 
@@ -44,6 +45,7 @@ class Service:
         self.poller = zmq.Poller()
         for socket in (self.commands, self.ranks.socket, *(each.replays for each in self.publishers if each.replays)):
             self.poller.register(socket, zmq.POLLIN)
+        self._context = context
         self.decoder = msgspec.msgpack.Decoder(Command)
         self.guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
         self._beaten = 0.0
@@ -60,16 +62,22 @@ class Service:
             self.ranks.watch_nodes()
             self.ranks.phases.check()
         scheduler = Scheduler(self.config, limits, self.guides.start)
+        split = peers = None
+        if self.config.kv_transfer_config:
+            split = scheduler.join_split([self.ranks.reachable[rank] for rank in range(self.config.world_size)])
+            peers = PeerLine(self._context, self.poller, self.config, split)
         for replica, publisher in zip(scheduler.replicas, self.publishers, strict=False):
             replica.cache.report_to(publisher.log)
             publisher.log.cleared()  # a router may remember what an earlier server at this address held
         _log_limits(limits, scheduler.replicas[0].cache.max_running)
         ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
+        ready.kv_port = peers.port if peers else 0
         self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()
         progressed = time.monotonic()
         timeout = self.config.distributed_timeout_seconds
         idle_checks = IdleChecks(progressed) if self.config.self_check and limits.buckets else None
+        figures = b""
         while True:
             changed = bool(backlog)
             for command in backlog:
@@ -79,6 +87,9 @@ class Service:
             for message in self.ranks.results():
                 if isinstance(message, Leave):
                     self.events.send(msgspec.msgpack.encode(message))
+                elif isinstance(message, Report):
+                    assert split
+                    split.take(message)
                 elif scheduler.update(message):
                     changed = True
                     progressed = time.monotonic()
@@ -89,12 +100,20 @@ class Service:
                     f"a step has not finished within {timeout:g} s (--distributed-timeout-seconds): "
                     "a rank or a collective is hung"
                 )
-            while order := scheduler.masks() or scheduler.plan():
+            if peers:
+                peers.receive()
+            while order := scheduler.masks() or scheduler.plan() or scheduler.copies():
                 self.ranks.send(order)
                 changed = True
+            if peers:
+                peers.send()
             for publisher in self.publishers:
                 publisher.publish()
             update = scheduler.take_update()
+            if split:  # its figures also change with time, and by what the peers say
+                earlier = figures
+                figures = msgspec.msgpack.encode(update.stats)
+                changed |= figures != earlier
             if changed or update.outputs:
                 self.events.send(msgspec.msgpack.encode(update))
             idle = not changed and not scheduler.in_flight and not any(stats.running for stats in update.stats)

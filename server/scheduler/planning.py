@@ -154,6 +154,7 @@ class StepPlanner:
         plan = self._plan
         plan.decode = decode_rows.astype(np.int32).tobytes()
         plan.copies = roster.cache.copies.copy()
+        plan.transfers = roster.cache.transfers.copy()
         pages = [entry for entry in self._new_pages if entry[0] in roster.running]  # some have lost their rows again
         plan.pages = array("i", itertools.chain.from_iterable(pages)).tobytes()
         rows = decode_rows

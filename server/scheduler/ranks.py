@@ -12,7 +12,19 @@ import zmq
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.ipc.messages import Stop
 from mlaserve.server.ipc.sockets import master_address, open_socket, ranks_address, readable
-from mlaserve.server.ipc.wire import Join, Leave, Limits, Phase, Pulse, Result, ToScheduler, ToWorker, Vote
+from mlaserve.server.ipc.wire import (
+    Join,
+    Leave,
+    Limits,
+    Phase,
+    Pulse,
+    Reachable,
+    Report,
+    Result,
+    ToScheduler,
+    ToWorker,
+    Vote,
+)
 from mlaserve.server.process.child import EngineDied, Launch
 from mlaserve.server.process.nodes import PULSE_SECONDS, SILENCE_SECONDS
 from mlaserve.server.scheduler.phases import Phases
@@ -40,10 +52,12 @@ class Ranks:
             if address.startswith("tcp://127."):  # the default, and what many machines resolve their own name to
                 logger.warning("--master-addr %s is a loopback address: no other machine can join", config.master_addr)
         self.limits: Limits | None = None  # once every rank is ready
+        self.reachable: dict[int, Reachable] = {}  # by rank, in a split
         self.phases = Phases(config)
         self._settings = settings
         self._decoder = msgspec.msgpack.Decoder(ToScheduler)
         self._workers: dict[bytes, int] = {}  # each one's rank
+        self._couriers: set[bytes] = set()
         self._nodes: dict[bytes, _Node] = {}
         self._claimed = set(config.ranks)
         self._votes: dict[int, int] = {}
@@ -56,8 +70,8 @@ class Ranks:
     def stop_nodes(self, stop: Stop) -> None:
         self._send(self._nodes, stop)
 
-    def results(self) -> Iterator[Result | Leave]:
-        """Deal with whatever has arrived, and pass on the results and the requests for a drain."""
+    def results(self) -> Iterator[Result | Report | Leave]:
+        """Deal with whatever has arrived, and pass on the results, reports and requests for a drain."""
         while readable(self.socket):
             sender, *frames = self.socket.recv_multipart()
             try:
@@ -65,8 +79,12 @@ class Ranks:
             except msgspec.DecodeError as error:
                 logger.warning("dropped a message that is none of ours: %s", error)
                 continue
-            if isinstance(message, Result) and sender in self._workers:
+            if isinstance(message, Result | Report) and (sender in self._workers or sender in self._couriers):
                 yield message
+            elif isinstance(message, Reachable) and self.limits is None and message.rank in self._claimed:
+                self._couriers.add(sender)
+                self.reachable[message.rank] = message
+                self._note_readiness()
             elif isinstance(message, Vote) and self.limits is None and message.rank in self._claimed:
                 self._vote(sender, message)
             elif isinstance(message, Phase) and message.rank in self._claimed:
@@ -118,8 +136,12 @@ class Ranks:
         self._ready.append(limits)
         if limits != self._ready[0]:
             raise ConfigError(f"the ranks settled on different limits: {self._ready[0]} and {limits}")
-        if len(self._ready) == self.config.world_size:
-            self.limits = limits
+        self._note_readiness()
+
+    def _note_readiness(self) -> None:
+        ranks = self.config.world_size
+        if len(self._ready) == ranks and (len(self.reachable) == ranks or not self.config.kv_transfer_config):
+            self.limits = self._ready[0]
             self._send(self._nodes, Pulse(ready=True))  # at once: they must know before the first request comes
 
     def _join(self, sender: bytes, join: Join) -> None:

@@ -29,20 +29,28 @@ class Replica:
         self.roster = Roster(config, limits, self.cache, outputs)
         self.running = self.roster.running
         self.stats = self.roster.stats
+        self.expected = 0  # requests that will join it once a transfer lets them
         self._limits = limits
         self._decode_len = 1 + config.num_speculative_tokens
         self._reader = ResultReader(self.roster, self._decode_len)
         self._in_flight: deque[PlannedStep] = deque()
 
+    @property
+    def load(self) -> int:
+        return self.roster.load + self.expected
+
     def current_stats(self) -> ReplicaStats:
         self.stats.running = len(self.running)
-        self.stats.waiting = len(self.roster.waiting)
+        self.stats.waiting = len(self.roster.waiting) + self.expected
+        self.stats.deferred = self.expected
         self.stats.kv_usage = self.cache.usage
         pages = self.cache.host_pages
         if pages.count:
             self.stats.host_usage = pages.filled
-            self.stats.host_stores = pages.stores + self.cache.host_snapshots.stores
-            self.stats.host_loads = pages.loads + self.cache.host_snapshots.loads
+            pools = self.cache.host.values()
+            self.stats.host_stores = sum(pool.stores for pool in pools)
+            self.stats.host_loads = sum(pool.loads for pool in pools)
+            self.stats.host_pinned = sum(pool.count - pool.available for pool in pools)
         return self.stats
 
     def plan(self) -> PlannedStep:
@@ -50,7 +58,7 @@ class Replica:
         return StepPlanner(self.roster, self._limits, self._decode_len).run()
 
     def launched(self, step: PlannedStep, graph: bool) -> None:
-        self.cache.copies.clear()
+        self.cache.sent()
         self._in_flight.append(step)
         self.stats.steps += 1
         self.stats.graph_steps += graph

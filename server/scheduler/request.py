@@ -1,6 +1,7 @@
 """A request, as the scheduler knows it."""
 
 import hashlib
+import os
 import time
 from array import array
 from typing import TYPE_CHECKING
@@ -16,8 +17,16 @@ if TYPE_CHECKING:
 class Request:
     """It has no phases, only known tokens and how many of them are computed."""
 
-    def __init__(self, submit: Submit, seed: int, page_size: int, lookahead: int, sibling: "Request | None") -> None:
-        """`sibling` has the same prompt and salt, which `submit` then lacks."""
+    def __init__(
+        self,
+        submit: Submit,
+        seed: int,
+        page_size: int,
+        lookahead: int,
+        sibling: "Request | None",
+        private: bool = False,
+    ) -> None:
+        """`sibling` has the same prompt and salt, which `submit` then lacks. A `private` one shares no page."""
         constraint = submit.sampling.constraint
         self.id = submit.id
         self.seed = seed
@@ -26,11 +35,13 @@ class Request:
         self.priority = submit.priority
         self.fanout = submit.fanout
         self.replica = submit.replica
-        self.salted = bool(submit.cache_salt)
+        self.handoff = submit.handoff
+        self.salted = bool(submit.cache_salt) or private
         self.rank = (submit.priority, 0)  # its place in line: the priority, then the order of arrival
         # The prompt, then every confirmed sample.
         self.tokens: array[int] = sibling.tokens[: sibling.prompt_length] if sibling else array("i", submit.prompt)
         self.prompt_length: int = len(self.tokens)
+        self.prompt_pages = (self.prompt_length - 1) // page_size  # those that a hit can cover
         self.final_length = self.prompt_length + submit.sampling.max_tokens
         self.stop_ids = frozenset(submit.sampling.stop_token_ids)
         self.guide: Guide | None = None
@@ -56,8 +67,9 @@ class Request:
         self._page_size = page_size
         self._lookahead = lookahead
         # What precedes the first page. Its own hash function keeps a salt from imitating a page's key.
-        self._root = hashlib.sha256(submit.cache_salt.encode()).digest()[:16] if submit.cache_salt else bytes(16)
-        self._keys: list[bytes] = sibling.page_keys()[: (self.prompt_length - 1) // page_size] if sibling else []
+        self.salt_digest = hashlib.sha256(submit.cache_salt.encode()).digest()[:16] if submit.cache_salt else bytes(16)
+        self._root = os.urandom(16) if private else self.salt_digest
+        self._keys: list[bytes] = sibling.page_keys()[: self.prompt_pages] if sibling and not private else []
 
     @property
     def started(self) -> bool:

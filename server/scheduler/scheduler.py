@@ -2,8 +2,10 @@
 
 import bisect
 import gc
+import itertools
 import logging
 import random
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,9 +16,21 @@ from msgspec.structs import replace
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Submit, Update
-from mlaserve.server.ipc.wire import GRAPH_CHUNKS, GraphShape, Limits, Masks, Plan, ReplicaPlan, Result
+from mlaserve.server.ipc.wire import (
+    GRAPH_CHUNKS,
+    Copies,
+    GraphShape,
+    Limits,
+    Masks,
+    Plan,
+    Reachable,
+    ReplicaPlan,
+    Result,
+)
 from mlaserve.server.scheduler.replica import Replica
 from mlaserve.server.scheduler.request import Request
+from mlaserve.server.scheduler.split.sides import Split, open_split
+from mlaserve.server.scheduler.split.surroundings import Surroundings
 
 if TYPE_CHECKING:
     from mlaserve.server.scheduler.guides import Guide
@@ -53,7 +67,21 @@ class Scheduler:
         self._constraint: Constraint | None = None  # of the latest `Submit`
         self._latest: Request | None = None
         self._owes_masks = False  # to the last plan
+        self._split: Split | None = None
         self.in_flight = 0
+
+    def join_split(self, ranks: list[Reachable], clock: Callable[[], float] = time.monotonic) -> Split:
+        """From here on, requests may have a `handoff`."""
+        assert self.config.kv_transfer_config
+        size = self.config.tensor_parallel_size
+        contacts = {
+            replica: [rank.contact for rank in ranks[index * size : (index + 1) * size]]
+            for index, replica in enumerate(self.replicas)
+        }
+        config = self.config.kv_transfer_config
+        around = Surroundings(config, ranks[0].identity, contacts, itertools.count(), clock, self._enter, self._fail)
+        self._split = open_split(around)
+        return self._split
 
     def submit(self, submit: Submit) -> None:
         if submit.same_constraint:
@@ -62,10 +90,11 @@ class Scheduler:
         self._constraint = sampling.constraint
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
         sibling = self._latest if submit.same_prompt else None
-        request = Request(submit, seed, self.config.block_size, self.limits.draft_lookahead, sibling)
+        private = not self.config.enable_prefix_caching
+        request = Request(submit, seed, self.config.block_size, self.limits.draft_lookahead, sibling, private)
         self._latest = request
         if not 0 < request.prompt_length < request.final_length <= self.limits.max_model_len:
-            self._outputs.append(Output(submit.id, [], "error", error="the request does not fit the context"))
+            self._fail(request, "the request does not fit the context")
         elif sampling.constraint:
             assert self._start_guide
             self.compiling[request.id] = request, self._start_guide(sampling)
@@ -79,6 +108,8 @@ class Scheduler:
             if request_id in self._placed:
                 request, replica = self._placed.pop(request_id)
                 replica.roster.abort(request)
+        if self._split:
+            self._split.abort(ids)
 
     def reset_prefix_cache(self) -> None:
         for replica in self.replicas:
@@ -87,6 +118,8 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """None if there is nothing to do until a result or a request comes, or until `masks` has been called."""
         self._collect_guides()
+        if self._split:
+            self._split.advance()
         if self.in_flight >= DEPTH or self._owes_masks:
             return None
         steps = [replica.plan() for replica in self.replicas]
@@ -101,6 +134,16 @@ class Scheduler:
         self.in_flight += 1
         self._owes_masks = any(step.guided_rows for step in steps)
         return Plan(plans, tokens, sequences, graph, awaits_masks=self._owes_masks)
+
+    def copies(self) -> Copies | None:
+        """Call when there is no plan to carry them. Another server waits for transfers, and for a lease's copies."""
+        caches = [replica.cache for replica in self.replicas]
+        if not self._split or self._owes_masks or not any(cache.copies or cache.transfers for cache in caches):
+            return None
+        plans = [ReplicaPlan(copies=cache.copies.copy(), transfers=cache.transfers.copy()) for cache in caches]
+        for cache in caches:
+            cache.sent()
+        return Copies(plans)
 
     def masks(self) -> Masks | None:
         """If the last plan awaits masks, and the tokens that they depend on have come."""
@@ -125,12 +168,14 @@ class Scheduler:
                     index,
                 )
         self.in_flight -= 1
+        if self._split:
+            self._forget_finished()
         return True
 
     def take_update(self) -> Update:
         self._forget_finished()
         update = Update(self._outputs.copy(), [replica.current_stats() for replica in self.replicas])
-        update.stats[0].deferred = len(self.compiling)
+        update.stats[0].deferred += len(self.compiling)
         update.stats[0].waiting += len(self.compiling)
         self._outputs.clear()
         return update
@@ -151,6 +196,8 @@ class Scheduler:
     def _forget_finished(self) -> None:
         for output in filter(attrgetter("finish"), self._outputs):
             self._placed.pop(output.id, None)
+            if self._split:
+                self._split.leases.finish(output.id, sound=output.finish != "error")
 
     def _collect_guides(self) -> None:
         for request, future in list(self.compiling.values()):
@@ -158,22 +205,33 @@ class Scheduler:
                 continue
             del self.compiling[request.id]
             if error := future.exception():
-                self._outputs.append(Output(request.id, [], "error", error=str(error)))
+                self._fail(request, str(error))
             else:
                 request.guide = future.result()
                 self._place(request)
 
     def _place(self, request: Request) -> None:
         replica = self._choose_replica(request)
+        if request.handoff:
+            assert self._split
+            self._split.add(request, replica)
+        else:
+            self._enter(request, replica)
+
+    def _enter(self, request: Request, replica: Replica) -> None:
         replica.roster.add(request)
         self._placed[request.id] = request, replica
+
+    def _fail(self, request: Request, reason: str) -> None:
+        """For one that is in no replica."""
+        self._outputs.append(Output(request.id, [], "error", error=reason))
 
     def _choose_replica(self, request: Request) -> Replica:
         if request.replica is not None or len(self.replicas) == 1:
             return self.replicas[request.replica or 0]
-        by_load = sorted(self.replicas, key=lambda replica: replica.roster.load)
+        by_load = sorted(self.replicas, key=attrgetter("load"))
         lightest = by_load[0]
         pages = {replica: replica.cache.affinity(request) for replica in by_load}
         closest = max(by_load, key=pages.__getitem__)
         slack = _SLACK_REQUESTS + pages[closest] * self.config.block_size // _TOKENS_PER_SLACK
-        return closest if closest.roster.load <= lightest.roster.load + slack else lightest
+        return closest if closest.load <= lightest.load + slack else lightest

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import CLEAR, Copy, Limits
-from mlaserve.server.scheduler.cache import CacheManager, PrefixMatch
+from mlaserve.server.scheduler.cache import CacheManager, Pinned, PrefixMatch
 from mlaserve.server.scheduler.request import Request
 from mlaserve.server.scheduler.slots import SlotPool
 
@@ -36,7 +36,7 @@ class StatefulCacheManager(CacheManager):
         super().__init__(config, limits)
         self.slots = SlotPool(limits.state_slots)
         # A request holds its own slot and at most one for a snapshot. With room for both, taking one never fails.
-        self.caching = self.takes_snapshots = config.enable_prefix_caching and limits.state_slots > 1
+        self.caching = self.takes_snapshots = config.caches_prefixes and limits.state_slots > 1
         self.max_running = min(limits.max_seqs, limits.state_slots // (2 if self.takes_snapshots else 1))
         self._snapshots: dict[Request, _Snapshots] = {}
         if limits.host_snapshots:
@@ -106,6 +106,16 @@ class StatefulCacheManager(CacheManager):
     def reset(self) -> None:
         super().reset()
         self.slots.forget()
+
+    def pin(self, request: Request) -> Pinned:
+        blocks = super().pin(request).blocks
+        keys = self._keys(request)
+        pages = self._resumable(keys, len(blocks["pages"]))
+        if pages and self.slots.has_snapshot(key := keys[pages - 1]):
+            self.host_snapshots.store(key, self.slots.use_snapshot(key))
+        blocks["state_slots"] = self.host_snapshots.find(keys[pages - 1 : pages] if pages else [])
+        self.host_snapshots.hold(blocks["state_slots"])
+        return Pinned(blocks, pages if blocks["state_slots"] else 0)
 
     def _key_at(self, request: Request, position: int) -> bytes:
         return request.page_keys()[position // self.page_size - 1]

@@ -1,8 +1,10 @@
 """A worker's process: start a rank, then run plans as they come."""
 
 import logging
+import threading
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,12 +12,15 @@ import torch
 import zmq
 
 from mlaserve.server.checks.selfcheck import recheck_graph
-from mlaserve.server.ipc.sockets import open_socket, ranks_address, readable
-from mlaserve.server.ipc.wire import Masks, Phase, Plan, Recheck, ToScheduler, ToWorker, Vote
+from mlaserve.server.ipc.sockets import master_ip, open_socket, ranks_address, readable
+from mlaserve.server.ipc.wire import Copies, Masks, Phase, Plan, Reachable, Recheck, ToScheduler, ToWorker, Vote
 from mlaserve.server.process.child import Launch, run_child
 from mlaserve.server.runner.runner import Launched, Runner, Unsampled
+from mlaserve.server.transfer.courier import Courier
+from mlaserve.server.transfer.engines import open_engine
+from mlaserve.server.transfer.identity import identity
 from mlaserve.server.worker.devices import choose_device, choose_ops
-from mlaserve.server.worker.rendezvous import connect
+from mlaserve.server.worker.rendezvous import connect, own_address_towards
 from mlaserve.server.worker.startup import start
 
 logger = logging.getLogger("mlaserve.worker")
@@ -29,9 +34,11 @@ class Line:
         self.socket = open_socket(zmq.Context(), zmq.DEALER)
         self.socket.connect(ranks_address(launch.config, launch.private_folder))
         self._decoder = msgspec.msgpack.Decoder(ToWorker)
+        self._sending = threading.Lock()  # a courier's threads share a line of their own
 
     def send(self, message: ToScheduler) -> None:
-        self.socket.send(msgspec.msgpack.encode(message))
+        with self._sending:
+            self.socket.send(msgspec.msgpack.encode(message))
 
     def receive(self) -> ToWorker:
         return self._decoder.decode(self.socket.recv())
@@ -69,7 +76,7 @@ class Profiler:
                 logger.error("cannot write %s: %s", path, error)
 
 
-def run_plans(runner: Runner, line: Line, profiler: Profiler) -> None:
+def run_plans(runner: Runner, line: Line, profiler: Profiler, courier: Courier | None = None) -> None:
     """While a step runs, watch both for its end and for the next message. When idle, sleep."""
     reports = runner.model.mesh.tp.index == 0
     flying = deque[Launched]()
@@ -85,6 +92,8 @@ def run_plans(runner: Runner, line: Line, profiler: Profiler) -> None:
                 unsampled = runner.launch_forward(message)
             elif isinstance(message, Plan):
                 flying.append(runner.launch(message))
+            elif isinstance(message, Copies):
+                runner.launch_copies(message.replicas[runner.replica])
             elif isinstance(message, Masks):
                 assert unsampled
                 flying.append(runner.launch_finish(unsampled, message))
@@ -93,6 +102,19 @@ def run_plans(runner: Runner, line: Line, profiler: Profiler) -> None:
                 recheck_graph(runner, message.turn)
             elif not isinstance(message, Vote):
                 profiler.switch(message.on)
+        elif courier and courier.busy:
+            time.sleep(0)  # lets its threads have the interpreter
+
+
+def start_courier(runner: Runner, line: Line) -> Courier:
+    config = runner.config
+    assert config.kv_transfer_config and runner.host
+    ip = own_address_towards(master_ip(config)) if config.first_rank else config.kv_transfer_config.kv_ip
+    engine = partial(open_engine, config.kv_transfer_config, ip)
+    courier = Courier(runner.host, runner.model.mesh.tp.index, engine, line.send)
+    runner.start_transfer = courier.start
+    line.send(Reachable(line.rank, courier.contact, {} if line.rank else identity(runner)))
+    return courier
 
 
 def work(launch: Launch) -> None:
@@ -106,8 +128,12 @@ def work(launch: Launch) -> None:
     line.announce("connecting to the other ranks")
     mesh = connect(config, rank, device, line.agree)
     runner = start(config, Path(launch.model_folder), device, mesh, ops, line.agree, line.announce)
+    courier = None
+    if config.kv_transfer_config:
+        line.announce("starting the transfer engine")
+        courier = start_courier(runner, Line(launch, rank))
     line.send(runner.limits)
-    run_plans(runner, line, Profiler(config.profile_dir, rank))
+    run_plans(runner, line, Profiler(config.profile_dir, rank), courier)
 
 
 if __name__ == "__main__":

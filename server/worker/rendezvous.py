@@ -39,10 +39,14 @@ def connect(config: EngineConfig, rank: int, device: torch.device, agree: Agree)
     return connected_mesh(config.layout, config.deterministic, timeout=timeout)
 
 
-def _interface_towards(address: str) -> str:
+def own_address_towards(address: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # only asks the routing table; nothing is sent
-        own = probe.getsockname()[0]
+        return probe.getsockname()[0]
+
+
+def _interface_towards(address: str) -> str:
+    own = own_address_towards(address)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):
             return name

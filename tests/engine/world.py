@@ -82,9 +82,10 @@ class World:
         (future := Future()).set_result(self.make_guide(sampling))
         return future
 
-    def submit(self, prompt, priority=0, cache_salt=None, fanout=1, **sampling):
+    def submit(self, prompt, priority=0, cache_salt=None, fanout=1, handoff=None, **sampling):
         sampling = Sampling(**{"max_tokens": 4} | sampling)
         self.submits.append(submit := Submit(len(self.submits), prompt, sampling, priority, cache_salt, fanout))
+        submit.handoff = handoff
         self.tokens[submit.id] = []
         self.scheduler.submit(submit)
         return submit.id

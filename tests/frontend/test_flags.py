@@ -117,7 +117,7 @@ def test_both_spellings_of_several_nodes(line, ranks, master):
         ("m --load-format gguf", "gguf is not supported"),
         ("m -pp 2", "--pipeline-parallel-size is not supported"),
         ("m --enable-lora", "--enable-lora is not supported"),
-        ("m --kv-transfer-config.kv_role kv_both", "--kv-transfer-config is not supported"),
+        ("m --kv-transfer-config.kv_role kv_both", "kv_connector None is not supported"),
         ("m -q gptq", "gptq is not supported"),
         ("m -sc.method eagle", "eagle is not supported"),
         ("m -sc.model other", "not from another model"),

@@ -38,12 +38,12 @@ class Driver:
     def __init__(self):
         self.ids, self.replies, self.stats = itertools.count(), {}, []
 
-    def submit(self, prompt, **sampling):
+    def submit(self, prompt, handoff=None, **sampling):
         """Greedy, with logprobs, unless told otherwise."""
         request_id = next(self.ids)
         self.replies[request_id] = Reply(list(prompt))
         settings = {"max_tokens": 8, "temperature": 0.0, "logprobs": 1} | sampling
-        self.send(Submit(request_id, list(prompt), Sampling(**settings)))
+        self.send(Submit(request_id, list(prompt), Sampling(**settings), handoff=handoff))
         return request_id
 
     def advance(self):
