@@ -8,6 +8,10 @@ ARG CUDA_BASE=pytorch/pytorch:2.10.0-cuda12.8-cudnn9-devel
 FROM ${ROCM_BASE} AS rocm
 # Without it, RCCL rejects hosts with older GPU firmware.
 ENV HSA_NO_SCRATCH_RECLAIM=1
+# Mooncake links these.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libibverbs1 libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
 
 FROM ${CUDA_BASE} AS cuda
 # This base keeps torch in the system's Python.

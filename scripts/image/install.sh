@@ -26,15 +26,24 @@ list_pins() {
     python3 -m pip list --format=freeze | grep -iE '^(torch|[a-z_-]*triton)[a-z_-]*=='
 }
 
+case $expected in # the transfer engine of a prefill/decode split
+rocm) extra='[mooncake]' ;;
+cuda) extra='[nixl]' ;;
+*) extra= ;;
+esac
+
 check_base
 pins=$(mktemp)
 trap 'rm -f "$pins"' EXIT
 list_pins >"$pins"
 # With these constraints, a conflict is an error. Without them, pip would resolve it by installing a CUDA build.
-python3 -m pip install --quiet --no-cache-dir --constraint "$pins" "$source"
+python3 -m pip install --quiet --no-cache-dir --constraint "$pins" "$source$extra"
 if ! list_pins | diff "$pins" -; then
     echo "the install changed the base's torch or Triton" >&2
     exit 1
 fi
 rm -rf "$source/build" "$source/mlaserve.egg-info"
 mlaserve --version
+if [ "$expected" = rocm ]; then
+    python3 -P -c 'import mooncake.engine' # fails if the system lacks one of its libraries
+fi

@@ -11,20 +11,18 @@ from functools import partial
 
 import xxhash
 
+from mlaserve.server.config import KvTransferConfig
 from mlaserve.server.ipc.wire import MOST_PULLS, Contact, Pool, Pull, Report, Seal, Transfer
 from mlaserve.server.runner.host import Event, HostMemory
-from mlaserve.server.transfer.engines import Region, Span, TransferEngine, TransferError
+from mlaserve.server.transfer.engines import Region, Span, TransferError, open_engine
+from mlaserve.server.transfer.landing import Landing
 
 _POLL_SECONDS = 0.0005
 
 
 class Courier:
     def __init__(
-        self,
-        host: HostMemory,
-        member: int,
-        open_engine: Callable[[list[Region]], TransferEngine],
-        report: Callable[[Report], None],
+        self, config: KvTransferConfig, ip: str, host: HostMemory, member: int, report: Callable[[Report], None]
     ) -> None:
         """`member`: this rank's place in its replica. `report` is called from any thread."""
         self._host = host
@@ -32,9 +30,13 @@ class Courier:
         self._report = report
         self._stripes = {pool: stripes.numpy() for pool, stripes in host.stripes.items()}
         self._starts = {pool: stripes.data_ptr() for pool, stripes in host.stripes.items()}
-        self._engine = open_engine(
-            [Region(stripes.data_ptr(), stripes.nbytes) for stripes in host.stripes.values() if stripes.nbytes]
-        )
+        self._landing = Landing()
+        regions = [self._landing.region] if config.consumes else []
+        if config.produces:
+            regions += (
+                Region(stripes.data_ptr(), stripes.nbytes) for stripes in host.stripes.values() if stripes.nbytes
+            )
+        self._engine = open_engine(config, ip, regions)
         self.contact = Contact(self._engine.contact, self._starts)
         self._sealers = ThreadPoolExecutor(4)
         self._pullers = ThreadPoolExecutor(MOST_PULLS)  # so that a silent peer holds up no other's
@@ -85,8 +87,7 @@ class Courier:
                 remote_step = theirs.stripe_bytes
                 for source, target in zip(order.grant.blocks[pool], order.targets[pool], strict=True):
                     spans.append(Span(local + target * local_step, remote + source * remote_step, len(shared)))
-            if spans:
-                self._engine.read(contact.engine, spans, deadline)
+            self._landing.read(self._engine, contact.engine, spans, deadline)
             if self._checksum(order.targets, piece) != order.grant.checksums[member][self._member]:
                 raise TransferError("what arrived is damaged: its checksum is wrong")
             nbytes += sum(span.nbytes for span in spans)

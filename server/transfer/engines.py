@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from ipaddress import IPv4Address
 from typing import Any, NamedTuple
 
@@ -33,13 +31,13 @@ class TransferError(Exception):
 
 
 class TransferEngine(ABC):
-    """Peers may read the regions of host memory that it was made with, and it reads theirs into the same."""
+    """It reads between the regions of host memory that it and its peers were made with."""
 
     contact: bytes  # all that a peer needs to reach it
 
     @abstractmethod
     def read(self, contact: bytes, spans: list[Span], deadline: float) -> None:
-        """Blocks until all have come, or raises. Several threads may call it. The deadline is `time.monotonic`'s."""
+        """Blocks until all have come, or raises. Threads may call it at once, but not for one peer."""
 
 
 class Nixl(TransferEngine):
@@ -60,25 +58,21 @@ class Nixl(TransferEngine):
         self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(*region, 0, "") for region in regions]), [])
         self.contact = self._agent.getLocalMD()
         self._names: dict[bytes, str] = {}
-        self._turns: dict[bytes, threading.Lock] = defaultdict(threading.Lock)  # so that a failure may disconnect
 
     def read(self, contact: bytes, spans: list[Span], deadline: float) -> None:
-        with self._turns[contact]:
-            if contact not in self._names:
-                self._names[contact] = self._agent.loadRemoteMD(contact)
-            try:
-                self._read(self._names[contact], spans, deadline)
-            except Exception:
-                with contextlib.suppress(self._nixl.nixlNotFoundError):  # it drops a dead peer by itself
-                    self._agent.invalidateRemoteMD(self._names.pop(contact))
-                raise
+        if contact not in self._names:
+            self._names[contact] = self._agent.loadRemoteMD(contact)
+        try:
+            self._read(self._names[contact], spans, deadline)
+        except Exception:  # the next read connects anew
+            with contextlib.suppress(self._nixl.nixlNotFoundError):  # it drops a dead peer by itself
+                self._agent.invalidateRemoteMD(self._names.pop(contact))
+            raise
 
     def _read(self, name: str, spans: list[Span], deadline: float) -> None:
         nixl = self._nixl
         local = nixl.nixlXferDList(nixl.DRAM_SEG, [(span.local, span.nbytes, 0) for span in spans])
         remote = nixl.nixlXferDList(nixl.DRAM_SEG, [(span.remote, span.nbytes, 0) for span in spans])
-        if time.monotonic() > deadline:
-            raise TransferError("earlier reads from this peer took too long")
         handle = self._agent.createXferReq(nixl.NIXL_READ, local, remote, name, "", [])
         try:
             status = self._agent.postXferReq(handle, "")

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections import deque
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,6 @@ from mlaserve.server.ipc.wire import Copies, Masks, Phase, Plan, Reachable, Rech
 from mlaserve.server.process.child import Launch, run_child
 from mlaserve.server.runner.runner import Launched, Runner, Unsampled
 from mlaserve.server.transfer.courier import Courier
-from mlaserve.server.transfer.engines import open_engine
 from mlaserve.server.transfer.identity import identity
 from mlaserve.server.worker.devices import choose_device, choose_ops
 from mlaserve.server.worker.rendezvous import connect, own_address_towards
@@ -110,8 +108,7 @@ def start_courier(runner: Runner, line: Line) -> Courier:
     config = runner.config
     assert config.kv_transfer_config and runner.host
     ip = own_address_towards(master_ip(config)) if config.first_rank else config.kv_transfer_config.kv_ip
-    engine = partial(open_engine, config.kv_transfer_config, ip)
-    courier = Courier(runner.host, runner.model.mesh.tp.index, engine, line.send)
+    courier = Courier(config.kv_transfer_config, ip, runner.host, runner.model.mesh.tp.index, line.send)
     runner.start_transfer = courier.start
     line.send(Reachable(line.rank, courier.contact, {} if line.rank else identity(runner)))
     return courier

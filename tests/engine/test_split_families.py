@@ -3,7 +3,6 @@
 import queue
 import shutil
 import time
-from functools import partial
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from engine.test_state_slots import SAMPLED, assert_plain
 from mlaserve.server.ipc.messages import Handoff
 from mlaserve.server.ipc.wire import Reachable
 from mlaserve.server.scheduler.split.protocol import Answer, Question
+from mlaserve.server.transfer import landing
 from mlaserve.server.transfer.courier import Courier
-from mlaserve.server.transfer.engines import open_engine
 from mlaserve.server.transfer.identity import identity
 from support.checkpoints import MODELS
 from support.engines import random_prompts
@@ -33,8 +32,8 @@ class Side(ThreadEngine):
         self.reports = queue.SimpleQueue()
         ranks = []
         for rank, runner in enumerate(self.runners):
-            engine = partial(open_engine, self.config.kv_transfer_config, "127.0.0.1")
-            courier = Courier(runner.host, runner.model.mesh.tp.index, engine, self.reports.put)
+            member = runner.model.mesh.tp.index
+            courier = Courier(self.config.kv_transfer_config, PEER[0], runner.host, member, self.reports.put)
             runner.start_transfer = courier.start
             ranks.append(Reachable(rank, courier.contact, identity(runner)))
         self.split = self.scheduler.join_split(ranks)
@@ -85,7 +84,8 @@ FAMILIES = [*QUICK.items(), *(pytest.param(name, ("tp2", "tp1"), marks=pytest.ma
 
 
 @pytest.mark.parametrize(("name", "layouts"), FAMILIES)
-def test_replies_from_another_layouts_state_match_transformers(name, layouts):
+def test_replies_from_another_layouts_state_match_transformers(name, layouts, monkeypatch):
+    monkeypatch.setattr(landing, "BUFFER_BYTES", 5000)  # less than a block
     folder, model = stock(name)
     replies = hand_over(*sides(folder, layouts), random_prompts([70, 33, 32, 5]), max_tokens=3)
     assert_pulled(replies)

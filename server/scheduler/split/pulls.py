@@ -5,7 +5,6 @@ that are being read into have no key, so nothing can hit them before every rank 
 """
 
 import logging
-from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -67,7 +66,6 @@ class Pulls:
         self._active: dict[int, _Pull] = {}  # those of them that have passed the gate
         self._reading: dict[int, _Pull] = {}  # by the order's id. Its request may have gone
         self._delivered: dict[int, _Pull] = {}  # by the request's id, which waits in its replica
-        self._cooling: deque[tuple[float, _Pull]] = deque()
 
     def add(self, request: Request, replica: Replica) -> None:
         assert request.handoff and request.handoff.peer
@@ -93,8 +91,6 @@ class Pulls:
             self._fail(pull, f"it did not arrive within {pull.deadline - pull.started:.0f} s")
         for pull in [pull for pull in self._delivered.values() if pull.request.queued_seconds is not None]:
             self._free(self._delivered.pop(pull.request.id))
-        while self._cooling and self._cooling[0][0] < now:
-            self._free(self._cooling.popleft()[1])
         for replica, gate in self._gates.items():
             for request in gate.passing(partial(self._has_no_twin, replica)):
                 self._claim(self._open[request.id], now)
@@ -126,15 +122,12 @@ class Pulls:
         if not (pull := self._reading.get(report.id)):
             return
         pull.reports.append(report)
-        is_open = pull.request.id in self._open
-        if report.error and is_open:
+        if report.error and pull.request.id in self._open:
             self._fail(pull, report.error)
         if len(pull.reports) < len(self._around.contacts[pull.replica]):
             return
         del self._reading[report.id]
-        if any(each.error for each in pull.reports):  # an engine that has failed may still be writing
-            self._cooling.append((self._around.clock() + self._around.config.lease_seconds, pull))
-        elif is_open:
+        if pull.request.id in self._open:
             self._accept(pull)
         else:
             self._free(pull)
