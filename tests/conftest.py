@@ -27,7 +27,7 @@ LONG = (
     *(f"checks/test_{name}" for name in ("mutations", "verify", "test_model", "deterministic", "on_kernels")),
     *(f"engine/test_{name}" for name in ("cache", "speculation")),
     *(f"frontend/test_{name}" for name in ("trained", "robustness", "vllm_lines", "lifecycle", "large_requests")),
-    *(f"frontend/test_{name}" for name in ("lm_eval", "install", "routers")),
+    *(f"frontend/test_{name}" for name in ("lm_eval", "install", "routers", "split")),
     "models/test_format_libraries",
     *(f"parallel/test_{name}" for name in ("layouts", "public_faults", "watchdog", "nodes", "failures")),
 )

@@ -42,6 +42,7 @@ SELECTION = [
     f"{KERNELS}/test_sparse.py::test_attention_over_lists[native-8-lengths0-1-96-False-True]",
     f"{KERNELS}/test_sparse.py::test_the_gate",
     f"{KERNELS}/test_sparse.py::test_mixing_streams[17-200-4-2-False]",
+    f"{KERNELS}/test_kda.py::test_the_kernels_serve_mixed_steps_as_the_references_do[2]",
     f"{KERNELS}/test_step.py::test_gather[4-2]",
     f"{KERNELS}/test_step.py::test_commit[4]",
     f"{KERNELS}/test_step.py::test_sampling_with_every_setting_mixed[40-331]",
