@@ -120,6 +120,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     data_parallel_size: Positive = 1
     enable_expert_parallel: bool = False
     all2all_backend: Literal["allgather_reducescatter", "all_to_all"] = "allgather_reducescatter"
+    disable_custom_all_reduce: bool = False  # keeps every collective on RCCL or NCCL
     distributed_timeout_seconds: Annotated[float, Meta(gt=0)] = 600.0
 
     # This node runs the ranks [first_rank, first_rank + local_ranks). The node with rank 0 also runs the scheduler.

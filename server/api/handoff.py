@@ -27,7 +27,7 @@ class TransferParams(Struct):
     do_remote_prefill: bool | None = None  # the decode leg
     remote_host: Annotated[str, Meta(max_length=255)] | None = None
     remote_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
-    remote_ticket: Annotated[str, Meta(max_length=64)] | None = None
+    remote_ticket: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")] | None = None
     mlaserve_version: int | None = None
 
 

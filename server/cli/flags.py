@@ -73,6 +73,7 @@ ENGINE_FLAGS: Flags = {
         ("--data-parallel-size -dp", _INT, "attention replicas; experts are spread over all GPUs (1)"),
         ("--enable-expert-parallel -ep", _SWITCH, "give each GPU whole experts"),
         ("--all2all-backend", _NAME, "allgather_reducescatter (the default) or all_to_all"),
+        ("--disable-custom-all-reduce", _SWITCH, "use only RCCL's or NCCL's collectives, never peer memory"),
         ("--distributed-timeout-seconds", _SECONDS, "how long a step, a process or a start may hang (600)"),
         ("--nnodes -n", _INT, "machines, each with an equal share of the ranks (1)"),
         ("--node-rank -r", _INT, "this machine; the one with 0 serves HTTP"),

@@ -7,7 +7,7 @@ from mlaserve.server.cli.findings import Findings
 
 # They pick among vLLM's own kernels, compilers and caches, concern images, or no longer do anything there.
 _HARMLESS_SWITCHES = """
-    disable-log-requests language-model-only disable-custom-all-reduce disable-cascade-attn use-tqdm-on-load
+    disable-log-requests language-model-only disable-cascade-attn use-tqdm-on-load
     disable-frontend-multiprocessing disable-sliding-window disable-hybrid-kv-cache-manager use-v2-block-manager
     skip-mm-profiling enable-flashinfer-autotune trust-remote-code
 """

@@ -63,6 +63,7 @@ class HostMemory:
         self.stripes: dict[Pool, Tensor] = {}  # [blocks, stripe bytes]
         self._device = device
         self._module = torch.get_device_module(device)
+        self._device_index = self._module.current_device()
         self._packers = {pool: Packer(pool, format, group, device) for pool, format in formats.items()}
         self._bank_bytes = max(BATCH_BYTES // group.size, *(format.stripe_bytes for format in formats.values()))
         self._outward = _Lane(device, self._bank_bytes)
@@ -105,6 +106,10 @@ class HostMemory:
             arrived.wait()
             self._packers[pool].unpack(pools, places, staged)
             bank.free = self._mark()
+
+    def enter_thread(self) -> None:
+        """For another thread that will ask the events, which would otherwise open a context on the first GPU."""
+        self._module.set_device(self._device_index)
 
     def stores_of(self, blocks: dict[Pool, list[int]]) -> set[Event]:
         """Once these have completed, no copy that was launched still writes to the blocks."""

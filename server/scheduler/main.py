@@ -45,7 +45,7 @@ class Service:
         self.poller = zmq.Poller()
         for socket in (self.commands, self.ranks.socket, *(each.replays for each in self.publishers if each.replays)):
             self.poller.register(socket, zmq.POLLIN)
-        self._context = context
+        self.peers = PeerLine(context, self.poller, self.config) if self.config.kv_transfer_config else None
         self.decoder = msgspec.msgpack.Decoder(Command)
         self.guides = Guides(self.folder, self.model.vocab_size)  # loads its vocabulary while the ranks start
         self._beaten = 0.0
@@ -62,10 +62,10 @@ class Service:
             self.ranks.watch_nodes()
             self.ranks.phases.check()
         scheduler = Scheduler(self.config, limits, self.guides.start)
-        split = peers = None
-        if self.config.kv_transfer_config:
+        split = None
+        if peers := self.peers:
             split = scheduler.join_split([self.ranks.reachable[rank] for rank in range(self.config.world_size)])
-            peers = PeerLine(self._context, self.poller, self.config, split)
+            peers.open(split)
         for replica, publisher in zip(scheduler.replicas, self.publishers, strict=False):
             replica.cache.report_to(publisher.log)
             publisher.log.cleared()  # a router may remember what an earlier server at this address held

@@ -38,8 +38,9 @@ class Courier:
             )
         self._engine = open_engine(config, ip, regions)
         self.contact = Contact(self._engine.contact, self._starts)
-        self._sealers = ThreadPoolExecutor(4)
-        self._pullers = ThreadPoolExecutor(MOST_PULLS)  # so that a silent peer holds up no other's
+        self._sealers = ThreadPoolExecutor(4, initializer=host.enter_thread)
+        # A thread for each, so that a silent peer holds up no other's.
+        self._pullers = ThreadPoolExecutor(MOST_PULLS, initializer=host.enter_thread)
         self._jobs: set[Future[None]] = set()
 
     @property

@@ -84,6 +84,8 @@ def start(
 ) -> Runner:
     gpu = device.type == "cuda"
     free_at_start = torch.cuda.mem_get_info(device)[0] if gpu else 0
+    if config.kv_offloading_size and device.type != "meta":
+        check_host_memory(config, int(config.kv_offloading_size * GIB) // config.tensor_parallel_size)
     try:
         if gpu:
             mesh.open_communicators(device)

@@ -237,8 +237,11 @@ def storm(seed):
     return seen
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [[*range(25), 73, 86], pytest.param(range(30, 600), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_in_storms_each_request_gets_its_reply_or_an_error_and_nothing_stays_held(seeds):
+    """Under 73 and 86, a grant reaches a decode server that has restarted since its claim."""
     seen = sum(map(storm, seeds), Counter())
     assert all(seen[key] for key in ("length", "abort", "error", "pulled", "failed", "expired", "whole"))
     assert not seen["short"], "without any trouble, a decode server had to compute more than a prompt's last page"

@@ -78,7 +78,8 @@ def decode_leg(decode, prompt, params):
 @pytest.fixture(scope="module")
 def split(tiny):
     """A prefill server of two ranks, a decode server of one, and the router's address."""
-    lines = ("-tp", 2, *transfer_flag("kv_producer")), transfer_flag("kv_consumer")
+    small = "--max-model-len", 256, "--num-gpu-blocks-override", 24, "--kv-offloading-size", 0.01
+    lines = ("-tp", 2, *small, *transfer_flag("kv_producer")), transfer_flag("kv_consumer")
     with servers(tiny[0], *lines) as (prefill, decode), split_router([prefill], [decode]) as url:
         yield prefill, decode, url
 
@@ -136,6 +137,20 @@ def test_a_pull_shows_in_cached_tokens_and_the_metrics(split, tiny):
     config = tiny[1].config
     nbytes = 64 * config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim) * 4  # once, of two ranks
     assert [decode.metric(name) - old for name, old in zip(names, before, strict=True)] == [64, nbytes, 0]
+
+
+def test_a_plain_request_hits_host_memory_until_a_reset(split):
+    server = split[0]
+
+    def cached(seed):
+        return server.complete(tokens(seed, 200), max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    before = server.metric("external_prefix_cache_hits_total")
+    assert list(map(cached, [20, 21, 22, 20])) == [0, 0, 0, 192]
+    assert server.metric("external_prefix_cache_hits_total") == before + 192
+    server.post("/reset_prefix_cache")
+    until(lambda: not server.metric("host_cache_usage_perc"))
+    assert cached(21) == 0
 
 
 def test_a_ticket_opens_only_its_own_prompt_once_and_runs_out(split):
@@ -323,6 +338,20 @@ def test_every_family_through_the_router_equals_one_server(name):
         assert decode.metric("external_prefix_cache_hits_total") == 96 + 32
         decode.post("/reset_prefix_cache")
         assert outcome(split) == outcome(decode.post("/v1/completions", body))
+
+
+@pytest.mark.slow
+def test_a_server_of_two_nodes_on_either_side(tiny):
+    nodes = "-tp", 2, "--nnodes", 2, "--master-port", free_port(), *transfer_flag("kv_both")
+    with (
+        serve(tiny[0], *SMALL, *nodes, "--node-rank", 1, wait=False),
+        servers(tiny[0], nodes, ("-dp", 2, *transfer_flag("kv_both"))) as pair,
+    ):
+        for seed, (prefill, decode) in enumerate([pair, pair[::-1]]):
+            prompt = tokens(seed, 70)
+            body = decode.complete(prompt, **TWO_TOKENS, kv_transfer_params=lease(prefill, prompt))
+            assert body["choices"][0]["token_ids"] == greedy_reference(tiny[1])(prompt)
+            assert decode.metric("external_prefix_cache_hits_total") == 64
 
 
 def in_own_network(*tests, **variables):

@@ -112,16 +112,17 @@ class Leases:
             return
         sealing.reports[report.member] = report
         lease = sealing.lease
+        claim = sealing.claim
         contacts = self._around.contacts[lease.replica]
         if len(sealing.reports) < len(contacts):
             return
         del self._sealing[report.id]
         reports = [sealing.reports[member] for member in range(len(contacts))]
         # Had the lease ended meanwhile, the checksums could be of another prompt's state.
-        reason = self._lapse(sealing.claim.ticket) or next((each.error for each in reports if each.error), None)
+        reason = self._lapse(claim.ticket) or next((each.error for each in reports if each.error), None)
         grant = Grant(sealing.blocks, contacts, [each.checksums for each in reports])
-        id = sealing.claim.id
-        self.answers.append((sealing.asker, Refused(id, reason) if reason else Granted(id, lease.pinned.pages, grant)))
+        answer = Refused(claim.id, reason) if reason else Granted(claim.id, claim.ticket, lease.pinned.pages, grant)
+        self.answers.append((sealing.asker, answer))
 
     def _claim(self, asker: bytes, claim: Claim) -> None:
         if reason := self._lapse(claim.ticket) or self._objection(self._leases[claim.ticket], claim):

@@ -22,24 +22,32 @@ _AT_ONCE = 1024  # messages from one socket, so that steps go on between them
 
 
 class PeerLine:
-    def __init__(self, context: zmq.Context, poller: zmq.Poller, config: EngineConfig, split: Split) -> None:
+    """It takes its port at once, so that a start fails early. Call `open` once the ranks are ready."""
+
+    _split: Split
+
+    def __init__(self, context: zmq.Context, poller: zmq.Poller, config: EngineConfig) -> None:
         assert config.kv_transfer_config
         transfer = config.kv_transfer_config
         self.port = 0  # where it listens, if it does
         self._context = context
         self._poller = poller
         self._config = config
-        self._split = split
         self._prefillers: dict[Address, zmq.Socket] = {}
         self._listener = None
         if transfer.produces:
-            self._listener = self._open(zmq.ROUTER)
+            self._listener = self._new_socket(zmq.ROUTER)
             self._listener.set_hwm(_MOST_QUEUED)
             try:
                 self._listener.bind(f"tcp://{transfer.kv_ip}:{transfer.kv_port or '*'}")
             except zmq.ZMQError as error:
                 raise ConfigError(f"--kv-transfer-config: cannot listen at kv_ip and kv_port: {error}") from error
             self.port = int(self._listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def open(self, split: Split) -> None:
+        self._split = split
+        if self._listener:
+            self._poller.register(self._listener, zmq.POLLIN)
 
     def receive(self) -> None:
         leases, pulls = self._split
@@ -82,14 +90,14 @@ class PeerLine:
 
     def _socket_to(self, address: Address) -> zmq.Socket:
         if address not in self._prefillers:
-            self._prefillers[address] = self._open(zmq.DEALER)
+            self._prefillers[address] = self._new_socket(zmq.DEALER)
+            self._poller.register(self._prefillers[address], zmq.POLLIN)
             self._prefillers[address].connect("tcp://{}:{}".format(*address))
         return self._prefillers[address]
 
-    def _open(self, kind: int) -> zmq.Socket:
+    def _new_socket(self, kind: int) -> zmq.Socket:
         socket = open_socket(self._context, kind)
         socket.maxmsgsize = _LONGEST_MESSAGE
-        self._poller.register(socket, zmq.POLLIN)
         return socket
 
 

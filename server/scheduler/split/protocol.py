@@ -32,6 +32,7 @@ class Release(Struct, tag=True):
 
 class Granted(Struct, tag=True):
     id: int
+    ticket: str  # ids begin anew when an asker restarts, and a wrong grant's checksums would be right
     pages: Annotated[int, Meta(ge=0)]  # the state reaches this far: the grant's pages end here, at its snapshot
     grant: Grant
 

@@ -48,6 +48,10 @@ class _Pull:
     pages: int = 0  # how far the state will then reach
     reports: list[Report] = field(default_factory=list)
 
+    @property
+    def awaits_grant(self) -> bool:
+        return self.pinned is not None and not self.targets
+
 
 @dataclass
 class _Peer:
@@ -107,7 +111,7 @@ class Pulls:
             return
         peer.asked = float("inf")
         if isinstance(answer, Granted):
-            if (pull := peer.pulls.get(answer.id)) and pull.pinned and not pull.targets:
+            if (pull := peer.pulls.get(answer.id)) and pull.ticket == answer.ticket and pull.awaits_grant:
                 self._read(pull, answer)
         elif isinstance(answer, Refused):
             for request_id in list(peer.pulls) if answer.id is None else peer.pulls.keys() & {answer.id}:
@@ -115,7 +119,7 @@ class Pulls:
         else:  # a server that has restarted will never answer the claim
             unknown = set(answer.unknown)
             for pull in [pull for pull in peer.pulls.values() if pull.ticket in unknown]:
-                if pull.pinned and not pull.targets:
+                if pull.awaits_grant:
                     self._fail(pull, NO_LEASE)
 
     def take(self, report: Report) -> None:
