@@ -10,6 +10,7 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import live_experts
+from mlaserve.kernels.reference.compressed import attend_window
 from mlaserve.kernels.reference.sparse import attend_lists
 from mlaserve.kernels.samples import decode_blocks, random_cache, random_index, random_weight
 from mlaserve.kernels.types import Activations, ExpertWeights, KeyMask, PagedPlan, Rotary, Routing, Weight
@@ -217,6 +218,27 @@ class Cases:
             run, lambda picked: attend_lists(query[picked], cache, lists[picked], None, SOFTMAX_SCALE), len(query),
             lists.numel() * cache.data[0, 0].nbytes, 2 * lists.numel() * heads * (sum(dims) + dims[0]),
             plan=lambda: out.fill_(torch.nan),
+        )  # fmt: skip
+
+    def window(
+        self, heads: int, tokens: int, window: int, top_k: int, fp8: bool = False, *, dims: tuple[int, int] = (512, 64)
+    ) -> Case:
+        """One chunk, far into its sequence, whose tokens have each selected at random. `dims`: a head, and its end."""
+        dim, rope = dims
+        ratio = 4
+        pages = -(-8 * top_k // _PAGE)
+        _, cache = random_index(1, 1, dim, (pages, _PAGE), self.ops.fp8_dtype if fp8 else self.dtype, self.device)
+        lists = self._ints([0]).new_empty(tokens, top_k).random_(pages * _PAGE)
+        entries = t.Entries(cache, ratio, ratio * _PAGE, lists[:0], lists)
+        positions = self._ints(range(ratio * top_k, ratio * top_k + tokens))
+        places = t.TokenPlaces(positions, positions, self._ints([0] * tokens), self._ints([0]))
+        settings = t.WindowSettings(window, torch.zeros(heads, device=self.device), SOFTMAX_SCALE, 1e-6)
+        rotary = Rotary(torch.rand(ratio * top_k + tokens, rope, device=self.device), True)
+        tensors = self._normal(tokens, heads, dim), self._normal(tokens, dim), self._normal(1, window, dim)
+        return Case(
+            lambda: self.ops.window_attention(*tensors, places, entries, settings, rotary),
+            lambda picked: attend_window(*tensors, places, entries, settings, rotary, picked.to(self.device)),
+            tokens, lists.numel() * cache.data[0, 0].nbytes, 4 * tokens * (window + top_k) * heads * dim,
         )  # fmt: skip
 
     def prefill(

@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.packing import decoded
-from mlaserve.kernels.reference import attention, cache, dense, moe, sampling, sparse, step, streams
+from mlaserve.kernels.reference import (
+    attention,
+    cache,
+    compressed,
+    dense,
+    moe,
+    ngrams,
+    rings,
+    sampling,
+    sparse,
+    step,
+    streams,
+)
 from mlaserve.kernels.types import Weight
 
 
@@ -36,6 +48,19 @@ class Ops:
     select_top = staticmethod(sparse.select_top)
     sparse_attention = staticmethod(sparse.sparse_attention)
     gate = staticmethod(sparse.gate)
+
+    normalize_latents = staticmethod(compressed.normalize_latents)
+    pool_entries = staticmethod(compressed.pool_entries)
+    index_queries = staticmethod(compressed.index_queries)
+    plan_entries = staticmethod(compressed.plan_entries)
+    block_maxima = staticmethod(compressed.block_maxima)
+    window_attention = staticmethod(compressed.window_attention)
+    grouped_matmul = staticmethod(compressed.grouped_matmul)
+    keep_rows = staticmethod(rings.keep_rows)
+
+    hash_ngrams = staticmethod(ngrams.hash_ngrams)
+    read_rows = staticmethod(ngrams.read_rows)
+    add_memory = staticmethod(ngrams.add_memory)
 
     route = staticmethod(moe.route)
     experts = staticmethod(moe.experts)

@@ -77,9 +77,16 @@ class ExpertWeights(NamedTuple):
     swiglu_limit: float | None = None  # L in silu(min(gate, L)) * clamp(up, -L, L)
 
 
+class HashedChoice(NamedTuple):
+    """Routing in which a token's id alone chooses its experts."""
+
+    table: Tensor  # int32 [vocabulary, top_k]
+    ids: Tensor  # int32 [tokens]
+
+
 class Routing(NamedTuple):
     top_k: int
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     renormalize: bool
     scaling: float
     groups: int = 1  # under sigmoid a group counts as its best two scores, under softmax as its best one
@@ -128,13 +135,19 @@ class PagedPlan(NamedTuple):
     blocks: Tensor  # int32 [blocks, BLOCK_FIELDS]
     block_tokens: int  # the most tokens in a block
     splits: Splits | None = None
+    by_token: Tensor | None = None  # from `plan_entries`: int32 [kinds, blocks * block_tokens, BLOCK_FIELDS]
+
+
+# The kinds of `by_token`. Each has a block for every token, whose keys are: the entries that it sees; the blocks of
+# those; the entries in its candidate blocks, where ROW is the token, since each has a list of its own.
+SEEN_ENTRIES, SEEN_BLOCKS, CANDIDATE_ENTRIES = range(3)
 
 
 class IndexCache(NamedTuple):
-    """One indexer's pages."""
+    """Pages of single vectors: an indexer's keys, or compressed entries."""
 
-    data: Tensor  # [pages, page size, dim]
-    scales: Tensor | None = None  # float32 [pages, page size, 1], where `data` is FP8
+    data: Tensor  # [pages, vectors in a page, dim]
+    scales: Tensor | None = None  # float32 [pages, vectors in a page, 1], where `data` is FP8
 
 
 class IndexSettings(NamedTuple):
@@ -162,26 +175,85 @@ def longest_masked(top_k: int) -> int:
     return min(8 * top_k, 2**14)
 
 
+class TokenPlaces(NamedTuple):
+    """Where a step's tokens stand in their requests. The first three are those of `TokenInputs`."""
+
+    positions: Tensor
+    slots: Tensor
+    rows: Tensor
+    state_slots: Tensor  # int32 [rows of the table], with any stride
+
+
+class Pooling(NamedTuple):
+    """How tokens become a compressed entry."""
+
+    ratio: int  # tokens for each entry
+    span: int  # tokens that are pooled: 1, `ratio`, or twice that where neighbouring entries overlap
+    bias: Tensor | None  # float32 [ratio, gates], by position
+    gain: Tensor  # of the entry's RMSNorm, like the next
+    eps: float
+
+
+class Entries(NamedTuple):
+    """The compressed entries that tokens attend to beside their windows."""
+
+    cache: IndexCache
+    ratio: int
+    page_size: int  # in tokens
+    page_table: Tensor
+    lists: Tensor | None  # int32 [tokens, top_k] of cache slots, as `select_top` fills it. None: all that a token sees
+
+
+class WindowSettings(NamedTuple):
+    window: int  # tokens, with the query's own
+    sinks: Tensor  # float32 [heads]
+    scale: float
+    query_eps: float | None  # of an RMSNorm without a gain on each head's query. None: there is none
+    block: int = 0  # if set, each so many tokens see all of each other, and the `window` before their first
+
+
 class Streams(NamedTuple):
     """The residual streams of hyper-connections."""
 
     values: Tensor  # [tokens, streams * hidden]
-    post: Tensor  # float32 [tokens, streams]: the weight with which the next output is added to each
+    # Float32 [tokens, pre | post | carry]. `pre` is each stream's part in an input, and `post` an output's part in each
+    # stream. `carry` is [from, to] among the streams; without it, each goes on as it is.
+    weights: Tensor
+
+
+class StreamProjection(NamedTuple):
+    """From the normed streams to the logits of `Streams.weights`, or of only the first one or two kinds."""
+
+    matrix: Tensor  # float32 [weights, streams * hidden]
+    scale: Tensor  # [kinds]
+    base: Tensor  # [weights]
 
 
 class StreamMixing(NamedTuple):
-    """Gives a token's mixing weights: first one for each stream's part in the input, then perhaps `Streams.post`."""
-
-    matrix: Tensor  # float32 [1 or 2 * streams, streams * hidden]
-    scale: Tensor  # [1 or 2]
-    base: Tensor  # [1 or 2 * streams]
+    streams: int
+    projection: StreamProjection | None
     magnitude: float  # of `post`
-    eps: float  # added to each weight
+    eps: float  # added to `pre`, and to Sinkhorn's sums
+    post_eps: float
     norm_eps: float
+    sinkhorn_iterations: int = 0
+    delayed: bool = False  # an input is mixed with the last part's `pre`. The first is the first stream
 
-    @property
-    def streams(self) -> int:
-        return len(self.base) // len(self.scale)
+
+class NgramHashing(NamedTuple):
+    classes: Tensor  # int32 [vocabulary]: tokens that are spelt alike share one
+    multipliers: Tensor  # int64 [longest n-gram], from the newest token back
+    primes: Tensor  # int64 [heads], like the next. Equally many heads hash each length of n-gram, from 2 up
+    offsets: Tensor  # of each head's rows in the table
+    padding_id: int  # the token that stands before position 0
+
+
+class RowTable(NamedTuple):
+    """The rows of an embedding table from `first` on."""
+
+    data: Tensor  # [rows, dim]: floats, or the bytes of e4m3fn
+    scales: Tensor | None  # uint8 [rows, groups] of exponents, for the latter
+    first: int
 
 
 class Requests(NamedTuple):

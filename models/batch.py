@@ -1,10 +1,11 @@
 """Everything that a forward pass knows about its step."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from mlaserve.kernels.types import PagedPlan
+from mlaserve.kernels.types import PagedPlan, TokenPlaces
 
 ANY_LENGTH = 2**31
 
@@ -17,6 +18,7 @@ class PagedShape(NamedTuple):
     block_tokens: int  # how many tokens of a prompt it would have in a block
     longest_expanded: int = 0  # it can take a chunk as `Expanded` if that ends by this position
     selects: bool = False  # it chooses among the cached keys, also for an expanded chunk
+    counting: Hashable = None  # how it counts keys, where its plans are not in terms of tokens
 
 
 class Context(NamedTuple):
@@ -60,3 +62,9 @@ class Batch(NamedTuple):
     paged_tokens: int
     expanded: Expanded | None = None
     carried: Carried | None = None  # set by whoever runs the layers
+    page_size: int = 0
+    draft_block: int = 0  # if set, each row brings so many tokens, which all see each other and write no state
+
+    @property
+    def places(self) -> TokenPlaces:
+        return TokenPlaces(self.positions, self.slots, self.rows, self.state_slots)

@@ -12,6 +12,7 @@ from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.checkpoint import Header
 from mlaserve.models.config import ModelConfig
+from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats import FORMATS
 from mlaserve.models.formats.base import FLOATS, Found, Matrix, Piece, Stored, cut
 from mlaserve.models.hooks import Hooks
@@ -38,8 +39,10 @@ class Linear:
         self.weight = weight
         self.parts_of = parts_of  # for each matrix of the stack, where its rows come from
 
-    def __call__(self, x: Activations, gated: bool = False, float32: bool = False) -> Tensor:
-        return self.ops.matmul(x, self.weight, gated, float32)
+    def __call__(
+        self, x: Activations, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+    ) -> Tensor:
+        return self.ops.matmul(x, self.weight, gated, float32, swiglu_limit)
 
 
 class Builder:
@@ -128,6 +131,29 @@ class Builder:
         self.nbytes += values.nbytes
         return values
 
+    def choices(self, name: str, rows: int, count: int, among: int) -> Tensor:
+        """int32 [rows, count] of numbers below `among`."""
+        values = torch.empty(rows, count, dtype=torch.int32, device=self.device)
+
+        def draw(noise: Tensor) -> Tensor:
+            """Distinct within a row, from the noise's own low bits."""
+            first = noise[:, :1].view(torch.int32).long() >> 4
+            return (first + torch.arange(count, device=noise.device) * (among // count)) % among
+
+        def put(stored: Tensor) -> None:
+            if stored.min() < 0 or stored.max() >= among:
+                raise ConfigError(f"{name} holds a number outside 0 to {among - 1}")
+            values.copy_(stored)
+
+        self.hold(values, lambda: [Piece(Stored(name, (rows, count), ("I64", "I32"), draw), (slice(None),) * 2, put)])
+        self.vectors[name] = values
+        return values
+
+    def hold(self, tensor: Tensor, read: Callable[[], Iterable[Piece]]) -> None:
+        """A weight that its caller has allocated, and the reads that fill it."""
+        self._reads.append(read)
+        self.nbytes += tensor.nbytes
+
     def plain(self, matrix: Matrix, dtype: torch.dtype | None = None) -> Linear:
         """A matrix that is used unquantized, whatever the config says. If it is stored quantized, it is decoded."""
         name = self.format_of(matrix.module)
@@ -155,6 +181,11 @@ class Builder:
 
     def expect(self, stored: Stored) -> None:
         self._reads.append(lambda: [Piece(stored)])
+
+    def allow(self, name: str) -> None:
+        """The checkpoint may hold this tensor, which is not read."""
+        if header := (self.headers or {}).get(name):
+            self.expect(Stored(name, header.shape, (header.dtype,), torch.ones_like))
 
     def pieces(self) -> Iterator[Piece]:
         for read in self._reads:

@@ -1,11 +1,13 @@
 """What a model is, in our own terms. Holds no tensors and imports no torch."""
 
+from typing import ClassVar
+
 from msgspec import Struct
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.quantization import Quantization
-from mlaserve.models.specs import FeedForwardSpec, MixerSpec, ResidualSpec
-from mlaserve.models.state import StateLayout, StateSettings
+from mlaserve.models.specs import FeedForwardSpec, HyperConnections, MixerSpec, NgramMemory, ResidualSpec
+from mlaserve.models.state import State, StateLayout, StateSettings
 
 _MOST_TP = 256  # a refusal lists the sizes that work up to here
 
@@ -14,10 +16,17 @@ class LayerSpec(Struct, frozen=True):
     residual: ResidualSpec  # before the mixer, and again before the feed-forward part
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
+    memory: NgramMemory | None = None  # before all else
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """The mixer's, then the memory's."""
+        return self.mixer.state(settings) + ((self.memory.state(),) if self.memory else ())
 
 
 class DrafterSpec(Struct, frozen=True):
     """What proposes the tokens that the next step verifies."""
+
+    method: ClassVar[str] = "mtp"  # its name in --speculative-config
 
     def layers(self) -> tuple[LayerSpec, ...]:
         """Those that it runs. They are numbered on from the model's, and declare their state like them."""
@@ -35,15 +44,16 @@ class DrafterSpec(Struct, frozen=True):
         """How far past a row's pending tokens it writes state."""
         raise NotImplementedError
 
+    def taps(self, config: "ModelConfig") -> tuple[int, ...]:
+        """The layers whose incoming residual streams it reads. The one after the last stands for the model's end."""
+        return ()
 
-class Mtp(DrafterSpec, frozen=True):
+
+class NextTokenLayer(DrafterSpec, frozen=True):
     """Multi-token prediction: one more layer, run once for each draft."""
 
     layer: LayerSpec
     stored_layers: int  # of which only the first is used
-    norm: str  # the name of its last norm
-    copies: bool  # its publisher stores the embedding and the head with it again
-    shares_selection: bool = False  # under sparse attention, later drafts attend to what was chosen for the first
 
     def layers(self) -> tuple[LayerSpec, ...]:
         return (self.layer,)
@@ -56,6 +66,51 @@ class Mtp(DrafterSpec, frozen=True):
 
     def positions_ahead(self, drafts: int) -> int:
         return drafts - 1
+
+
+class Mtp(NextTokenLayer, frozen=True):
+    """From the model's final states."""
+
+    norm: str  # the name of its last norm
+    copies: bool  # its publisher stores the embedding and the head with it again
+    shares_selection: bool = False  # under sparse attention, later drafts attend to what was chosen for the first
+
+
+class StreamMtp(NextTokenLayer, frozen=True):
+    """From the model's residual streams, before they are collapsed."""
+
+    final_norm: HyperConnections
+
+    def taps(self, config: "ModelConfig") -> tuple[int, ...]:
+        return (len(config.layers),)
+
+
+class Dspark(DrafterSpec, frozen=True, kw_only=True):
+    """A few layers that make all drafts in one pass, over a context from the model's inner states."""
+
+    method: ClassVar[str] = "dspark"
+
+    stages: tuple[LayerSpec, ...]
+    final_norm: ResidualSpec
+    tapped: tuple[int, ...]
+    noise_token_id: int  # stands in for the drafts
+    markov_rank: int
+    markov_names: tuple[str, str]  # of the Markov head's embedding and its projection
+
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return self.stages
+
+    def modules(self, config: "ModelConfig") -> tuple[str, ...]:
+        return tuple(config.names.layer(len(config.layers) + index) for index in range(len(self.stages)))
+
+    def lookahead(self) -> int:
+        return 0
+
+    def positions_ahead(self, drafts: int) -> int:
+        return 0
+
+    def taps(self, config: "ModelConfig") -> tuple[int, ...]:
+        return self.tapped
 
 
 class Names(Struct, frozen=True, kw_only=True):
@@ -77,6 +132,9 @@ class Names(Struct, frozen=True, kw_only=True):
     mlp: str = "mlp"
     router: str = "mlp.gate"
     router_bias: str = "mlp.gate.e_score_correction_bias"
+    router_table: str = ""  # of hashed routing
+    image_router_bias: str = ""  # which text never uses
+    memory: str = "engram"
     experts: str = "mlp.experts"
     shared: str = "mlp.shared_experts"
     stacked_experts: tuple[str, str] | None = None  # 3-D tensors of all experts: gate and up, and down
@@ -119,7 +177,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def state_layout(self, settings: StateSettings) -> StateLayout:
         layers = self.all_layers(drafting=settings.drafts > 0)
-        return StateLayout(tuple(layer.mixer.state(settings) for layer in layers), settings)
+        return StateLayout(tuple(layer.state(settings) for layer in layers), settings)
 
     def tp_obstacle(self, tp: int) -> str | None:
         for index, layer in enumerate(self.layers):

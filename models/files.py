@@ -12,7 +12,8 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _METADATA = ["*.json", "*.jinja", "*.model"]
-_PROMPT_ENCODERS = "encoding/encoding_*.py"  # DeepSeek's, in place of a chat template. They are read, and never run
+# In place of a chat template. They are read, and never run.
+_PROMPT_ENCODERS = ["encoding/encoding*.py", "encoding_*.py"]
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -34,7 +35,7 @@ def locate(model: str, revision: str | None = None, cache: str | None = None, *,
             model,
             revision=revision,
             cache_dir=cache,
-            allow_patterns=[*patterns, _PROMPT_ENCODERS],
+            allow_patterns=[*patterns, *_PROMPT_ENCODERS],
             ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # those in subfolders
             local_files_only=constants.HF_HUB_OFFLINE,  # or some releases ask the hub for a commit's list of files
         )

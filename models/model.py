@@ -10,7 +10,7 @@ from mlaserve.kernels.types import PagedPlan
 from mlaserve.models.batch import Batch, Carried, PagedShape
 from mlaserve.models.builder import Builder
 from mlaserve.models.cache import StatePools
-from mlaserve.models.decoder import Layer
+from mlaserve.models.decoder import Layer, tap
 from mlaserve.models.drafters import DRAFTERS
 from mlaserve.models.hooks import ENDS
 from mlaserve.models.layers.base import Site
@@ -32,7 +32,8 @@ class Model:
         self.backend = build.backend  # the same operations without them
 
         self.vocabulary = Vocabulary(build)
-        self.layers = [Layer(build, spec, index) for index, spec in enumerate(config.layers)]
+        self._taps = config.drafter.taps(config) if drafting and config.drafter else ()
+        self.layers = [Layer(build, spec, index, index in self._taps) for index, spec in enumerate(config.layers)]
         site = Site(config.names.final_norm, self.hooks.show_at(ENDS, "final_norm."))
         self.norm = RESIDUALS[type(config.final_norm)](build, config.final_norm, site)
         self.drafter = None
@@ -51,24 +52,27 @@ class Model:
         self.headers = build.headers  # of the checkpoint; None with random weights
 
     def __call__(self, batch: Batch, caches: list[Any]) -> Tensor:
-        """The final, normalised states [tokens, hidden]."""
+        """The final, normalised states [tokens, hidden]. What the drafter taps is left in `batch.carried`."""
         partial = self.vocabulary.embed(batch.ids)
         stream = None
-        batch = batch._replace(carried=Carried({}))
+        batch = batch._replace(carried=batch.carried or Carried({}))
         for layer in self.active_layers:
             partial, stream = layer(partial, stream, batch, caches[layer.index])
-        return self.norm(partial, stream)[0].values
+        normed, stream = self.norm(partial, stream)
+        if len(self.layers) in self._taps:
+            tap(batch, len(self.layers), stream)
+        return normed.values
 
     def bind_caches(self, pools: StatePools) -> list[Any]:
         """Each layer's `cache` argument, the drafter's last."""
-        return [layer.mixer.bind(pools.tensors(layer.index)) for layer in self.layers + self.draft_layers]
+        return [layer.bind(pools.tensors(layer.index)) for layer in self.layers + self.draft_layers]
 
     def plan_attention(
         self, page_table: Tensor, blocks: Tensor, block_tokens: int, caches: list[Any]
     ) -> dict[PagedShape, PagedPlan]:
         """Once a step, for all layers of each shape."""
         return {
-            shape: layer.mixer.plan(page_table, blocks, block_tokens, caches[layer.index])
+            shape: layer.mixer.plan(page_table, blocks, block_tokens, layer.mixer_cache(caches[layer.index]))
             for shape, layer in self.paged_shapes.items()
         }
 

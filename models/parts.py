@@ -13,6 +13,7 @@ from mlaserve.models.layers.mlp import dense_mlp
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.layers.norm import AddNorm
 from mlaserve.models.layers.sparse import SparseMla
+from mlaserve.models.layers.windowed import Windowed
 
 RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
     specs.PreNorm: AddNorm,
@@ -21,6 +22,7 @@ RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
 MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
     specs.LatentAttention: Mla,
     specs.SparseLatentAttention: SparseMla,
+    specs.WindowedAttention: Windowed,
     specs.GroupedAttention: Gqa,
 }
 FEED_FORWARDS: dict[type, Callable[[Builder, Any, Site], FeedForward]] = {

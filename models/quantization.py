@@ -23,6 +23,7 @@ _SUPPORTED = (
 _FP8_FORMATS = ("fp8_block", "fp8_block_scale", "fp8_channel", "fp8_tensor")
 _INPUT_SCALES = (".input_scale", ".input_global_scale")
 _KV_SCALES = (".k_scale", ".v_scale", ".q_scale", ".output_scale", ".prob_output_scale")
+_V4_UNQUANTIZED = r"embed|head|.*\.(compressor\..*|weights_proj|indexer\.wk|gate|markov_head\..*)"
 _MODELOPT_FORMATS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8_tensor"}  # by quant_algo
 
 # How the stored numbers were arrived at, and what the tensors' shapes and dtypes show.
@@ -110,9 +111,23 @@ def _any_of(patterns: list[str]) -> str:
         raise ConfigError(f"quantization_config holds a bad pattern: {error}") from error
 
 
-def _fp8(keys: Keys) -> Quantization:
+def read_quantization_of_v4(model: Keys) -> Quantization:
+    """DeepSeek-V4's "fp8" has E8M0 scales. Only `expert_dtype`, here or there, says that the experts are MXFP4."""
+    keys = model.child("quantization_config")
+    for place in (model, keys):
+        place.require("expert_dtype", "fp4", "fp8")
+    if keys.optional(str, "quant_method") != "fp8":
+        return read_quantization(keys)
+    declared = _fp8(keys, ([128, 128], [32, 32]))
+    blocks = "fp8_e8m0" if keys.values["weight_block_size"] == [128, 128] else "fp8_e8m0_32"
+    experts = "mxfp4_i8" if "fp4" in (model.values.get("expert_dtype"), keys.values.get("expert_dtype")) else blocks
+    rules = declared.rules[0], (_V4_UNQUANTIZED, "dense"), (r".*\.experts\..*", experts), (".*", blocks)
+    return replace(declared, rules=rules, method="fp8", unlisted=("mxfp4_i8",))
+
+
+def _fp8(keys: Keys, block_sizes: tuple[list[int], ...] = ([128, 128],)) -> Quantization:
     keys.get(list, "weight_block_size")
-    keys.require("weight_block_size", [128, 128])
+    keys.require("weight_block_size", *block_sizes)
     keys.require("activation_scheme", "dynamic")
     keys.require("fmt", "e4m3")
     keys.require("scale_fmt", "ue8m0", "float")

@@ -16,8 +16,13 @@ class Rope(Struct, frozen=True):
     magnitude: float  # multiplies cos and sin
 
 
-def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, int]:
-    """The rotation, the factor that it puts on an MLA model's softmax scale, and the longest context."""
+def read_rope(
+    keys: Keys, dim: int, adjacent_pairs: bool, theta_key: str = "rope_theta", gains: bool = True
+) -> tuple[Rope, float, int]:
+    """The rotation, the factor that it puts on an MLA model's softmax scale, and the longest context.
+
+    Without `gains`, the model's code stretches frequencies and scales nothing.
+    """
     # An explicit `rope_scaling` wins, because that is the key which overrides for longer contexts set.
     new = Keys(keys.get(dict, "rope_parameters", default={})).values
     old = Keys(keys.get(dict, "rope_scaling", default={})).values
@@ -28,9 +33,9 @@ def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, 
         source.require("partial_rotary_factor", 1.0)
     if dim % 2:
         raise ConfigError(f"{keys.where}: the rotary dimension must be even, not {dim}")
-    theta = (rope if "rope_theta" in rope.values else keys).number("rope_theta", above=1)
-    if keys.optional(float, "rope_theta") not in (None, theta):
-        raise ConfigError(f"{keys.where} contradicts itself: rope_theta differs from the {theta:g} in rope_parameters")
+    theta = (rope if theta_key in rope.values else keys).number(theta_key, above=1)
+    if keys.optional(float, theta_key) not in (None, theta):
+        raise ConfigError(f"{keys.where} contradicts itself: {theta_key} differs from the {theta:g} in rope_parameters")
     kind = rope.get(str, "rope_type", "type", default="default")
     positions = keys.size("max_position_embeddings")
     if kind == "default":
@@ -59,6 +64,9 @@ def read_rope(keys: Keys, dim: int, adjacent_pairs: bool) -> tuple[Rope, float, 
         magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     else:
         raise ConfigError(f"{rope.where}: rope_type {kind!r} is not supported, only default, linear, yarn and longrope")
+    if not gains:
+        rope.require("attention_factor", 1.0)
+        return Rope(dim, theta, adjacent_pairs, divisors, 1.0), 1.0, positions
     magnitude = rope.number("attention_factor", default=magnitude)
     return Rope(dim, theta, adjacent_pairs, divisors, magnitude), _gain(factor, all_dims) ** 2, positions
 

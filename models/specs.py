@@ -11,7 +11,7 @@ from msgspec import Struct
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import SMALLEST_GROUP, Layout
 from mlaserve.models.rope import Rope
-from mlaserve.models.state import Buffer, Paged, State, StateSettings
+from mlaserve.models.state import Buffer, Paged, Shared, State, StateSettings, Window
 
 CONTEXT_KEYS = 16384  # cached tokens that MLA expands at a time
 SCORE_BYTES = 2**29  # of an indexer's scores at a time. Its top-k needs up to a third as much again
@@ -57,10 +57,36 @@ class HyperConnections(ResidualSpec, frozen=True):
     eps: float  # added to each weight
     magnitude: float | None  # the largest weight of an output. None: no part follows, as at the model's end
     prefixes: tuple[tuple[str, str], ...]  # for each norm, how the names of the tensors beside it begin
+    sinkhorn_iterations: int = 0  # if any, the streams also mix among themselves, by a doubly stochastic matrix (mHC)
+    delayed: bool = False  # an input is mixed with the weights that the part before it computed
+
+    @property
+    def weight_counts(self) -> tuple[int, ...]:
+        """How many weights of each kind it computes: for the input, for the output, and among the streams."""
+        if self.magnitude is None:
+            return () if self.delayed else (self.streams,)
+        return (self.streams, self.streams, self.streams**2)[: 3 if self.sinkhorn_iterations else 2]
 
     def tensor(self, norm_module: str, name: str) -> str:
-        parent, _, norm = norm_module.rpartition(".")
-        return f"{parent}.{dict(self.prefixes)[norm]}{name}"
+        parent, dot, norm = norm_module.rpartition(".")
+        return f"{parent}{dot}{dict(self.prefixes)[norm]}{name}"
+
+
+class NgramMemory(Struct, frozen=True, kw_only=True):
+    """Rows of a table, found by hashing a token with those before it, and gated into the streams (Engram)."""
+
+    streams: int
+    longest: int  # of the n-grams, which start at 2
+    primes: tuple[int, ...]  # the rows of each hash head
+    rows: int  # of the stored table
+    dim: int
+    classes: int  # of tokens
+    padding_id: int
+    seed: int  # of the hash's multipliers
+
+    def state(self) -> State:
+        """The last tokens' classes."""
+        return Window((Buffer((1,), "float32"),), self.longest)
 
 
 class LatentAttention(MixerSpec, frozen=True):
@@ -112,15 +138,105 @@ class SparseLatentAttention(LatentAttention, frozen=True):
         latents = super().state(settings)
         if self.indexer is None:
             return latents
-        if settings.dtype == "float32" and not settings.fp8_cache:
-            return *latents, Paged((Buffer((self.indexer.dim,), "float32"),))
-        return *latents, Paged((Buffer((self.indexer.dim,), "fp8"), Buffer((1,), "float32", scales=True)))
+        return *latents, _vector_pages(self.indexer.dim, settings, settings.prefers_fp8)
 
     def working_elements(self, tokens: int, tp: int) -> int:
         absorbed = tokens * self.heads // tp * (2 * self.kv_rank + self.rope.dim)
         selected = 2 * tokens * (self.top_k + self.top_k // 4)  # lists and masks, of int32
         scoring = 2 * tokens * self.indexer.heads * self.indexer.dim + SCORE_BYTES * 2 // 3 if self.indexer else 0
         return super().working_elements(tokens, tp) + absorbed + selected + scoring
+
+
+class Compression(Struct, frozen=True):
+    """One entry for every `ratio` tokens: a softmax-weighted sum of them, channel by channel."""
+
+    ratio: int
+    overlap: bool = False  # an entry also takes in the tokens of the one before it
+    biased: bool = False  # the softmax has a learned bias for each position
+    keys_from_entries: bool = False  # an index key is a projection of its entry. Otherwise it is pooled likewise
+    source: int | None = None  # where layers share entries, the one that makes them
+    owns: bool = True
+
+    @property
+    def span(self) -> int:
+        return self.ratio * (2 if self.overlap else 1)
+
+
+class Candidates(Struct, frozen=True):
+    """The best `count` blocks of `size` entries, with the newest always among them."""
+
+    size: int
+    count: int
+    ranks: bool = True  # this layer finds them. Otherwise it chooses only among those found
+
+
+class Selection(Struct, frozen=True):
+    top_k: int
+    indexer: IndexerSpec | None  # None: it takes the entries that the nearest indexer below chose
+    candidates: Candidates | None = None
+
+
+class WindowedAttention(MixerSpec, frozen=True, kw_only=True):
+    """Over the last `window` tokens, and over compressed entries or a selection of them. Keys are values too."""
+
+    heads: int
+    dim: int
+    query_rank: int
+    query_norm: bool  # each head's query gets an RMSNorm without a gain
+    output_groups: int  # of heads, each with a projection to `output_rank`
+    output_rank: int
+    window: int
+    rope: Rope  # at the end of a head
+    compression: Compression | None = None
+    selection: Selection | None = None
+
+    @property
+    def indexer(self) -> IndexerSpec | None:
+        return self.selection.indexer if self.selection else None
+
+    @property
+    def makes_entries(self) -> bool:
+        return bool(self.compression and self.compression.owns)
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """The window; any entries; any index keys; and the rows of tokens whose entries are still open."""
+        window = Window((Buffer((self.dim,), settings.dtype),), self.window)
+        compression = self.compression
+        if compression is None:
+            return (window,)
+        if not compression.owns:
+            assert compression.source is not None
+            return window, *(Shared(compression.source, index) for index in ((1, 2) if self.indexer else (1,)))
+
+        ratio = compression.ratio
+        states: list[State] = [window]
+        states.append(_vector_pages(self.dim, settings, settings.prefers_fp8 and not settings.wide_cache, ratio))
+        pooled = self.dim
+        if self.indexer:
+            states.append(_vector_pages(self.indexer.dim, settings, settings.prefers_fp8, ratio))
+            pooled += 0 if compression.keys_from_entries else self.indexer.dim
+        if compression.span > 1:
+            states.append(Window((Buffer((2 * pooled * compression.span // ratio,), "float32"),), compression.span))
+        return tuple(states)
+
+    def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
+        if self.output_groups % tp:
+            return f"it does not divide the model's {self.output_groups} groups of attention heads"
+        return _heads_obstacle(self.output_groups, self.output_rank, tp, quantized)
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        heads = 3 * tokens * self.heads // tp * self.dim
+        pooled = 12 * tokens * self.dim if self.makes_entries else 0  # in float32
+        lists = 2 * tokens * self.selection.top_k if self.selection else 0
+        scoring = 2 * tokens * self.indexer.heads * self.indexer.dim + SCORE_BYTES * 2 // 3 if self.indexer else 0
+        return heads + pooled + lists + scoring
+
+
+def _vector_pages(dim: int, settings: StateSettings, fp8: bool, tokens_per_entry: int = 1) -> Paged:
+    """The tensors of the kernels' `IndexCache`."""
+    if fp8:
+        return Paged((Buffer((dim,), "fp8"), Buffer((1,), "float32", scales=True)), tokens_per_entry)
+    return Paged((Buffer((dim,), settings.dtype),), tokens_per_entry)
 
 
 class GroupedAttention(MixerSpec, frozen=True):
@@ -177,13 +293,15 @@ class Experts(FeedForwardSpec, frozen=True):
     top_k: int
     width: int
     shared: int  # always-on experts, stored as one MLP of `shared * width`
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     biased: bool  # a learned bias takes part in the selection
     renormalize: bool
     scaling: float
     groups: int = 1
     top_groups: int = 1
-    swiglu_limit: float | None = None  # clamps the gate and up values of the routed experts alone
+    swiglu_limit: float | None = None  # clamps the gate and up values of the routed experts
+    clamps_shared: bool = False  # and those of the shared ones
+    hashed: bool = False  # a table gives each token id its experts, and the scores only weigh them
 
     def __post_init__(self) -> None:
         per_group, spare = divmod(self.count, self.groups)

@@ -4,7 +4,7 @@ Allocation, `plan`, the scheduler's limits and the self-check's made-up contents
 
 | Kind      | Lives in                   | A buffer's tensor                                     |
 |-----------|----------------------------|-------------------------------------------------------|
-| Paged     | the request's pages        | [pages, page size / tokens an entry, *shape]          |
+| Paged     | the request's pages        | [pages, ceil(page size / tokens an entry), *shape]    |
 | Window    | the request's state slot   | [state slots, tokens + 2 * drafts, *shape]            |
 | Recurrent | the request's state slot   | [state slots, *shape]                                 |
 | Shared    | another layer's tensors    | those                                                 |
@@ -48,7 +48,7 @@ class Paged(Struct, frozen=True):
     """Grows with the context. A prefix hit shares its pages."""
 
     buffers: tuple[Buffer, ...]
-    tokens_per_entry: int = 1
+    tokens_per_entry: int = 1  # an entry lies in the page of its last token. Shorter pages each have room for one
 
 
 class Window(Struct, frozen=True):
@@ -83,6 +83,12 @@ class StateSettings(NamedTuple):
     fp8_cache: bool
     page_size: int
     drafts: int
+    wide_cache: bool = False  # --kv-cache-dtype names a 16-bit type
+
+    @property
+    def prefers_fp8(self) -> bool:
+        """For what its publisher keeps in FP8: unless all is in float32."""
+        return self.fp8_cache or self.dtype != "float32"
 
 
 class StateLayout(NamedTuple):
@@ -100,11 +106,11 @@ class StateLayout(NamedTuple):
             return buffer.shape
         if isinstance(state, Window):
             return state.tokens + 2 * self.settings.drafts, *buffer.shape
-        entries, spare = divmod(self.settings.page_size, state.tokens_per_entry)
-        if spare:
+        entries = -(-self.settings.page_size // state.tokens_per_entry)
+        if self.settings.page_size % state.tokens_per_entry and state.tokens_per_entry % self.settings.page_size:
             raise ConfigError(
                 f"this model keeps an entry for every {state.tokens_per_entry} tokens, "
-                f"so --block-size must be a multiple of that, not {self.settings.page_size}"
+                f"so --block-size must be a multiple or a divisor of that, not {self.settings.page_size}"
             )
         return entries, *buffer.shape
 

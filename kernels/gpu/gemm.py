@@ -275,8 +275,8 @@ def launch_gemm(
     """Fill `out` [split-K parts, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
     assert weight.shuffled == (weight.format.bits == 4 and not weight.activations.quantized)
     if tiles.variant == "gemv":
-        assert not weight.format.quantized and pairs is None and len(out) == 1 and swiglu_limit is None
-        return launch_gemv(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated)
+        assert not weight.format.quantized and pairs is None and len(out) == 1
+        return launch_gemv(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated, swiglu_limit)
     if not (weight.format.bits == 8 and tiles.variant == "fused_quantize"):
         x = quantized(runtime, x, weight, valid_inputs)
     values, x_scales = x.quantized_for(weight) or (x.values, None)

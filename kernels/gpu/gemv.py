@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
-from mlaserve.kernels.gpu.swiglu import silu
+from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
 from mlaserve.kernels.tuning import Tiles, padded
 
 
@@ -46,7 +46,8 @@ def _row_dots(weights, values):
 @triton.jit
 def _gemv(
     x, weights, out, rows, x_token_stride, x_head_stride, weight_head_stride,
-    COLUMNS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GATED: tl.constexpr,
+    SWIGLU_LIMIT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     head = tl.program_id(1).to(tl.int64)
@@ -61,7 +62,7 @@ def _gemv(
     values = _load_pieces(x_rows, COLUMNS, BLOCK_K)
     total = _row_dots(gate, values)
     if GATED:
-        total = silu(total) * _row_dots(up, values)
+        total = silu(clamp_gate(total, SWIGLU_LIMIT)) * clamp_up(_row_dots(up, values), SWIGLU_LIMIT)
     tl.store(out + (token * tl.num_programs(1) + head) * rows + row, total, row < rows)
 
 
@@ -72,6 +73,7 @@ def launch_gemv(
     out: Tensor,
     tiles: Tiles,
     gated: bool = False,
+    swiglu_limit: float | None = None,
     launch_next_early: bool = False,
 ) -> None:
     """Fill `out` [tokens, heads, rows] from `x` [tokens, heads, columns] and `weights` [heads, rows, columns]."""
@@ -85,5 +87,5 @@ def launch_gemv(
         _gemv, (cdiv(rows, tiles.block_n), heads, tokens), tiles,
         x, weights, out, rows, x.stride(0), x.stride(1), weights.stride(0),
         COLUMNS=columns, BLOCK_N=tiles.block_n, BLOCK_K=min(tiles.block_k, padded(columns, 8)), GATED=gated,
-        launch_next_early=launch_next_early,
+        SWIGLU_LIMIT=swiglu_limit, launch_next_early=launch_next_early,
     )  # fmt: skip

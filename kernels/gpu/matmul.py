@@ -120,10 +120,17 @@ def split_k_gemm(
     return out[0]
 
 
-def matmul(runtime: Runtime, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
+def matmul(
+    runtime: Runtime,
+    x: Activations,
+    weight: Weight,
+    gated: bool = False,
+    float32: bool = False,
+    swiglu_limit: float | None = None,
+) -> Tensor:
     dtype = torch.float32 if float32 else x.values.dtype
     tiles, split_k = _choose(runtime, x.values, weight, gated, float32)
     if tiles.variant == "library":
         out = torch.nn.functional.linear(x.values, weight.data[0])
-        return _reduced(runtime, out[None], gated, dtype) if gated else out
-    return split_k_gemm(runtime, x, weight, tiles, split_k, gated, dtype)
+        return _reduced(runtime, out[None], gated, dtype, swiglu_limit) if gated else out
+    return split_k_gemm(runtime, x, weight, tiles, split_k, gated, dtype, None, swiglu_limit)

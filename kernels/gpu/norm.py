@@ -12,14 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.formats import UNQUANTIZED
-from mlaserve.kernels.gpu.quantize import quantized_buffers, store_quantized
+from mlaserve.kernels.gpu.quantize import quantized_for_next, store_quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, Weight
 
 
-def _row_tiles(width: int) -> Tiles:
+def row_tiles(width: int) -> Tiles:
     return Tiles(num_warps=min(padded(width, 256) // 256, 16))
 
 
@@ -38,7 +37,7 @@ def embed(runtime: Runtime, ids: Tensor, table: Tensor, first: int, scale: float
     held, width = table.shape
     out = table.new_empty(len(ids), width)
     runtime.launch(
-        _embed, (len(ids),), _row_tiles(width), ids, table, out, first, held, scale, WIDTH=width, PADDED=padded(width)
+        _embed, (len(ids),), row_tiles(width), ids, table, out, first, held, scale, WIDTH=width, PADDED=padded(width)
     )
     return out
 
@@ -87,20 +86,13 @@ def add_rmsnorm(
     assert x.is_contiguous()
     out = torch.empty_like(x)
     new_residual = x if residual is None else torch.empty_like(x)
-    activations = UNQUANTIZED
-    group = 1
-    buffers = None
-    if feeds is not None and feeds.activations.quantized:
-        activations = feeds.activations
-        group = feeds.activation_group
-        buffers = quantized_buffers(x, feeds)
-    data, scales = buffers or (None, None)
+    normed, buffers, activations, group = quantized_for_next(out, feeds)
     runtime.launch(
-        _add_rmsnorm, (rows,), _row_tiles(width), x, residual, weight, out, new_residual, data, scales, eps, scale,
+        _add_rmsnorm, (rows,), row_tiles(width), x, residual, weight, out, new_residual, *buffers, eps, scale,
         WIDTH=width, PADDED=padded(width, group), GROUP=group, ACTIVATIONS=activations,
-        launch_next_early=rows == 1 and buffers is None,  # a quantized GEMM is slower for an early start
+        launch_next_early=rows == 1 and not activations.quantized,  # a quantized GEMM is slower for an early start
     )  # fmt: skip
-    return Activations(out, buffers, (activations, group)), new_residual
+    return normed, new_residual
 
 
 @triton.jit

@@ -10,7 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels.formats import UNQUANTIZED
-from mlaserve.kernels.gpu import absorb, cache, experts, matmul, norm, paged, prefill, router, sampling, step, streams
+from mlaserve.kernels.gpu import (
+    absorb,
+    cache,
+    experts,
+    matmul,
+    ngrams,
+    norm,
+    paged,
+    prefill,
+    rings,
+    router,
+    sampling,
+    step,
+    streams,
+)
+from mlaserve.kernels.gpu.compressed import entries, output, selection
+from mlaserve.kernels.gpu.compressed.attention import window_attention
 from mlaserve.kernels.gpu.gemm import fits_hopper
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.gpu.sparse import attention, keys, scores, top_k
@@ -36,6 +52,17 @@ _KERNELS = (
     top_k.select_top,
     attention.sparse_attention,
     attention.gate,
+    entries.normalize_latents,
+    entries.pool_entries,
+    selection.index_queries,
+    selection.plan_entries,
+    selection.block_maxima,
+    window_attention,
+    output.grouped_matmul,
+    rings.keep_rows,
+    ngrams.hash_ngrams,
+    ngrams.read_rows,
+    ngrams.add_memory,
     streams.mix_streams,
     router.route,
     experts.experts,

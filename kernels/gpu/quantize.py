@@ -7,12 +7,15 @@ Bound:  memory, or with few tokens the launch itself.
 Why:    a GEMM reads each token many times, so it is quantized once. A norm does that itself, with `store_quantized`.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels import packing
+from mlaserve.kernels.formats import UNQUANTIZED, NumberFormat
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles
 from mlaserve.kernels.types import Activations, Weight
@@ -92,6 +95,24 @@ def quantized_buffers(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     if weight.activations.bits == 4:
         return x.new_empty((rows, columns // 2), dtype=torch.uint8), x.new_empty(groups, dtype=torch.uint8)
     return x.new_empty((rows, columns), dtype=weight.data.dtype), x.new_empty(groups, dtype=torch.float32)
+
+
+class QuantizedOutput(NamedTuple):
+    """For a kernel that quantizes its result on the way, with `store_quantized`."""
+
+    result: Activations
+    buffers: tuple[Tensor | None, Tensor | None]
+    format: NumberFormat
+    group: int
+
+
+def quantized_for_next(out: Tensor, feeds: Weight | None) -> QuantizedOutput:
+    """`feeds` is the weight that `out` goes into next."""
+    if feeds is None or not feeds.activations.quantized:
+        return QuantizedOutput(Activations(out), (None, None), UNQUANTIZED, 1)
+    buffers = quantized_buffers(out, feeds)
+    form = feeds.activations, feeds.activation_group
+    return QuantizedOutput(Activations(out, buffers, form), buffers, *form)
 
 
 def quantized(runtime: Runtime, inputs: Activations, weight: Weight, valid: Tensor | None = None) -> Activations:

@@ -15,13 +15,20 @@ from torch import Tensor
 from mlaserve.kernels.gpu.matmul import MAX_SPLIT_K, split_k_partials, sum_split_k
 from mlaserve.kernels.gpu.runtime import Runtime, ordered_bits, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
-from mlaserve.kernels.types import Routing, Weight
+from mlaserve.kernels.types import HashedChoice, Routing, Weight
 
 
-@triton.jit(do_not_specialize=["split_k", "section"], do_not_specialize_on_alignment=["valid"])
+@triton.jit
+def _softplus(x):
+    """Far below 0, 1 + exp(x) would lose the digits that count."""
+    small = tl.exp(x)
+    return tl.where(x > 20, x, tl.where(x < -5, small * (1 - small / 2), tl.log(1 + small)))
+
+
+@triton.jit(do_not_specialize=["split_k", "section"], do_not_specialize_on_alignment=["valid", "token_ids"])
 def _route(
-    parts, bias, valid, ids, weights, split_k, section, scaling,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALWAYS: tl.constexpr, SIGMOID: tl.constexpr,
+    parts, bias, valid, ids, weights, split_k, section, scaling, hash_table, token_ids, vocabulary,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ALWAYS: tl.constexpr, SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPLIT_K: tl.constexpr,
     PADDED_GROUPS: tl.constexpr, PADDED_SIZE: tl.constexpr, PADDED_CHOICES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -35,8 +42,10 @@ def _route(
     token = tl.program_id(0).to(tl.int64)
     real = tl.program_id(0) % section < tl.load(valid + tl.program_id(0) // section)
     logits = sum_split_k(parts + token * EXPERTS + expert, exists, split_k, tl.num_programs(0) * EXPERTS, SPLIT_K)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(logits)
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(_softplus(logits))
     else:
         logits = tl.where(exists, logits, -float("inf"))
         scores = tl.exp(logits - tl.max(logits))
@@ -45,7 +54,7 @@ def _route(
     merit = tl.where(exists, tl.where(merit == merit, merit, 0.0), -float("inf"))  # a NaN still gets real ids
     if TOP_GROUPS < GROUPS:
         worth = tl.max(merit, 1)
-        if SIGMOID and size > 1:
+        if SCORING == "sigmoid" and size > 1:
             best = tl.min(tl.where(merit == worth[:, None], member, PADDED_SIZE), 1)
             worth += tl.max(tl.where(member == best[:, None], -float("inf"), merit), 1)
         better = worth[None, :] > worth[:, None]
@@ -61,8 +70,14 @@ def _route(
     choice = tl.arange(0, PADDED_CHOICES)
     chosen = EXPERTS + choice - TOP_K
     shares = tl.zeros((PADDED_CHOICES,), tl.float32)
+    if hash_table is not None:
+        token_id = tl.minimum(tl.maximum(tl.load(token_ids + token), 0), vocabulary - 1)
+        listed = tl.load(hash_table + token_id * TOP_K + choice, choice < TOP_K, 0)
     for rank in range(TOP_K):  # not unrolled: fetching the instructions would take longer than running them
-        winner = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        if hash_table is None:
+            winner = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        else:
+            winner = tl.sum(tl.where(choice == rank, listed, 0))
         score = tl.sum(tl.where(expert == winner, bits, 0)).to(tl.float32, bitcast=True)
         keys = tl.where(expert == winner, -(2**31), keys)
         chosen = tl.where(choice == rank, winner, chosen)
@@ -76,7 +91,13 @@ def _route(
 
 
 def route(
-    runtime: Runtime, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor
+    runtime: Runtime,
+    x: Tensor,
+    router: Weight,
+    bias: Tensor | None,
+    routing: Routing,
+    valid: Tensor,
+    hashed: HashedChoice | None = None,
 ) -> tuple[Tensor, Tensor]:
     parts = split_k_partials(runtime, x, router)
     shape = len(x), routing.top_k + routing.always
@@ -84,8 +105,9 @@ def route(
     weights = x.new_empty(shape, dtype=torch.float32)
     runtime.launch(
         _route, (len(x),), Tiles(num_warps=1), parts, bias, valid, ids, weights, len(parts), len(x) // len(valid),
-        routing.scaling, EXPERTS=router.rows, TOP_K=routing.top_k, ALWAYS=routing.always,
-        SIGMOID=routing.scoring == "sigmoid", RENORMALIZE=routing.renormalize, GROUPS=routing.groups,
+        routing.scaling, *(hashed or (None, None)), hashed and len(hashed.table),
+        EXPERTS=router.rows, TOP_K=routing.top_k, ALWAYS=routing.always,
+        SCORING=routing.scoring, RENORMALIZE=routing.renormalize, GROUPS=routing.groups,
         TOP_GROUPS=routing.top_groups, SPLIT_K=MAX_SPLIT_K if len(parts) > 1 else 1,
         PADDED_GROUPS=padded(routing.groups), PADDED_SIZE=padded(router.rows // routing.groups),
         PADDED_CHOICES=padded(shape[1]),

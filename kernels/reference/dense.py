@@ -61,7 +61,9 @@ def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
     return F.silu(gate) * up
 
 
-def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
-    """[tokens, rows]. `gated`: silu of the first half of the rows, times the second half."""
+def matmul(
+    x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+) -> Tensor:
+    """[tokens, rows]. `gated`: silu of the first half of the rows, times the second half, each perhaps clamped."""
     values = x.values.float() if float32 else x.values
-    return gemm(values, weight, 0, gated).to(values.dtype)
+    return gemm(values, weight, 0, gated, swiglu_limit).to(values.dtype)

@@ -1,26 +1,39 @@
 """Routing and the experts."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels.reference.dense import gemm
-from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
+from mlaserve.kernels.types import Activations, ExpertWeights, HashedChoice, Routing, Weight
 
 
-def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> tuple[Tensor, Tensor]:
+def expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.scoring == "sqrtsoftplus":
+        return F.softplus(logits).sqrt()
+    return logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+
+
+def hashed_experts(hashed: HashedChoice) -> Tensor:
+    """[tokens, top_k]. The id of padding or of a fault may be anything."""
+    return hashed.table[hashed.ids.clamp(0, len(hashed.table) - 1)].long()
+
+
+def route(
+    x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor, hashed: HashedChoice | None = None
+) -> tuple[Tensor, Tensor]:
     """Expert ids (int32) and their weights (float32), each [tokens, top_k + always].
 
     `x` is len(valid) equal sections, of which section i has valid[i] real rows. The others get id -1.
     """
-    logits = gemm(x.float(), router, 0)
-    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    scores = expert_scores(gemm(x.float(), router, 0), routing)
     merit = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
         grouped = merit.unflatten(1, (routing.groups, -1))
         counted = min(2 if routing.scoring == "sigmoid" else 1, grouped.shape[-1])
         losers = _best_first(grouped.topk(counted).values.sum(-1))[:, routing.top_groups :]
         merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
-    ids = _best_first(merit)[:, : routing.top_k]
+    ids = hashed_experts(hashed) if hashed else _best_first(merit)[:, : routing.top_k]
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

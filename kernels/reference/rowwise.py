@@ -8,27 +8,37 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.reference.compressed import attend_window, closing_tokens, store_entries
 from mlaserve.kernels.reference.dense import add_residual, rmsnorm
 from mlaserve.kernels.reference.sparse import Sequence, attend_lists, planned_tokens, score_sequence, sequences
 from mlaserve.kernels.types import (
     START,
     Activations,
+    Entries,
     ExpertWeights,
+    HashedChoice,
     IndexCache,
     IndexQueries,
     IndexSettings,
     KVCache,
     PagedPlan,
+    Pooling,
     Rotary,
     Routing,
     StreamMixing,
     Streams,
+    TokenPlaces,
     Weight,
+    WindowSettings,
 )
 
 
 def _each(x: Tensor) -> list[Tensor]:
     return [row.clone() for row in x.split(1)]
+
+
+def _each_of_streams(streams: Streams) -> list[Streams]:
+    return list(map(Streams, _each(streams.values), _each(streams.weights)))
 
 
 class RowwiseOps(Ops):
@@ -45,16 +55,22 @@ class RowwiseOps(Ops):
         return Activations(torch.cat([rmsnorm(row, weight, eps) for row in _each(total)])), total
 
     @staticmethod
-    def mix_streams(update: Tensor, streams: Streams | None, mixing: StreamMixing) -> tuple[Tensor, Streams]:
-        before = [None] * len(update) if streams is None else map(Streams, _each(streams.values), _each(streams.post))
-        results = [Ops.mix_streams(row, own, mixing) for row, own in zip(_each(update), before, strict=True)]
+    def mix_streams(
+        update: Tensor, streams: Streams | None, mixing: StreamMixing, gain: Tensor, feeds: Weight | None = None
+    ) -> tuple[Activations, Streams]:
+        before = [None] * len(update) if streams is None else _each_of_streams(streams)
+        results = [Ops.mix_streams(row, own, mixing, gain) for row, own in zip(_each(update), before, strict=True)]
         values = torch.cat([after.values for _, after in results])
-        post = torch.cat([after.post for _, after in results])
-        return torch.cat([mixed for mixed, _ in results]), Streams(values, post)
+        weights = torch.cat([after.weights for _, after in results])
+        return Activations(torch.cat([normed.values for normed, _ in results])), Streams(values, weights)
 
     @staticmethod
-    def matmul(x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Tensor:
-        return torch.cat([Ops.matmul(Activations(row), weight, gated, float32) for row in _each(x.values)])
+    def matmul(
+        x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+    ) -> Tensor:
+        return torch.cat(
+            [Ops.matmul(Activations(row), weight, gated, float32, swiglu_limit) for row in _each(x.values)]
+        )
 
     @staticmethod
     def store_latent(
@@ -148,11 +164,73 @@ class RowwiseOps(Ops):
             x[i] = row[0]
 
     @staticmethod
-    def route(x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> tuple[Tensor, Tensor]:
+    def normalize_latents(
+        projected: Tensor,
+        gains: tuple[Tensor, Tensor],
+        eps: float,
+        positions: Tensor,
+        rotary: Rotary,
+        feeds: Weight | None = None,
+    ) -> tuple[Activations, Tensor]:
+        rows = enumerate(_each(projected))
+        results = [Ops.normalize_latents(row, gains, eps, positions[i, None], rotary) for i, row in rows]
+        return Activations(torch.cat([latent.values for latent, _ in results])), torch.cat([e for _, e in results])
+
+    @staticmethod
+    def pool_entries(
+        rows: Tensor,
+        ring: Tensor | None,
+        places: TokenPlaces,
+        pooling: Pooling,
+        rotary: Rotary,
+        cache: IndexCache,
+        page_size: int,
+        unrotated: Tensor | None = None,
+    ) -> None:
+        if unrotated is not None:
+            unrotated.zero_()
+        for token in closing_tokens(places, pooling.ratio).split(1):
+            store_entries(rows, ring, places, pooling, rotary, cache, page_size, unrotated, token)
+
+    @staticmethod
+    def window_attention(
+        query: Tensor,
+        current: Tensor,
+        ring: Tensor,
+        places: TokenPlaces,
+        entries: Entries | None,
+        settings: WindowSettings,
+        rotary: Rotary,
+    ) -> Tensor:
+        out = query.new_empty(query.shape)
+        for token in (places.rows >= 0).nonzero():
+            out[token] = attend_window(query, current, ring, places, entries, settings, rotary, token).to(out.dtype)
+        return out
+
+    @staticmethod
+    def grouped_matmul(x: Tensor, weight: Weight, feeds: Weight | None = None) -> Activations:
+        return Activations(torch.cat([Ops.grouped_matmul(row, weight).values for row in _each(x)]))
+
+    @staticmethod
+    def add_memory(update: Tensor, streams: Streams, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows = zip(_each(update), _each_of_streams(streams), _each(memory), strict=True)
+        return torch.cat([Ops.add_memory(*row, weight, eps) for row in rows])
+
+    @staticmethod
+    def route(
+        x: Tensor,
+        router: Weight,
+        bias: Tensor | None,
+        routing: Routing,
+        valid: Tensor,
+        hashed: HashedChoice | None = None,
+    ) -> tuple[Tensor, Tensor]:
         real = (torch.arange(len(x) // len(valid)) < valid[:, None]).view(-1, 1).int()
-        ids, weights = zip(
-            *(Ops.route(row, router, bias, routing, real[i]) for i, row in enumerate(_each(x))), strict=True
-        )
+        results = [
+            Ops.route(row, router, bias, routing, real[i], hashed and hashed._replace(ids=hashed.ids[i, None]))
+            for i, row in enumerate(_each(x))
+        ]
+        ids, weights = zip(*results, strict=True)
         return torch.cat(ids), torch.cat(weights)
 
     @staticmethod

@@ -17,11 +17,14 @@ class Proposal(Protocol):
     def at_last_kept(self, per_token: Tensor) -> Tensor:
         """[sequences, ...]: the row of the token after which each sequence's last kept token was sampled."""
 
-    def choose(self, draft: int, logits: Tensor) -> None:
+    def choose(self, draft: int, logits: Tensor) -> Tensor:
         """Draw that draft of each sequence from [sequences, vocabulary], with the noise that will verify it."""
 
     def batch_of(self, draft: int) -> Batch:
         """One token a sequence: that draft, at the position of the token before it."""
+
+    def block(self, filler: int) -> Batch:
+        """A token for each draft of each sequence, at the positions before the drafts': its last sample, then fillers."""
 
 
 class Drafter(ABC):
@@ -32,4 +35,5 @@ class Drafter(ABC):
         """Take in the step's tokens, and choose each draft of the `proposal`, which is None if nothing was sampled.
 
         `states` are the model's final ones [tokens, hidden]. `batch.ids` holds the token that follows each.
+        `batch.carried` holds the streams that the spec `taps`.
         """

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import deepseek, glm, granite, hy3, hy4, kimi
+from mlaserve.models.families import deepseek, deepseek_v4, deepseek_v41, glm, granite, hy3, hy4, kimi
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_other_files
@@ -18,6 +18,8 @@ FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
     "deepseek_v2": deepseek.read_v2,
     "deepseek_v3": deepseek.read_v3,
     "deepseek_v32": deepseek.read_v32,
+    "deepseek_v4": deepseek_v4.read,
+    "deepseek_v41": deepseek_v41.read,
     "kimi_k2": kimi.read_k2,
     "kimi_k25": kimi.read_k25,
     "glm4_moe_lite": glm.read_flash,

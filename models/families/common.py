@@ -1,11 +1,11 @@
 """The keys of `config.json` that families spell alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mlaserve.models.config import DrafterSpec, LayerSpec, ModelConfig, Mtp, Names
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
-from mlaserve.models.quantization import read_quantization
+from mlaserve.models.quantization import Quantization, read_quantization
 from mlaserve.models.specs import DenseMlp, Experts, MixerSpec, PreNorm, SparseLatentAttention
 
 
@@ -15,6 +15,7 @@ def read_model(
     positions: int,
     drafter: DrafterSpec | None = None,
     names: Names | None = None,
+    quantization: Quantization | None = None,
 ) -> ModelConfig:
     """Around layers that the family has put together. The final norm is of the last layer's kind."""
     keys.require("hidden_act", "silu")
@@ -35,9 +36,31 @@ def read_model(
         dtype=keys.optional(str, "dtype") or keys.get(str, "torch_dtype", default="bfloat16"),
         tied_head=keys.get(bool, "tie_word_embeddings", default=False),
         names=names or Names(),
-        quantization=read_quantization(keys.child("quantization_config")),
+        quantization=quantization or read_quantization(keys.child("quantization_config")),
         eos_token_ids=tuple(eos_ids),
     )
+
+
+def read_text_model(
+    keys: Keys, model_type: str, read: Callable[[Keys], ModelConfig], vision_keys: Sequence[str]
+) -> ModelConfig:
+    """The text part of a multimodal checkpoint, which `read` gets as a `model_type` of its own."""
+    inherited = {key: keys.values.get(key) for key in ("dtype", "quantization_config", "eos_token_id")}
+    own = keys.child("text_config")
+    methods = {part.child("quantization_config").values.get("quant_method") for part in (keys, own)} - {None}
+    if len(methods) > 1:
+        raise ConfigError(f"{keys.where} contradicts itself: it and its text_config give quant_method {methods}")
+    del keys.children["quantization_config"]  # it is read below, as the text model's
+    text = keys.adopt("text_config", inherited | own.values | {"model_type": model_type})
+    config = read(text)
+
+    # Whether the head is tied shows in the tensors, which the loader checks.
+    keys.ignore(*inherited, "torch_dtype", "tie_word_embeddings", *vision_keys)
+    for key in text.asked.intersection(keys.unread()):
+        if keys.values[key] != text.values.get(key):
+            raise ConfigError(f"{keys.where}: {key} has no effect at the top level; put it under text_config")
+        keys.ignore(key)
+    return config
 
 
 def read_layers(

@@ -47,10 +47,15 @@ def read_indexer(keys: Keys, attention: LatentAttention, adjacent_pairs: bool, r
 def sparse(keys: Keys, attention: LatentAttention, indexer: IndexerSpec) -> SparseLatentAttention:
     if others := sorted(set(keys.get(list[str], "layer_types", default=[])) - _SPARSE_LAYER_TYPES):
         raise ConfigError(f"{keys.where}: layer_types holds {others}, and this model's layers must all be sparse")
-    top_k = keys.size("index_topk")
-    if top_k > _MOST_TOP_K:
-        raise ConfigError(f"{keys.where}: index_topk may be at most {_MOST_TOP_K}, not {top_k}")
+    top_k = read_top_k(keys, "index_topk")
     return SparseLatentAttention(*astuple(attention), top_k, indexer)  # type: ignore[call-arg]
+
+
+def read_top_k(keys: Keys, key: str) -> int:
+    top_k = keys.size(key)
+    if top_k > _MOST_TOP_K:
+        raise ConfigError(f"{keys.where}: {key} may be at most {_MOST_TOP_K}, not {top_k}")
+    return top_k
 
 
 def read_sparse_mixers(keys: Keys, attention: SparseLatentAttention, period: int = 1) -> list[MixerSpec]:

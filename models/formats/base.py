@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.types import Weight
+from mlaserve.models.errors import ConfigError
 from mlaserve.models.quantization import Quantization
 
 FLOATS = ("BF16", "F16", "F32")
@@ -79,6 +80,14 @@ def regrouped(values: Tensor, axis: int, span: range, stored_group: int, held_gr
 def scalar(name: str, typical: float) -> Stored:
     """A scale of a whole matrix."""
     return Stored(name, (), FLOATS[::-1], lambda noise: typical * (0.2 * noise).exp(), other_shapes=((1,),))
+
+
+def exponent_bytes(name: str, scales: Tensor) -> Tensor:
+    """E8M0 scales as uint8."""
+    exponents = scales.view(torch.uint8)
+    if exponents.numel() and exponents.max() == 255:
+        raise ConfigError(f"{name} holds the byte 255, which means NaN")
+    return exponents
 
 
 class Found(NamedTuple):

@@ -1,4 +1,4 @@
-"""Bytes of two E2M1 numbers: Quark's MXFP4, and NVFP4 as ModelOpt and compressed-tensors store it."""
+"""Bytes of two E2M1 numbers: MXFP4 as Quark and DeepSeek store it, and NVFP4 as ModelOpt and compressed-tensors store it."""
 
 import math
 from collections.abc import Iterator
@@ -10,24 +10,25 @@ from mlaserve.kernels.formats import MXFP4, NVFP4, UNQUANTIZED
 from mlaserve.kernels.packing import SHUFFLE_COLUMNS
 from mlaserve.kernels.types import Weight
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.formats.base import Format, Lookup, Matrix, Piece, Stored, cut, scalar
+from mlaserve.models.formats.base import Format, Lookup, Matrix, Piece, Stored, cut, exponent_bytes, scalar
 from mlaserve.models.formats.nibbles import allocate_nibbles
 from mlaserve.models.quantization import Quantization
 
 _DRAWN_DEVIATION = 3.2  # about that of evenly spread E2M1 codes
 _DRAWN_E4M3_SCALE = 64.0
+_BYTES = {"U8": torch.uint8, "I8": torch.int8, "F8_E8M0": torch.float8_e8m0fnu}
 _E4M3_NAN = 0x7F  # and all larger bytes have the sign bit
 
 
-def _values(matrix: Matrix, suffix: str, weight: Weight, index: int, rows: range) -> Piece:
+def _values(matrix: Matrix, suffix: str, weight: Weight, index: int, rows: range, dtype: str = "U8") -> Piece:
     def draw(noise: Tensor) -> Tensor:
         """Evenly spread, from the noise's own low bits."""
-        return (noise.view(torch.int32) >> 4).to(torch.uint8)
+        return (noise.view(torch.int32) >> 4).to(torch.uint8).view(_BYTES[dtype])
 
     return Piece(
-        Stored(f"{matrix.module}.{suffix}", (matrix.rows, matrix.columns // 2), ("U8",), draw),
+        Stored(f"{matrix.module}.{suffix}", (matrix.rows, matrix.columns // 2), (dtype,), draw),
         (cut(matrix.kept_rows), cut(matrix.kept_columns, 2)),
-        lambda values: weight.data[index, cut(rows)].copy_(values),
+        lambda values: weight.data[index, cut(rows)].copy_(values.view(torch.uint8)),
     )
 
 
@@ -36,8 +37,13 @@ class Mxfp4(Format):
 
     column_step = SHUFFLE_COLUMNS
 
+    def __init__(self, dtype: str, scale_suffix: str, scale_dtype: str) -> None:
+        self._dtype = dtype
+        self._scale_suffix = scale_suffix
+        self._scale_dtype = scale_dtype
+
     def recognizes(self, tensor: Lookup) -> bool:
-        return tensor("weight").dtype == "U8" and tensor("weight_scale").dtype == "U8"
+        return tensor("weight").dtype == self._dtype and tensor(self._scale_suffix).dtype == self._scale_dtype
 
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
@@ -48,18 +54,16 @@ class Mxfp4(Format):
     def pieces(self, matrix: Matrix, weight: Weight, index: int, rows: range) -> Iterator[Piece]:
         def put_scales(exponents: Tensor) -> None:
             assert weight.scale is not None
-            if exponents.max() == 255:
-                raise ConfigError(f"{scales.name} holds the byte 255, which means NaN")
-            weight.scale[index, cut(rows)].copy_(exponents)
+            weight.scale[index, cut(rows)].copy_(exponent_bytes(scales.name, exponents))
 
         typical = 127 + math.log2(matrix.deviation / _DRAWN_DEVIATION)
         scales = Stored(
-            f"{matrix.module}.weight_scale",
+            f"{matrix.module}.{self._scale_suffix}",
             (matrix.rows, matrix.columns // MXFP4.group),
-            ("U8",),
-            lambda noise: (typical + 0.4 * noise).round().to(torch.uint8),
+            (self._scale_dtype,),
+            lambda noise: (typical + 0.4 * noise).round().to(torch.uint8).view(_BYTES[self._scale_dtype]),
         )
-        yield _values(matrix, "weight", weight, index, rows)
+        yield _values(matrix, "weight", weight, index, rows, self._dtype)
         yield Piece(scales, (cut(matrix.kept_rows), cut(matrix.kept_columns, MXFP4.group)), put_scales)
 
 

@@ -44,6 +44,10 @@ class Mixer(ABC):
         """Once a step, for all layers of its `paged_shape`. They find the result in `Batch.paged`."""
         return PagedPlan(page_table, blocks, block_tokens)
 
+    def remember(self, x: Activations, batch: Batch, cache: Any) -> None:
+        """Only write the tokens' state. A drafter that works in blocks gives its layers their context this way."""
+        raise NotImplementedError
+
     @abstractmethod
     def __call__(self, x: Activations, batch: Batch, cache: Any) -> Tensor:
         """A partial sum [tokens, hidden] over the tensor-parallel group. Padding tokens must write no state."""

@@ -2,43 +2,56 @@
 
 from torch import Tensor
 
-from mlaserve.kernels.types import Activations, StreamMixing, Streams, Weight
+from mlaserve.kernels.types import Activations, StreamMixing, StreamProjection, Streams, Weight
 from mlaserve.models.builder import Builder
 from mlaserve.models.layers.base import Residual, Site
 from mlaserve.models.specs import HyperConnections
 
 
 class HyperNorm(Residual):
-    """Shows its inputs "partial", "residual" and "post", and its results "normed", "stream" and "next_post"."""
+    """Shows its inputs "partial" or "given", "residual" and "weights", and "normed", "stream" and "next_weights".
+
+    In place of a partial output, it can be given the streams' new values, whole.
+    """
 
     def __init__(self, build: Builder, spec: HyperConnections, site: Site) -> None:
         hidden = build.config.hidden_size
-        kinds = 1 if spec.magnitude is None else 2  # of weights: for the input, and for the output
         width = spec.streams * hidden
         self.ops = build.ops
         self.tp = build.mesh.tp
-        self.eps = build.config.norm_eps
         self.show = site.show
         self.weight = build.vector(f"{site.module}.weight", hidden)
+
+        projection = None
+        if sizes := spec.weight_counts:
+            projection = StreamProjection(
+                matrix=build.tensor(spec.tensor(site.module, "fn"), sum(sizes), width, deviation=width**-0.5),
+                scale=build.tensor(spec.tensor(site.module, "scale"), len(sizes)),
+                base=build.tensor(spec.tensor(site.module, "base"), sum(sizes)),
+            )
         self.mixing = StreamMixing(
-            matrix=build.tensor(spec.tensor(site.module, "fn"), kinds * spec.streams, width, deviation=width**-0.5),
-            scale=build.tensor(spec.tensor(site.module, "scale"), kinds),
-            base=build.tensor(spec.tensor(site.module, "base"), kinds * spec.streams),
+            streams=spec.streams,
+            projection=projection,
             magnitude=spec.magnitude or 0.0,
             eps=spec.eps,
-            norm_eps=self.eps,
+            post_eps=0.0 if spec.sinkhorn_iterations else spec.eps,
+            norm_eps=build.config.norm_eps,
+            sinkhorn_iterations=spec.sinkhorn_iterations,
+            delayed=spec.delayed,
         )
 
     def __call__(
         self, partial: Tensor, stream: Streams | None, feeds: Weight | None = None
     ) -> tuple[Activations, Streams]:
-        self.show("partial", partial)  # before the all-reduce overwrites it
+        given = partial.shape[1] > len(self.weight)
+        self.show("given" if given else "partial", partial)  # before the all-reduce overwrites it
         if stream is not None:
             self.show("residual", stream.values)
-            self.show("post", stream.post)
-        mixed, stream = self.ops.mix_streams(self.tp.all_reduce(partial), stream, self.mixing)
-        normed, _ = self.ops.add_rmsnorm(mixed, None, self.weight, self.eps, 1.0, feeds)
+            self.show("weights", stream.weights)
+        update = partial if given else self.tp.all_reduce(partial)
+        normed, stream = self.ops.mix_streams(update, stream, self.mixing, self.weight, feeds)
         self.show("normed", normed.values)
         self.show("stream", stream.values)
-        self.show("next_post", stream.post)
+        if self.mixing.projection:
+            self.show("next_weights", stream.weights)
         return normed, stream

@@ -23,8 +23,9 @@ def down_part(config: ModelConfig, module: str, width: int, units: range) -> Mat
 
 
 class Mlp(FeedForward):
-    def __init__(self, build: Builder, module: str, width: int, group: RankGroup) -> None:
+    def __init__(self, build: Builder, module: str, width: int, group: RankGroup, limit: float | None = None) -> None:
         config = build.config
+        self.limit = limit  # of clamped SwiGLU
         units = build.width_share(width, group, f"{module}.{config.names.down}")
         self.gate_up = build.linear(*gate_up_parts(config, module, width, units))
         self.down = build.linear(down_part(config, module, width, units))
@@ -36,7 +37,7 @@ class Mlp(FeedForward):
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         if not self.gate_up.weight.rows:  # more ranks than units
             return torch.zeros_like(x.values)
-        return self.down(Activations(self.gate_up(x, gated=True)))
+        return self.down(Activations(self.gate_up(x, gated=True, swiglu_limit=self.limit)))
 
 
 def dense_mlp(build: Builder, spec: DenseMlp, site: Site) -> Mlp:

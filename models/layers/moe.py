@@ -3,6 +3,7 @@
 Without expert parallelism every rank holds a slice of each expert's width; with it, some whole experts.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels.packing import live_experts
-from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
+from mlaserve.kernels.types import Activations, ExpertWeights, HashedChoice, Routing, Weight
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.config import ModelConfig
@@ -25,7 +26,7 @@ from mlaserve.models.specs import Experts
 
 
 class Moe(FeedForward):
-    """Shows "router.ids" and "router", the weights, for the tokens that this rank routes."""
+    """Shows "router.ids" and "router", the weights, for the tokens that this rank routes, and any "hashed" ids."""
 
     _live: Tensor  # once the builder has finished
 
@@ -45,6 +46,11 @@ class Moe(FeedForward):
         stored_in_float32 = build.stored_dtype(f"{router.module}.weight") == "F32"
         self.router = build.plain(router, torch.float32 if stored_in_float32 else None)
         self.bias = build.vector(f"{layer}.{names.router_bias}", spec.count, bias=True) if spec.biased else None
+        self.table = None
+        if spec.hashed:
+            self.table = build.choices(f"{layer}.{names.router_table}", config.vocab_size, spec.top_k, spec.count)
+        if names.image_router_bias:
+            build.allow(f"{layer}.{names.image_router_bias}")
 
         # Where they can, the shared experts are folded into the routed ones, as experts that every token chooses.
         first_expert = f"{layer}.{names.experts}.0"
@@ -52,7 +58,8 @@ class Moe(FeedForward):
         formats = {
             build.format_of(f"{mlp}.{name}") for mlp in (first_expert, shared) for name in (names.up, names.down)
         }
-        alike = len(formats) == 1 and not names.stacked_experts and spec.swiglu_limit is None
+        shared_limit = spec.swiglu_limit if spec.clamps_shared else None
+        alike = len(formats) == 1 and not names.stacked_experts and shared_limit == spec.swiglu_limit
         folded = alike and not whole_experts and spec.width % FORMATS[formats.pop()].column_step == 0
         always = spec.shared if folded else 0
         self.routing = Routing(
@@ -60,7 +67,8 @@ class Moe(FeedForward):
         )
         self.shared = None
         if spec.shared and not folded:  # all-to-all gives each rank tokens of its own, so there it is not cut
-            self.shared = Mlp(build, shared, spec.shared * spec.width, RankGroup() if self.exchange else build.mesh.tp)
+            group = RankGroup() if self.exchange else build.mesh.tp
+            self.shared = Mlp(build, shared, spec.shared * spec.width, group, shared_limit)
 
         total = spec.count + always
         if whole_experts:
@@ -95,24 +103,27 @@ class Moe(FeedForward):
     def first_weight(self) -> Weight | None:
         return self.gate_up.weight if self.mesh.dp.size == 1 and not self.exchange else None
 
-    def route(self, x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        ids, weights = self.ops.route(x, self.router.weight, self.bias, self.routing, valid)
+    def route(self, x: Tensor, valid: Tensor, token_ids: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """Only hashed routing asks for the `token_ids`."""
+        hashed = None if self.table is None else HashedChoice(self.table, token_ids())
+        ids, weights = self.ops.route(x, self.router.weight, self.bias, self.routing, valid, hashed)
         self.show("router.ids", ids)
         self.show("router", weights)
         return ids, weights
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         dp = self.mesh.dp
+        if self.table is not None:
+            self.show("hashed", batch.ids)
         if self.exchange:
             return self._exchanged(x.values, batch, self.exchange)
         shared = self.shared and self.ops.on_side_stream(partial(self.shared, x, batch), x.values)
         if dp.size == 1:
-            out = self.ops.experts(x, *self.route(x.values, batch.valid), self.held, batch.valid)
+            out = self.ops.experts(x, *self.route(x.values, batch.valid, lambda: batch.ids), self.held, batch.valid)
         else:
             everyone = dp.all_gather(x.values)
-            out = dp.reduce_scatter(
-                self.ops.experts(Activations(everyone), *self.route(everyone, batch.valid), self.held)
-            )
+            routes = self.route(everyone, batch.valid, lambda: dp.all_gather(batch.ids))
+            out = dp.reduce_scatter(self.ops.experts(Activations(everyone), *routes, self.held))
         return self.ops.add(out, shared()) if shared else out
 
     def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
@@ -122,7 +133,8 @@ class Moe(FeedForward):
         count = -(-tokens // tp.size)
         start = tp.index * count
         own = F.pad(x, (0, 0, 0, -tokens % tp.size))[start : start + count]
-        routes = self.route(own, batch.valid[self.mesh.dp.index, None] - start)
+        valid = batch.valid[self.mesh.dp.index, None] - start
+        routes = self.route(own, valid, lambda: F.pad(batch.ids, (0, -tokens % tp.size))[start : start + count])
         out = exchange(own, *routes, lambda x, ids, weights: self.ops.experts(Activations(x), ids, weights, self.held))
         if self.shared:
             out = self.ops.add(out, self.shared(Activations(own), batch))

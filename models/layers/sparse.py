@@ -32,7 +32,7 @@ from mlaserve.models.layout import share
 
 SELECTION = "selection"  # in `Batch.carried`: int32 [tokens, top_k], as `Ops.select_top` fills it
 MASK = "mask"  # likewise: the same choice for expanded tokens, as the bits of a `KeyMask`
-_SCORED_LIKE_HEADS = 8  # scoring wants as many tokens in a block as attention with so many heads does
+SCORED_LIKE_HEADS = 8  # scoring wants as many tokens in a block as attention with so many heads does
 
 
 class SparseCache(NamedTuple):
@@ -139,7 +139,7 @@ class SparseMla(Mixer):
         self.paged_shape = PagedShape(
             heads=len(heads),
             entry_width=spec.kv_rank + spec.rope.dim,
-            block_tokens=self.ops.prompt_block_tokens(_SCORED_LIKE_HEADS),
+            block_tokens=self.ops.prompt_block_tokens(SCORED_LIKE_HEADS),
             longest_expanded=0 if spec.sinks else longest_masked(spec.top_k),  # the expanded form has no sinks
             selects=True,
         )

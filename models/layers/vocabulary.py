@@ -35,16 +35,21 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], the same bits on every rank of the group."""
-        logits = self.head(Activations(hidden), float32=self.config.float32_head)
-        if self.config.logit_scale != 1:
-            logits *= self.config.logit_scale
-        if self.tp.size > 1:
-            logits = self._gathered(logits)
+        logits = self.gathered(self.own_logits(hidden))
         self.show("head.input", hidden)
         self.show("head", logits)
         return logits
 
-    def _gathered(self, logits: Tensor) -> Tensor:
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """Those of this rank's part of the vocabulary."""
+        logits = self.head(Activations(hidden), float32=self.config.float32_head)
+        if self.config.logit_scale != 1:
+            logits *= self.config.logit_scale
+        return logits
+
+    def gathered(self, logits: Tensor) -> Tensor:
+        if self.tp.size == 1:
+            return logits
         if len(self.own) < self.section:
             logits = F.pad(logits, (0, self.section - len(self.own)))
         sections = self.tp.all_gather(logits).view(self.tp.size, len(logits), self.section)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mlaserve.kernels.packing import decode, fake_quantize, row_span
 from mlaserve.kernels.reference.dense import swiglu
-from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
+from mlaserve.kernels.reference.moe import expert_scores, hashed_experts
+from mlaserve.kernels.types import Activations, ExpertWeights, HashedChoice, Routing, Weight
 from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -32,39 +33,68 @@ def _tolerance(weight: Weight, dtype: torch.dtype) -> float:
     return rounding_tolerance(dtype) + _FP8_ACCUMULATION * (weight.activations.element == "e4m3")
 
 
-def _gemm(x: Tensor, weight: Weight) -> Tensor:
+def _gemm(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
     """In float32, with a single matrix, of which only some rows are decoded at a time."""
     x = fake_quantize(x, weight)
     step = max(_WEIGHTS_AT_ONCE // (128 * weight.columns), 1) * 128  # whole blocks of scales
-    parts = [x @ decode(row_span(weight, start, start + step), 0).T for start in range(0, weight.rows, step)]
+    parts = [x @ decode(row_span(weight, start, start + step), index).T for start in range(0, weight.rows, step)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-def matmul(run: Run, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> Outcome:
-    out = run(x, weight, gated, float32)
+def matmul(
+    run: Run,
+    x: Activations,
+    weight: Weight,
+    gated: bool = False,
+    float32: bool = False,
+    swiglu_limit: float | None = None,
+) -> Outcome:
+    out = run(x, weight, gated, float32, swiglu_limit)
     if not weight.data.numel():  # more ranks than there are rows or columns
         return out, exactly(not out.any())
     deviations = []
     for rows in row_batches(finite_rows(x.values), max(weight.rows, weight.columns)):
         wanted = _gemm(x.values[rows], weight)
-        deviations.append(measure(out[rows], swiglu(wanted) if gated else wanted, _tolerance(weight, x.values.dtype)))
+        wanted = swiglu(wanted, swiglu_limit) if gated else wanted
+        deviations.append(measure(out[rows], wanted, _tolerance(weight, x.values.dtype)))
     return out, worst(*deviations)
 
 
-def route(run: Run, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> Outcome:
-    ids, weights = out = run(x, router, bias, routing, valid)
+def grouped_matmul(run: Run, x: Tensor, weight: Weight, feeds: Weight | None) -> Outcome:
+    """What it quantizes on the way is checked with the GEMM that reads it."""
+    out = run(x, weight, feeds)
+    deviations = []
+    for rows in row_batches(finite_rows(x), x[0].numel()):
+        wanted = torch.stack([_gemm(x[rows, group], weight, group) for group in range(weight.stack)], 1)
+        deviations.append(measure(out.values[rows].view(wanted.shape), wanted, _tolerance(weight, x.dtype)))
+    return out, worst(*deviations)
+
+
+def route(
+    run: Run,
+    x: Tensor,
+    router: Weight,
+    bias: Tensor | None,
+    routing: Routing,
+    valid: Tensor,
+    hashed: HashedChoice | None = None,
+) -> Outcome:
+    ids, weights = out = run(x, router, bias, routing, valid, hashed)
     real = (torch.arange(len(x) // len(valid), device=x.device) < valid[:, None]).flatten()
     if ((ids != -1).any(1) & ~real).any():
         return out, exactly(False)
     deviations: list[Deviation | None] = []
     for rows in row_batches(real & finite_rows(x), router.columns):
-        logits = _gemm(x[rows], router)
-        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+        scores = expert_scores(_gemm(x[rows], router), routing)
         if not (scores if bias is None else scores + bias).isfinite().all():
             return out, Deviation(math.nan, ROUTER_TOLERANCE)
         chosen, always = ids[rows].tensor_split([routing.top_k], 1)
         shared = router.rows + torch.arange(routing.always, device=x.device)
-        if (wrong_selections(scores, bias, chosen, routing) | (always != shared).any(1)).any():
+        if hashed:
+            wrong = (chosen != hashed_experts(hashed)[rows]).any(1)
+        else:
+            wrong = wrong_selections(scores, bias, chosen, routing)
+        if (wrong | (always != shared).any(1)).any():
             return out, exactly(False)
         wanted = scores.gather(1, chosen.long())
         if routing.renormalize:

@@ -11,15 +11,19 @@ from torch import Tensor
 from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import (
     Activations,
+    Entries,
     ExpertWeights,
+    HashedChoice,
     IndexCache,
     IndexQueries,
     KeyMask,
     KVCache,
     PagedPlan,
+    Pooling,
     StreamMixing,
     Streams,
     Weight,
+    WindowSettings,
 )
 from mlaserve.server.checks.deviation import Deviation, Finding
 from mlaserve.server.checks.operations import UNCOMPARED, compare
@@ -36,8 +40,11 @@ _CPU_CONTEXT = 2**14  # a longer one would only take a CPU's time: its operation
 _BY_POSITION = (
     *("rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"),
     *("store_index", "score_index", "select_top", "sparse_attention"),
+    *("normalize_latents", "pool_entries", "index_queries", "plan_entries", "block_maxima", "window_attention"),
+    *("keep_rows", "hash_ngrams"),
 )
-_IDLE_WHEN_SHORT = {"score_index"}  # a launch whose longest context is short may never give them anything to do
+# A launch whose longest context is short may never give these anything to do.
+_IDLE_WHEN_SHORT = {"score_index", "select_top", "pool_entries", "block_maxima"}
 _OUTPUTS = {"paged_attention": 4, "sparse_attention": 6}  # the argument in which each leaves padding rows unwritten
 
 
@@ -85,7 +92,9 @@ def _run(step: _StepShape, stage: Stage, probe: "_Probe") -> None:
     # Of the other data-parallel replicas, the next is idle.
     idle = (runner.replica + 1) % len(plan.replicas) if len(plan.replicas) > 1 else None
     plan = replace(plan, tokens=[0 if replica == idle else count for replica, count in enumerate(plan.tokens)])
-    runner.step(runner.inputs(plan))
+    inputs = runner.inputs(plan)
+    probe.sequences = len(inputs.rows)
+    runner.step(inputs)
 
 
 def _real_rows(graph: GraphShape) -> int:
@@ -160,6 +169,7 @@ class _Probe:
         self.findings: list[Finding] = []
         self.called: set[str] = set()
         self.size: int | None = None  # the tokens that the step is padded to
+        self.sequences = 0  # likewise
         self.real_tokens = self.real_sequences = 0
 
     def forget(self, names: tuple[str, ...]) -> None:
@@ -182,8 +192,8 @@ class _Probe:
             result.normal_(generator=self._generator)
         if self.size and name in ("embed", *_OUTPUTS):  # where padding rows come into being
             rows = result if name == "embed" else arguments[_OUTPUTS[name]]
-            drafting = len(rows) != self.size  # a step of the draft layer alone has one token a sequence
-            rows[self.real_sequences if drafting else self.real_tokens :] = math.nan
+            drafting = len(rows) != self.size  # a pass of the drafter alone has equally many tokens for each sequence
+            rows[self.real_sequences * len(rows) // self.sequences if drafting else self.real_tokens :] = math.nan
         return result
 
 
@@ -203,7 +213,17 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
     if isinstance(argument, KeyMask):
         return "masked"
     if isinstance(argument, StreamMixing):
-        return f"{len(argument.base)} mixing weights"
+        return f"{len(argument.projection.base) if argument.projection else 0} mixing weights"
+    if isinstance(argument, HashedChoice):
+        return "hashed"
+    if isinstance(argument, Pooling):
+        return f"{argument.span} tokens pooled for every {argument.ratio}"
+    if isinstance(argument, Entries):
+        return f"{'all' if argument.lists is None else 'chosen'} entries of ratio {argument.ratio}"
+    if isinstance(argument, WindowSettings):
+        return f"window of {argument.window}" + f" before blocks of {argument.block}" * bool(argument.block)
+    if isinstance(argument, list):  # of rows and their rings
+        return " and ".join(_describe(rows, count) for rows, _ in argument)
     if isinstance(argument, KVCache | IndexCache):
         return f"cache {_describe(argument.data, int)}"
     if isinstance(argument, PagedPlan):

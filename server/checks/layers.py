@@ -12,10 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.models.config import Mtp
+from mlaserve.models.config import Mtp, NextTokenLayer, StreamMtp
 from mlaserve.models.hooks import ENDS
-from mlaserve.models.specs import Experts, ResidualSpec, SparseLatentAttention
+from mlaserve.models.specs import (
+    Experts,
+    MixerSpec,
+    NgramMemory,
+    ResidualSpec,
+    SparseLatentAttention,
+    WindowedAttention,
+)
 from mlaserve.models.state import Window
+from mlaserve.server.checks import windowed
 from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -26,8 +34,9 @@ from mlaserve.server.checks.deviation import (
     row_errors,
     wrong_selections,
 )
+from mlaserve.server.checks.ngrams import plain_memory
 from mlaserve.server.checks.reference import Definition, Reference
-from mlaserve.server.checks.residuals import PLAIN_RESIDUALS
+from mlaserve.server.checks.residuals import PLAIN_RESIDUALS, Points, joined_streams
 from mlaserve.server.checks.selection import index_scores, plain_scores, selected_keys, wrong_lists
 from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.stored import StoredWeights
@@ -61,9 +70,9 @@ START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02
 def trace_layers(runner: Runner, scope: Scope) -> Trace:
     """Call on every rank. Each data-parallel replica has tokens of its own."""
     model = runner.model
-    layers = [
-        layer.index for layer in (model.layers if scope.every_layer else model.distinct_layers()) + model.draft_layers
-    ]
+    # Another kind of drafter runs its layers on other tokens than the sequence's.
+    draft_layers = model.draft_layers if isinstance(model.config.drafter, NextTokenLayer) else []
+    layers = [layer.index for layer in (model.layers if scope.every_layer else model.distinct_layers()) + draft_layers]
     windows = [state.tokens for state in runner.state_layout.owned() if isinstance(state, Window)]
     tokens = scope.prompt_tokens + max(windows, default=0)  # so that each window fills, and then slides
     ids = np.random.default_rng(runner.replica).integers(model.config.vocab_size, size=tokens)
@@ -115,24 +124,82 @@ class _Comparison:
         names = reference.names
         name = names.layer(index)
         spec = self.config.all_layers()[index]
-        mtp = self.config.drafter if index == len(self.config.layers) and isinstance(self.config.drafter, Mtp) else None
-        if mtp:
-            yield self._mtp_input(name)
+        drafter = self.config.drafter if index == len(self.config.layers) else None
+        if drafter:
+            yield self._stream_mtp_input(name) if isinstance(drafter, StreamMtp) else self._mtp_input(name)
+        if spec.memory:
+            yield self._memory(spec.memory, f"{name}.{names.memory}")
         yield self._norm("attention_norm", spec.residual, f"{name}.{names.mixer_norm}")
         x = self._pair("attention_norm.normed")
-        seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
-        if isinstance(spec.mixer, SparseLatentAttention):  # the served choice, since a near-tie may go either way
-            seen = selected_keys(self._copies("slots")[0], self._copies("selection")[0])
-            yield from self._selection(spec.mixer, f"{name}.{names.mixer}", x, seen)
-        yield self._judge("attention", self._sum("mlp_norm.partial"), reference.mixer(index, x, seen))
+        if isinstance(spec.mixer, WindowedAttention):
+            yield from self._windowed(spec.mixer, x)
+        else:
+            yield from self._attention(spec.mixer, x)
         yield self._norm("mlp_norm", spec.residual, f"{name}.{names.feed_forward_norm}")
         x = self._pair("mlp_norm.normed")
         if isinstance(spec.feed_forward, Experts):
             yield from self._experts(name, x)
         else:
             yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.{names.mlp}", x))
-        if mtp:
-            yield self._norm("draft_norm", spec.residual, f"{name}.{mtp.norm}")
+        if isinstance(drafter, Mtp):
+            yield self._norm("draft_norm", spec.residual, f"{name}.{drafter.norm}")
+        elif isinstance(drafter, StreamMtp):
+            yield self._norm("draft_norm", drafter.final_norm, f"{name}.norm")
+
+    def _attention(self, spec: MixerSpec, x: Tensor) -> Iterator[Finding]:
+        seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+        if isinstance(spec, SparseLatentAttention):  # the served choice, since a near-tie may go either way
+            seen = selected_keys(self._copies("slots")[0], self._copies("selection")[0])
+            yield from self._selection(spec, self.reference.mixer_name(self.at), x, seen)
+        yield self._judge("attention", self._sum("mlp_norm.partial"), self.reference.mixer(self.at, x, seen))
+
+    def _windowed(self, spec: WindowedAttention, x: Tensor) -> Iterator[Finding]:
+        """Again with the served choice. An entry's slot follows from that of the token that closes it."""
+        reference = self.reference
+        assert reference.definition.windowed
+        layer = reference.definition.windowed(self.at)
+        inputs = windowed.Inputs(x, self._pair("source") if layer.ratio else None)
+        chosen = None
+        if spec.selection and x.shape[1] >= layer.ratio:
+            closing = slice(layer.ratio - 1, None, layer.ratio)
+            slots = self._copies("slots")[0, closing] // layer.ratio
+            visible = windowed.visible_entries(x.shape[1], layer.ratio, x.device)
+            copies = torch.stack([windowed.listed(lists, slots, visible) for lists in self._copies("selection")])
+            chosen = copies[0]
+            wrong = _differing(copies)
+            scores = None
+            if spec.indexer:
+                query, keys, weights = (self._copies(f"index.{name}").float() for name in ("query", "key", "weights"))
+                served = windowed.entry_scores(query, keys[:, closing], weights, layer.ratio)
+                yield self._judge(
+                    "index_scores", served, windowed.plain_entry_scores(reference, self.at, layer, inputs)
+                )
+                scores = served[0]
+                if candidates := spec.selection.candidates:
+                    size = candidates.size
+                    kept = windowed.listed(self._copies("index.candidates")[0], slots[::size] // size, visible)
+                    if candidates.ranks:
+                        wrong |= windowed.wrong_candidates(kept, visible, scores, size, candidates.count)
+                    else:
+                        visible &= kept.repeat_interleave(size, 1)[:, : len(slots)]
+            yield self._none_wrong("index_selection", wrong | wrong_lists(chosen, layer.top_k, scores, visible))
+        wanted = windowed.plain_attention(reference, self.at, layer, inputs, chosen)
+        yield self._judge("attention", self._sum("mlp_norm.partial"), wanted)
+
+    def _memory(self, spec: NgramMemory, module: str) -> Finding:
+        memory = self.trace.model.layers[self.at].memory
+        assert memory
+        streams = joined_streams(spec.streams, self._served("memory"))
+        wanted = plain_memory(spec, memory.hashing, self.reference, module, self._copies("memory.ids")[0], streams)
+        return self._judge("memory", self._copies("attention_norm.given"), wanted)
+
+    def _stream_mtp_input(self, name: str) -> Finding:
+        reference = self.reference
+        token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
+        streams = reference.norm(f"{name}.hnorm", self._pair("states").unflatten(2, (-1, token.shape[1])))
+        from_token = reference.linear(f"{name}.e_proj", token.expand(2, -1, -1))
+        wanted = reference.linear(f"{name}.h_proj", streams) + from_token[:, :, None]
+        return self._judge("draft_input", self._copies("attention_norm.given"), wanted.flatten(2))
 
     def _mtp_input(self, name: str) -> Finding:
         reference = self.reference
@@ -160,7 +227,12 @@ class _Comparison:
         routing = self.reference.definition.routing(self.at)
         scores, bias = reference.scores(name, x[0], routing)
         copies = self._copies("router.ids")[..., : routing.top_k].long()
-        yield self._none_wrong("selection", wrong_selections(scores, bias, copies[0], routing) | _differing(copies))
+        table = f"{name}.{reference.names.router_table}"
+        if table in reference.weights:
+            wrong = (copies[0] != reference.tensor(table)[self._copies("hashed")[0].clamp(min=0)]).any(1)
+        else:
+            wrong = wrong_selections(scores, bias, copies[0], routing)
+        yield self._none_wrong("selection", wrong | _differing(copies))
         ids = copies[0].clamp(0, scores.shape[1] - 1)
         shares = reference.shares(scores, ids, routing)
         yield self._judge("router", self._copies("router")[..., : routing.top_k], shares, ROUTER_TOLERANCE)
@@ -184,12 +256,17 @@ class _Comparison:
         """[1, tokens, ...]: of the ranks' partial sums."""
         return self._copies(name).float().sum(0, keepdim=True)
 
-    def _norm(self, name: str, spec: ResidualSpec, module: str) -> Finding:
-        """With the all-reduce and the addition to the stream that come before it."""
+    def _served(self, name: str) -> Points:
+        """All that one part showed."""
         shown = (point for layer, point in self.trace.records if layer == self.at and point.startswith(f"{name}."))
         served = {point.removeprefix(f"{name}."): self._own(point) for point in shown}
-        served["partial"] = self._sum(f"{name}.partial")[0]
-        wanted = PLAIN_RESIDUALS[type(spec)](spec, self.reference, module, served)
+        if "partial" in served:
+            served["partial"] = self._sum(f"{name}.partial")[0]
+        return served
+
+    def _norm(self, name: str, spec: ResidualSpec, module: str) -> Finding:
+        """With the all-reduce and the addition to the stream that come before it."""
+        wanted = PLAIN_RESIDUALS[type(spec)](spec, self.reference, module, self._served(name))
         findings = (self._judge(name, self._copies(f"{name}.{point}"), value) for point, value in wanted.items())
         return max(findings, key=lambda finding: finding.deviation.share)
 

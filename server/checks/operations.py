@@ -9,7 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
 from mlaserve.kernels.types import Activations, StreamMixing, Streams, Weight
-from mlaserve.server.checks import attention, gemms, sparse, tokens
+from mlaserve.server.checks import attention, compressed, gemms, ngrams, sparse, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
@@ -53,17 +53,21 @@ def add_rmsnorm(
     return out, worst(*deviations)
 
 
-def mix_streams(run: Run, update: Tensor, streams: Streams | None, mixing: StreamMixing) -> Outcome:
-    mixed, new = out = run(update, streams, mixing)
+def mix_streams(
+    run: Run, update: Tensor, streams: Streams | None, mixing: StreamMixing, gain: Tensor, feeds: Weight | None = None
+) -> Outcome:
+    """The weights and the input are judged on the kernel's own streams, since those are rounded."""
+    normed, new = out = run(update, streams, mixing, gain, feeds)
     real = finite_rows(update) if streams is None else finite_rows(update) & finite_rows(streams.values)
     tolerance = rounding_tolerance(update.dtype)
     deviations = []
-    for rows in row_batches(real, 2 * new.values.shape[1]):
-        before = streams and Streams(streams.values[rows], streams.post[rows])
-        wanted, wanted_new = Ops.mix_streams(update[rows], before, mixing)
-        deviations.append(measure(mixed[rows], wanted.float(), tolerance))
-        deviations.append(measure(new.values[rows], wanted_new.values.float(), tolerance))
-        deviations.append(measure(new.post[rows], wanted_new.post, ROUTER_TOLERANCE))
+    for rows in row_batches(real, 2 * mixing.streams * new.values.shape[1]):
+        before = streams and Streams(streams.values[rows], streams.weights[rows])
+        joined = Ops.mix_streams(update[rows], before, mixing, gain)[1].values
+        deviations.append(measure(new.values[rows], joined.float(), tolerance))
+        wanted, wanted_new = Ops.mix_streams(new.values[rows], before, mixing, gain)
+        deviations.append(measure(normed.values[rows], wanted.values.float(), tolerance))
+        deviations.append(measure(new.weights[rows], wanted_new.weights, ROUTER_TOLERANCE))
     return out, worst(*deviations)
 
 
@@ -90,6 +94,17 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "select_top": sparse.select_top,
     "sparse_attention": sparse.sparse_attention,
     "gate": sparse.gate,
+    "normalize_latents": compressed.normalize_latents,
+    "pool_entries": compressed.pool_entries,
+    "index_queries": compressed.index_queries,
+    "plan_entries": compressed.plan_entries,
+    "block_maxima": compressed.block_maxima,
+    "window_attention": compressed.window_attention,
+    "keep_rows": compressed.keep_rows,
+    "grouped_matmul": gemms.grouped_matmul,
+    "hash_ngrams": ngrams.hash_ngrams,
+    "read_rows": ngrams.read_rows,
+    "add_memory": ngrams.add_memory,
     "gather": tokens.gather,
     "sample": tokens.sample,
     "commit": tokens.commit,
@@ -107,7 +122,10 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "select_top": (3, 4),
     "sparse_attention": (6,),
     "gate": (0,),
+    "pool_entries": (7,),
 }
+# And those of the rings that it only reads. They are whole pools, which are too large to sum for every call.
+_RINGS = {"pool_entries": (1,), "window_attention": (2,)}
 
 
 def compare(name: str, run: Run, *arguments: Any) -> Outcome:
@@ -116,7 +134,8 @@ def compare(name: str, run: Run, *arguments: Any) -> Outcome:
 
     def guarded(*given: Any) -> Any:
         inputs = [x.values if isinstance(x, Activations) else x for x in given]
-        inputs = [x for at, x in enumerate(inputs) if isinstance(x, Tensor) and at not in WRITTEN.get(name, ())]
+        left_out = *WRITTEN.get(name, ()), *_RINGS.get(name, ())
+        inputs = [x for at, x in enumerate(inputs) if isinstance(x, Tensor) and at not in left_out]
         before = _checksums(inputs)
         result = run(*given)
         intact.append(torch.equal(before, _checksums(inputs)))

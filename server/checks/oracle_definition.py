@@ -11,18 +11,25 @@ from torch import Tensor, nn
 
 from mlaserve.kernels.types import Routing
 from mlaserve.models.files import read_json
-from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, attend
+from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, WindowedLayer, attend
 
 _UNREAD = ("model_type", "quantization_config", "auto_map", "architectures")
 # Given the keys that each query has selected, these are DeepSeek-V3's attention, with Hy4's sinks and gate beside it.
 _SPARSE = ("deepseek_v32", "glm_moe_dsa", "hy_v4")
 _UNREAD_IF_SPARSE = ("head_dim", "layer_types", "mlp_layer_types")
+_WINDOWED = ("deepseek_v4", "deepseek_v41")
+_ROTARY_KEYS = (
+    *("head_dim", "qk_rope_head_dim", "max_position_embeddings"),
+    *("rope_theta", "compress_rope_theta", "rope_scaling", "rope_parameters"),
+)
 _OVER_SELECTED_KEYS = "mlaserve_reference"
 
 
 def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
     values = _text_settings(read_json(folder / "config.json"), overrides)
     family = "deepseek_v3" if values["model_type"].startswith("kimi") else values["model_type"]
+    if family in _WINDOWED:
+        return _windowed_definition(values, family)
     return Definition(
         routing=lambda layer: _routing(values, family),
         norm_eps=values["rms_norm_eps"],
@@ -53,7 +60,7 @@ class _Attention:
         with torch.device("meta"):
             attention = self._attention(self._settings, layer_idx=0)
         for name, part in list(attention.named_children()):
-            setattr(attention, name, _stand_for(part, reference, f"{_mixer_name(reference, layer)}.{name}"))
+            setattr(attention, name, _stand_for(part, reference, f"{reference.mixer_name(layer)}.{name}"))
         return attention.eval()
 
     def _run(self, attention: nn.Module, x: Tensor, mask: Tensor | None, **more: Any) -> Tensor:
@@ -70,7 +77,7 @@ class _SparseAttention(_Attention):
         )
 
     def __call__(self, reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
-        module = _mixer_name(reference, layer)
+        module = reference.mixer_name(layer)
         attention = self._module(reference, layer)
         if reference.weights.has_matrix(f"{module}.linear_gate"):
             opening = reference.linear(f"{module}.linear_gate", x).sigmoid()
@@ -87,8 +94,42 @@ def _attend_to_selected(
     return attend(query, key, value, settings["scaling"], seen, settings["sinks"]), None
 
 
-def _mixer_name(reference: Reference, layer: int) -> str:
-    return f"{reference.names.layer(layer)}.{reference.names.mixer}"
+def _windowed_definition(values: dict[str, Any], family: str) -> Definition:
+    """DeepSeek-V4's and V4.1's. The attention is `windowed.py`'s, with the frequencies of transformers' V4."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RotaryEmbedding
+
+    read = {key: value for key, value in values.items() if key in _ROTARY_KEYS}
+    rotary = DeepseekV4RotaryEmbedding(transformers.DeepseekV4Config(**read))
+    ratios = values["compress_ratios"][: values["num_hidden_layers"]]
+
+    def windowed(layer: int) -> WindowedLayer:
+        ratio = ratios[layer] if layer < len(ratios) else 0
+        sources = values.get("kv_source_layer_ids", ())
+        return WindowedLayer(
+            heads=values["num_attention_heads"],
+            groups=values["o_groups"],
+            window=values["sliding_window"],
+            query_norm=family == "deepseek_v4",
+            frequencies=rotary.get_buffer("compress_inv_freq" if ratio else "main_inv_freq"),
+            ratio=ratio,
+            source=max((source for source in sources if source <= layer), default=layer),
+            top_k=values["index_topk"],
+        )
+
+    def no_other(*arguments: object) -> Tensor:
+        raise NotImplementedError("every layer is windowed")
+
+    return Definition(
+        routing=lambda _: Routing(values["num_experts_per_tok"], "sqrtsoftplus", True, values["routed_scaling_factor"]),
+        norm_eps=values["rms_norm_eps"],
+        embedding_scale=1.0,
+        residual_scale=1.0,
+        logit_scale=1.0,
+        swiglu_limit=values["swiglu_limit"],
+        mixer=no_other,
+        windowed=windowed,
+        clamps_shared=True,
+    )
 
 
 class _Function(nn.Module):

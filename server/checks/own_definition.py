@@ -13,8 +13,15 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.types import Routing
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.layers.rotary import rotary_table
-from mlaserve.models.specs import Experts, GroupedAttention, LatentAttention, PreNorm, SparseLatentAttention
-from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, attend
+from mlaserve.models.specs import (
+    Experts,
+    GroupedAttention,
+    LatentAttention,
+    PreNorm,
+    SparseLatentAttention,
+    WindowedAttention,
+)
+from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, WindowedLayer, attend
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [2, tokens, heads, dim]
 
@@ -29,8 +36,24 @@ def own_definition(config: ModelConfig) -> Definition:
 
     def mixer(reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
         spec = layers[layer].mixer
-        module = f"{config.names.layer(layer)}.{config.names.mixer}"
+        module = reference.mixer_name(layer)
         return reference.linear(f"{module}.o_proj", PLAIN_MIXERS[type(spec)](spec, reference, module, x, seen))
+
+    def windowed(layer: int) -> WindowedLayer:
+        spec = layers[layer].mixer
+        assert isinstance(spec, WindowedAttention)
+        rope = spec.rope
+        compression = spec.compression
+        return WindowedLayer(
+            heads=spec.heads,
+            groups=spec.output_groups,
+            window=spec.window,
+            query_norm=spec.query_norm,
+            frequencies=rope.theta ** (-torch.arange(0, rope.dim, 2) / rope.dim) / torch.tensor(rope.divisors),
+            ratio=compression.ratio if compression else 0,
+            source=layer if compression is None or compression.source is None else compression.source,
+            top_k=spec.selection.top_k if spec.selection else 0,
+        )
 
     experts = [layer.feed_forward for layer in layers if isinstance(layer.feed_forward, Experts)]
     return Definition(
@@ -41,6 +64,8 @@ def own_definition(config: ModelConfig) -> Definition:
         logit_scale=config.logit_scale,
         swiglu_limit=experts[0].swiglu_limit if experts else None,
         mixer=mixer,
+        windowed=windowed,
+        clamps_shared=bool(experts and experts[0].clamps_shared),
     )
 
 

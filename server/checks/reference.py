@@ -23,6 +23,19 @@ _CACHED = ("kv_a_proj_with_mqa", "k_proj", "v_proj")
 _FP8_DROPPED = 1 << 20  # the bits of a float32 below e4m3's mantissa
 
 
+class WindowedLayer(NamedTuple):
+    """What config.json says of a layer with windowed attention."""
+
+    heads: int
+    groups: int
+    window: int
+    query_norm: bool
+    frequencies: Tensor  # of the rotated pairs
+    ratio: int  # 0: it has no entries
+    source: int  # the layer that makes them
+    top_k: int
+
+
 class Definition(NamedTuple):
     """What config.json says beyond the weights."""
 
@@ -34,6 +47,8 @@ class Definition(NamedTuple):
     swiglu_limit: float | None  # of the routed experts
     # Of a layer's input, over a whole sequence. Query q attends to key k where the bool [q, k] after it is set.
     mixer: Callable[["Reference", int, Tensor, Tensor], Tensor]
+    windowed: Callable[[int], WindowedLayer] | None = None  # in its place, for such a layer
+    clamps_shared: bool = False
 
 
 def fp8_rounded(x: Tensor) -> Tensor:
@@ -58,6 +73,7 @@ class Reference:
         self.device = model.device
         self.dtype = model.dtype
         self.fp8_cache = fp8_cache
+        self.prefers_fp8 = fp8_cache or model.dtype != torch.float32  # for index keys and compressed entries
         # For each format whose GEMMs quantize their activations on this device, a weight that says how.
         self._quantizing = {x.weight.format.name: x.weight for x in model.linears if x.weight.activations.quantized}
 
@@ -69,11 +85,17 @@ class Reference:
     def tensor(self, name: str) -> Tensor:
         return self.weights.tensor(name, self.device).float()
 
-    def norm(self, module: str, x: Tensor, eps: float | None = None) -> Tensor:
-        size = (x.square().mean(-1, keepdim=True) + (eps or self.definition.norm_eps)).sqrt()
-        return x / size * self.tensor(f"{module}.weight")
+    def mixer_name(self, layer: int) -> str:
+        return f"{self.names.layer(layer)}.{self.names.mixer}"
 
-    def linear(self, module: str, x: Tensor, within: int | None = None) -> Tensor:
+    def rms(self, x: Tensor, eps: float | None = None) -> Tensor:
+        return x / (x.square().mean(-1, keepdim=True) + (eps or self.definition.norm_eps)).sqrt()
+
+    def norm(self, module: str, x: Tensor, eps: float | None = None) -> Tensor:
+        return self.rms(x, eps) * self.tensor(f"{module}.weight")
+
+    def linear(self, module: str, x: Tensor, within: int | None = None, rows: range | None = None) -> Tensor:
+        """With those `rows` of the matrix, or with all."""
         rough = x[1].to(self.dtype).float()
         quantizing = self._quantizing.get(self.weights.kind(module))
         if quantizing and not module.endswith("kv_b_proj"):  # which is served decoded
@@ -81,8 +103,9 @@ class Reference:
         x = torch.stack([x[0], rough])
         height, width = self.weights.shape(module)
         step = max(ELEMENTS_AT_ONCE // width, 1)
-        spans = (slice(start, start + step) for start in range(0, height, step))
-        out = torch.cat([x @ self.weights.matrix(module, self.device, rows, within).T for rows in spans], -1)
+        rows = rows or range(height)
+        spans = (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+        out = torch.cat([x @ self.weights.matrix(module, self.device, span, within).T for span in spans], -1)
         rough = out[1].to(self.dtype).float()
         if self.fp8_cache and module.endswith(_CACHED):
             rough = fp8_rounded(rough)
@@ -106,6 +129,8 @@ class Reference:
         logits = x @ self.weights.matrix(f"{layer}.{self.names.router}", self.device).T
         name = f"{layer}.{self.names.router_bias}"
         bias = self.tensor(name) if name in self.weights else None
+        if routing.scoring == "sqrtsoftplus":
+            return torch.logaddexp(logits, torch.zeros_like(logits)).sqrt(), bias
         return logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid(), bias
 
     def shares(self, scores: Tensor, ids: Tensor, routing: Routing) -> Tensor:
@@ -115,7 +140,9 @@ class Reference:
     def experts(self, layer: str, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """The given experts, and the shared ones."""
         shared = f"{layer}.{self.names.shared}"
-        out = self.mlp(shared, x) if self.weights.has_matrix(f"{shared}.{self.names.up}") else torch.zeros_like(x)
+        limit = self.definition.swiglu_limit if self.definition.clamps_shared else None
+        has_shared = self.weights.has_matrix(f"{shared}.{self.names.up}")
+        out = self.mlp(shared, x, limit) if has_shared else torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
             out[:, tokens] += self._expert(layer, expert, x[:, tokens]) * shares[tokens, choices, None]

@@ -19,21 +19,47 @@ def _pre_norm(spec: PreNorm, reference: Reference, module: str, served: Points) 
     return {"stream": stream, "normed": reference.norm(module, served["stream"])}
 
 
+def joined_streams(count: int, served: Points) -> Tensor:
+    """[tokens, streams * hidden], once "partial" has joined "residual" under its "weights"."""
+    output = served["partial"]
+    if "residual" not in served:
+        return output.repeat(1, count)
+    before = served["residual"].unflatten(1, (count, -1))
+    weights = served["weights"]
+    if weights.shape[1] > 2 * count:
+        before = torch.einsum("tij,tih->tjh", weights[:, 2 * count :].unflatten(1, (count, count)), before)
+    return (before + torch.einsum("tj,th->tjh", weights[:, count : 2 * count], output)).flatten(1)
+
+
 def _hyper_connections(spec: HyperConnections, reference: Reference, module: str, served: Points) -> Points:
     count = spec.streams
-    stream = served["partial"].repeat(1, count)
-    if "residual" in served:
-        stream = served["residual"] + served["post"].repeat_interleave(served["partial"].shape[1], 1) * stream
-
-    matrix, scale, base = (reference.tensor(spec.tensor(module, name)) for name in ("fn", "scale", "base"))
     streams = served["stream"]
-    logits = streams / (streams.square().mean(1, keepdim=True) + reference.definition.norm_eps).sqrt() @ matrix.T
-    pre = torch.sigmoid(logits[:, :count] * scale[0] + base[:count]) + spec.eps
-    mixed = torch.einsum("ts,tsh->th", pre, streams.unflatten(1, (count, -1)))
-    points = {"stream": stream, "normed": reference.norm(module, mixed)}
-    if spec.magnitude is not None:
-        points["next_post"] = spec.magnitude * torch.sigmoid(logits[:, count:] * scale[1] + base[count:]) + spec.eps
+    points = {"stream": served["given"] if "given" in served else joined_streams(count, served)}
+    if spec.magnitude is not None or not spec.delayed:
+        points["next_weights"] = _stream_weights(spec, reference, module, streams)
+
+    first = torch.eye(count, device=streams.device)[:1].expand(len(streams), -1)
+    pre = served.get("weights", first) if spec.delayed else points["next_weights"]
+    points["normed"] = reference.norm(
+        module, torch.einsum("ts,tsh->th", pre[:, :count], streams.unflatten(1, (count, -1)))
+    )
     return points
+
+
+def _stream_weights(spec: HyperConnections, reference: Reference, module: str, streams: Tensor) -> Tensor:
+    count = spec.streams
+    matrix, scale, base = (reference.tensor(spec.tensor(module, name)) for name in ("fn", "scale", "base"))
+    logits = reference.rms(streams) @ matrix.T
+    pre = torch.sigmoid(logits * scale[0] + base)[:, :count] + spec.eps
+    if spec.magnitude is None:
+        return pre
+    post = spec.magnitude * torch.sigmoid(logits * scale[1] + base)[:, count : 2 * count]
+    if not spec.sinkhorn_iterations:
+        return torch.cat([pre, post + spec.eps], 1)
+    carry = (logits * scale[2] + base)[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + spec.eps
+    for turn in range(2 * spec.sinkhorn_iterations - 1):  # columns, rows, columns and so on
+        carry = carry / (carry.sum(1 + turn % 2, keepdim=True) + spec.eps)
+    return torch.cat([pre, post, carry.flatten(1)], 1)
 
 
 # For each residual's spec: (the spec, the reference, its norm's module, the served points) to the wanted ones.

@@ -36,14 +36,14 @@ def plain_scores(spec: IndexerSpec, reference: Reference, mixer: str, x: Tensor)
     rotated = slice(spec.rope.dim) if spec.rope_first else slice(-spec.rope.dim, None)
     for copy in (*query, *key[:, :, None]):
         Ops.rotate(copy[..., rotated], torch.arange(tokens, device=x.device), rotary)
-    if reference.fp8_cache or reference.dtype != torch.float32:
+    if reference.prefers_fp8:
         query[1] = fp8_rounded(query[1])
     return index_scores(query, key, reference.linear(f"{module}.weights_proj", x) * spec.weight_scale)
 
 
-def wrong_lists(selected: Tensor, top_k: int, scores: Tensor | None) -> Tensor:
+def wrong_lists(selected: Tensor, top_k: int, scores: Tensor | None, visible: Tensor | None = None) -> Tensor:
     """bool [queries]: whether a row of `selected` is not `top_k` visible keys, or clearly not the best by `scores`."""
-    visible = torch.ones_like(selected).tril()
+    visible = torch.ones_like(selected).tril() if visible is None else visible
     wrong = (selected & ~visible).any(1) | (selected.sum(1) != visible.sum(1).clamp(max=top_k))
     if scores is None:
         return wrong

@@ -55,14 +55,18 @@ def store_index(
         deviations.append(measure(key[rows], wanted_key, tolerance))
         cached = read_index_keys(cache, slots[rows].long())
         deviations.append(measure(beyond(_nearest(wanted_key, stored), cached, wanted_key), wanted_key, tolerance))
-
-        values = queries.values.view(torch.uint8)[rows].view(stored).float()
-        got = values * queries.weights[rows, :, None]
-        weighted = wanted.values * wanted.weights[..., None]
-        nearest = _nearest(wanted.values, stored) * wanted.weights[..., None]
-        deviations.append(measure(beyond(nearest, got, weighted), weighted, tolerance))
-        deviations.append(exactly(torch.equal(queries.weights[rows].sign(), wanted.weights.sign())))  # for the ReLU
+        deviations.append(judge_queries(queries, rows, wanted, tolerance))
     return queries, worst(*deviations, exactly(guard.intact())) if deviations else None
+
+
+def judge_queries(queries: IndexQueries, rows: Tensor, wanted: IndexQueries, tolerance: float) -> Deviation | None:
+    """Some `rows` of `queries`, against the same in float32."""
+    stored = queries.values.dtype
+    got = queries.values.view(torch.uint8)[rows].view(stored).float() * queries.weights[rows, :, None]
+    weighted = wanted.values * wanted.weights[..., None]
+    nearest = _nearest(wanted.values, stored) * wanted.weights[..., None]
+    signs = exactly(torch.equal(queries.weights[rows].sign(), wanted.weights.sign()))  # for the ReLU
+    return worst(measure(beyond(nearest, got, weighted), weighted, tolerance), signs)
 
 
 def _nearest(x: Tensor, dtype: torch.dtype) -> Tensor:

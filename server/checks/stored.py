@@ -41,7 +41,7 @@ class StoredWeights:
 
     def tensor(self, name: str, device: torch.device, rows: Rows = _ALL) -> Tensor:
         whole = torch.atleast_1d(self._whole(name))
-        if whole.dtype == torch.float8_e4m3fn:  # which cannot be indexed everywhere
+        if whole.dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):  # which cannot be indexed everywhere
             return whole.view(torch.uint8)[rows].to(device).view(whole.dtype)
         return whole[rows].to(device)
 
@@ -109,14 +109,21 @@ class _Module:
         return self._weights._whole(f"{self._name}.{suffix}")[:, columns].T.to(self.device)
 
     def numbers(self, rows: Rows) -> Tensor:
-        return torch.arange(self.height, device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows]
+        return rows.cpu() if isinstance(rows, Tensor) else torch.arange(*rows.indices(self.height), device="cpu")
+
+    def rows_of(self, suffix: str) -> int:
+        return self._weights._shape(f"{self._name}.{suffix}")[0]
 
     def spread(self, by_group: Tensor) -> Tensor:
         """Over the columns. A group is a power of two, and the last one may be partial."""
-        group = 1
-        while group * by_group.shape[1] < self.width:
-            group *= 2
-        return by_group.float().repeat_interleave(group, 1)[:, : self.width]
+        return by_group.float().repeat_interleave(_group_size(self.width, by_group.shape[1]), 1)[:, : self.width]
+
+
+def _group_size(size: int, groups: int) -> int:
+    group = 1
+    while group * groups < size:
+        group *= 2
+    return group
 
 
 def _dense(module: _Module, rows: Rows) -> Tensor:
@@ -134,6 +141,20 @@ def _fp8(module: _Module, rows: Rows) -> Tensor:
     else:
         factors = scales[numbers // _BLOCK].repeat_interleave(_BLOCK, 1)[:, : module.width]
     return module.read("weight", rows).float() * factors
+
+
+def _deepseek_scales(module: _Module, rows: Rows) -> Tensor:
+    """One for each weight, from exponents or floats for blocks of any size."""
+    scales = module.read("scale", module.numbers(rows) // _group_size(module.height, module.rows_of("scale")))
+    return module.spread(2.0 ** (scales.view(torch.uint8).double() - 127) if scales.element_size() == 1 else scales)
+
+
+def _deepseek_fp8(module: _Module, rows: Rows) -> Tensor:
+    return module.read("weight", rows).float() * _deepseek_scales(module, rows)
+
+
+def _deepseek_mxfp4(module: _Module, rows: Rows) -> Tensor:
+    return _e2m1(module.read("weight", rows).view(torch.uint8)) * _deepseek_scales(module, rows)
 
 
 def _e2m1(pairs: Tensor) -> Tensor:
@@ -186,7 +207,9 @@ class _Layout(NamedTuple):
 
 _LAYOUTS = (
     _Layout("dense", "weight", ("BF16", "F16", "F32"), _dense),
+    _Layout("fp8", "weight", ("F8_E4M3",), _deepseek_fp8, witness="scale"),
     _Layout("fp8", "weight", ("F8_E4M3",), _fp8),
+    _Layout("mxfp4", "weight", ("I8",), _deepseek_mxfp4, per_element=2),
     _Layout("nvfp4", "weight", ("U8",), _modelopt_nvfp4, per_element=2, witness="weight_scale_2"),
     _Layout("mxfp4", "weight", ("U8",), _mxfp4, per_element=2),
     _Layout("nvfp4", "weight_packed", ("U8",), _packed_nvfp4, per_element=2),

@@ -41,7 +41,7 @@ def check_weights(model: Model, stored: StoredWeights, every_expert: bool) -> li
 
 def _finding(name: str, held: Tensor, wanted: Tensor, dtype: torch.dtype) -> Iterator[Finding]:
     if deviation := measure(held.to(dtype), wanted, rounding_tolerance(dtype), cancels=False):
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        layer = re.match(r"(?:model\.)?layers\.(\d+)\.", name)
         yield Finding("weights", name, deviation, int(layer[1]) if layer else None)
 
 

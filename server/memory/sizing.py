@@ -42,6 +42,7 @@ def state_layout(config: EngineConfig, model: ModelConfig, dtype: torch.dtype, t
         fp8_cache=config.kv_cache_dtype == "fp8",
         page_size=config.block_size,
         drafts=config.num_speculative_tokens,
+        wide_cache=config.kv_cache_dtype in ("bfloat16", "float16"),
     )
     layout = model.state_layout(settings)
     if any(isinstance(state, Recurrent) for layer in layout.layers[len(model.layers) :] for state in layer):

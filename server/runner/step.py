@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlaserve.kernels import types as t
 from mlaserve.kernels.types import PagedPlan, Requests, TokenInputs
-from mlaserve.models.batch import Batch, Expanded, PagedShape
+from mlaserve.models.batch import Batch, Carried, Expanded, PagedShape
 from mlaserve.models.model import Model
 from mlaserve.server.runner.inputs import PromptInputs, StepInputs
 
@@ -80,6 +80,8 @@ class StepFunction:
             paged=tuple(plans),
             paged_tokens=paged,
             expanded=expanded,
+            carried=Carried({}),
+            page_size=self.page_size,
         )
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
@@ -151,11 +153,22 @@ class _Proposal:
         missing = len(self._rows) - len(last)  # every replica drafts for as many rows
         return F.pad(last, (0, 0, 0, missing)) if missing else last
 
-    def choose(self, draft: int, logits: Tensor) -> None:
+    def choose(self, draft: int, logits: Tensor) -> Tensor:
         positions = self._lengths + (draft - 1) if draft > 1 else self._lengths
-        self._step.table.pending[:, draft][self._rows] = self._step.sample(logits, self._rows, positions)
+        chosen = self._step.sample(logits, self._rows, positions)
+        self._step.table.pending[:, draft][self._rows] = chosen
+        return chosen
 
     def batch_of(self, draft: int) -> Batch:
         tokens = TokenInputs(*self._rows.new_empty(_FIELDS, len(self._rows)))
         plans = [self._step.gather(self._rows, tokens, draft)]
         return self._step.batch(tokens, self._inputs.valid_sequences, plans, len(self._rows))
+
+    def block(self, filler: int) -> Batch:
+        step = self._step
+        pending = self._rows.new_empty(_FIELDS, len(self._rows), step.decode_len)
+        step.model.ops.gather(step.table, self._rows, step.page_size, 0, TokenInputs(*pending.flatten(1)))
+        fields = pending[..., : self.drafts].contiguous()
+        TokenInputs(*fields).ids[:, 1:] = filler
+        batch = step.batch(TokenInputs(*fields.flatten(1)), self._inputs.valid_sequences * self.drafts, [], 0)
+        return batch._replace(draft_block=self.drafts)

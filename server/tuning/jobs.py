@@ -13,14 +13,17 @@ from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Tuning
 from mlaserve.kernels.types import (
     Activations,
+    Entries,
     ExpertWeights,
     IndexCache,
     IndexQueries,
     KeyMask,
     KVCache,
     PagedPlan,
+    Rotary,
     Routing,
     Weight,
+    WindowSettings,
 )
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
@@ -37,6 +40,7 @@ _CONTEXT = 2048  # the keys of a block
 _MOST_KEYS = 2**21  # of all blocks
 # While sparse attention is timed:
 _SELECTED_SHARE = 4  # a context is so many times `top_k`
+_ENTRIES = 512  # beside a window
 _MOST_SEQUENCES = 128  # more blocks than these are one prompt's
 
 
@@ -46,13 +50,17 @@ class _Describer:
     def __init__(self) -> None:
         self._always = 0
 
-    def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False) -> KernelCall:
+    def matmul(self, x: Activations, weight: Weight, gated: bool = False, float32: bool = False, *_: Any) -> KernelCall:
         normed = x.quantized_for(weight) is not None
         return KernelCall(
             "matmul", (form_of(weight), weight.rows, weight.columns, len(x.values), gated, normed, float32)
         )
 
-    def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, valid: Tensor) -> KernelCall:
+    def grouped_matmul(self, x: Tensor, weight: Weight, *_: Any) -> KernelCall:
+        """It takes the tiles of one group's GEMM, where no library can run that."""
+        return KernelCall("matmul", (form_of(weight), weight.rows, weight.columns, len(x), False, True, True))
+
+    def route(self, x: Tensor, router: Weight, bias: Tensor | None, routing: Routing, *_: Any) -> KernelCall:
         self._always = routing.always
         return KernelCall("route", (router.rows, router.columns, routing, len(x)))
 
@@ -87,6 +95,21 @@ class _Describer:
         dims = cache.value_dim, query.shape[2] - cache.value_dim
         keywords = {"fp8": cache.scales is not None, "dims": dims, "shared": blocks > _MOST_SEQUENCES}
         return KernelCall("sparse", sizes, keywords)
+
+    def window_attention(
+        self,
+        query: Tensor,
+        current: Tensor,
+        ring: Tensor,
+        places: object,
+        entries: Entries | None,
+        settings: WindowSettings,
+        rotary: Rotary,
+    ) -> KernelCall:
+        """Layers of all ratios share their tiles, so each is timed with as many entries."""
+        tokens, heads, dim = query.shape
+        keywords = {"fp8": bool(entries and entries.cache.scales is not None), "dims": (dim, rotary.table.shape[1])}
+        return KernelCall("window", (heads, tokens, settings.window, _ENTRIES), keywords)
 
     def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> KernelCall:
         heads, nope, latent = key_up.shape

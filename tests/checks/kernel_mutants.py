@@ -94,8 +94,8 @@ def fp8_products_are_4_percent_small(run, x, weight, *rest):
 
 
 @mutant("matmul")
-def gate_and_up_change_places(run, x, weight, gated, float32):
-    return run(x, replace(weight, data=weight.data.roll(weight.rows // 2, 1)) if gated else weight, gated, float32)
+def gate_and_up_change_places(run, x, weight, gated, *rest):
+    return run(x, replace(weight, data=weight.data.roll(weight.rows // 2, 1)) if gated else weight, gated, *rest)
 
 
 @mutant("matmul", "float32")
@@ -113,8 +113,8 @@ def router_ignores_its_bias(run, x, router, bias, *rest):
 
 
 @mutant("route")
-def router_ignores_its_groups(run, x, router, bias, routing, valid):
-    return run(x, router, bias, routing._replace(top_groups=routing.groups), valid)
+def router_ignores_its_groups(run, x, router, bias, routing, *rest):
+    return run(x, router, bias, routing._replace(top_groups=routing.groups), *rest)
 
 
 @mutant("route")
@@ -126,8 +126,8 @@ def one_token_gets_its_neighbours_experts(run, *arguments):
 
 
 @mutant("route")
-def shares_are_not_renormalized(run, x, router, bias, routing, valid):
-    return run(x, router, bias, routing._replace(renormalize=False), valid)
+def shares_are_not_renormalized(run, x, router, bias, routing, *rest):
+    return run(x, router, bias, routing._replace(renormalize=False), *rest)
 
 
 # Experts
@@ -339,8 +339,8 @@ def the_gate_is_half_as_steep(run, x, logits):
 
 
 @mutant("mix_streams", "streams")
-def updates_are_added_to_the_streams_at_half_size(run, update, streams, mixing):
-    return run(update, streams, mixing._replace(magnitude=mixing.magnitude / 2))
+def updates_are_added_to_the_streams_at_half_size(run, update, streams, mixing, *rest):
+    return run(update, streams, mixing._replace(magnitude=mixing.magnitude / 2), *rest)
 
 
 # The ends of a step

@@ -20,7 +20,7 @@ from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, PagedPlan
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_MOST_SPLITS = 32
+MOST_SPLITS = 32
 _MERGED_COLUMNS = 128  # in a program
 
 
@@ -97,9 +97,12 @@ def _merge_splits(
     """BLOCK_N columns of one head of one token. A split that saw no entry has weight 0 and holds zeros."""
     pdl_wait(PDL)
     row = tl.program_id(0) // HEADS
-    block = blocks + row // BLOCK_TOKENS * t.BLOCK_FIELDS
-    real = row % BLOCK_TOKENS < tl.load(block + t.TOKENS)
-    token = (tl.load(block + t.FIRST) + row % BLOCK_TOKENS).to(tl.int64)
+    real = row >= 0
+    token = row.to(tl.int64)
+    if blocks is not None:
+        block = blocks + row // BLOCK_TOKENS * t.BLOCK_FIELDS
+        real = row % BLOCK_TOKENS < tl.load(block + t.TOKENS)
+        token = (tl.load(block + t.FIRST) + row % BLOCK_TOKENS).to(tl.int64)
     split = tl.arange(0, SPLITS)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     place = tl.program_id(0).to(tl.int64) * splits + split
@@ -133,7 +136,7 @@ def sparse_attention(
     )  # fmt: skip
     head_tiles = cdiv(heads, tiles.block_m)
     filling = int(tiles.split_programs * runtime.target.processors) // (tokens * head_tiles)
-    splits = max(min(filling, top_k // tiles.block_n, _MOST_SPLITS), 1)
+    splits = max(min(filling, top_k // tiles.block_n, MOST_SPLITS), 1)
     parts = rows * heads * splits if splits > 1 else 1
     part_out = out.new_empty(parts, value)
     part_lse = out.new_empty(parts, dtype=torch.float32)
@@ -145,13 +148,22 @@ def sparse_attention(
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
     )  # fmt: skip
     if splits > 1:
-        columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
-        runtime.launch(
-            _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(num_warps=1),
-            plan.blocks, part_out, part_lse, out, splits,
-            HEADS=heads, BLOCK_TOKENS=plan.block_tokens, VALUE=value, SPLITS=_MOST_SPLITS if splits > 8 else 8,
-            BLOCK_N=columns, launch_next_early=rows == 1,
-        )  # fmt: skip
+        merge_splits(runtime, plan, part_out, part_lse, out, splits)
+
+
+def merge_splits(
+    runtime: Runtime, plan: PagedPlan | None, part_out: Tensor, part_lse: Tensor, out: Tensor, splits: int
+) -> None:
+    """The parts are [rows, heads, splits, ...], with a row for each token of the plan's blocks, or else of `out`."""
+    _, heads, value = out.shape
+    rows = len(part_lse) // (heads * splits)
+    columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
+    runtime.launch(
+        _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(num_warps=1),
+        plan and plan.blocks, part_out, part_lse, out, splits,
+        HEADS=heads, BLOCK_TOKENS=plan.block_tokens if plan else 1, VALUE=value,
+        SPLITS=MOST_SPLITS if splits > 8 else 8, BLOCK_N=columns, launch_next_early=rows == 1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -20,7 +20,7 @@ _BLOCK_H = 8
 
 
 @triton.jit
-def _load_head(rows, present, DIM: tl.constexpr, ROPE: tl.constexpr, ROPE_FIRST: tl.constexpr, PADDED: tl.constexpr):
+def load_head(rows, present, DIM: tl.constexpr, ROPE: tl.constexpr, ROPE_FIRST: tl.constexpr, PADDED: tl.constexpr):
     """The rotated part and the plain part, in float32."""
     rope = load_columns(rows + (0 if ROPE_FIRST else DIM - ROPE), present, ROPE, PADDED)
     plain = load_columns(rows + (ROPE if ROPE_FIRST else 0), present, DIM - ROPE, PADDED)
@@ -28,7 +28,7 @@ def _load_head(rows, present, DIM: tl.constexpr, ROPE: tl.constexpr, ROPE_FIRST:
 
 
 @triton.jit
-def _store_head(rows, present, rope, plain, DIM: tl.constexpr, ROPE: tl.constexpr, ROPE_FIRST: tl.constexpr):
+def store_head(rows, present, rope, plain, DIM: tl.constexpr, ROPE: tl.constexpr, ROPE_FIRST: tl.constexpr):
     """Returns each row's scale, which is 1 unless the rows are in FP8."""
     element: tl.constexpr = rows.dtype.element_ty
     scale = tl.full(rows.shape, 1.0, tl.float32)
@@ -57,9 +57,9 @@ def _store_index(
         zero = tl.zeros((1,), tl.int64)
         always = zero == 0
         row = key + token * key_stride + zero
-        key_rope, key_plain = _load_head(row, always, DIM, ROPE, ROPE_FIRST, PADDED)
-        gain_rope, gain_plain = _load_head(gain + zero, always, DIM, ROPE, ROPE_FIRST, PADDED)
-        bias_rope, bias_plain = _load_head(bias + zero, always, DIM, ROPE, ROPE_FIRST, PADDED)
+        key_rope, key_plain = load_head(row, always, DIM, ROPE, ROPE_FIRST, PADDED)
+        gain_rope, gain_plain = load_head(gain + zero, always, DIM, ROPE, ROPE_FIRST, PADDED)
+        bias_rope, bias_plain = load_head(bias + zero, always, DIM, ROPE, ROPE_FIRST, PADDED)
         columns = tl.arange(0, PADDED)[None, :]
         mean = tl.sum(key_rope + key_plain) / DIM
         key_rope = tl.where(columns < ROPE, key_rope - mean, 0.0)
@@ -67,9 +67,9 @@ def _store_index(
         inverse_size = tl.rsqrt(tl.sum(key_rope * key_rope + key_plain * key_plain) / DIM + eps)
         key_rope = rotated(key_rope * inverse_size * gain_rope + bias_rope, angles, ROPE, ADJACENT)
         key_plain = key_plain * inverse_size * gain_plain + bias_plain
-        _store_head(row, always, key_rope, key_plain, DIM, ROPE, ROPE_FIRST)
+        store_head(row, always, key_rope, key_plain, DIM, ROPE, ROPE_FIRST)
         slot = tl.load(slots + token) + zero
-        key_scale = _store_head(cache + slot * DIM, slot >= 0, key_rope, key_plain, DIM, ROPE, ROPE_FIRST)
+        key_scale = store_head(cache + slot * DIM, slot >= 0, key_rope, key_plain, DIM, ROPE, ROPE_FIRST)
         if cache_scales is not None:
             tl.store(cache_scales + slot, key_scale, slot >= 0)
     else:
@@ -77,9 +77,9 @@ def _store_index(
         present = head < HEADS
         place = token * HEADS + head
         weight = tl.load(weights + place, present, 0.0).to(tl.float32)
-        rope, plain = _load_head(query + token * query_stride + head * DIM, present, DIM, ROPE, ROPE_FIRST, PADDED)
+        rope, plain = load_head(query + token * query_stride + head * DIM, present, DIM, ROPE, ROPE_FIRST, PADDED)
         rope = rotated(rope, angles, ROPE, ADJACENT)
-        scale = _store_head(out_values + place * DIM, present, rope, plain, DIM, ROPE, ROPE_FIRST)
+        scale = store_head(out_values + place * DIM, present, rope, plain, DIM, ROPE, ROPE_FIRST)
         tl.store(out_weights + place, weight * weight_scale * scale, present)
 
 
