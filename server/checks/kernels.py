@@ -190,8 +190,8 @@ class _Probe:
                 self._compared.add(key)
         if name == "embed":  # a rank's own share is zero for most tokens, and zeros would hide any fault
             result.normal_(generator=self._generator)
-        if self.size and name in ("embed", *_OUTPUTS):  # where padding rows come into being
-            rows = result if name == "embed" else arguments[_OUTPUTS[name]]
+        if self.size and name in ("embed", "window_attention", *_OUTPUTS):  # where padding rows come into being
+            rows = arguments[_OUTPUTS[name]] if name in _OUTPUTS else result
             drafting = len(rows) != self.size  # a pass of the drafter alone has equally many tokens for each sequence
             rows[self.real_sequences * len(rows) // self.sequences if drafting else self.real_tokens :] = math.nan
         return result

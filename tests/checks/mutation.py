@@ -20,6 +20,8 @@ from support.checkpoints import VOCAB
 from support.engines import Driver, random_prompts
 from support.ranks import Crew, ThreadEngine, layout_flags
 from support.stock import stock
+from support.v4 import MODELS as WINDOWED
+from support.v4 import tiny
 
 SHAPE = {"hidden_size": 128, "num_attention_heads": 4}
 EIGHT_OF_SIXTEEN = {"num_experts_per_tok": 8, "topk_group": 3}
@@ -33,6 +35,8 @@ DEPLOYMENTS = {  # name: (model, recipe, flags)
     "drafts": ("deepseek_v3", None, {"num_speculative_tokens": 2}),
     "sparse": ("deepseek_v32", None, {"max_model_len": 400}),
     "streams": ("hy_v4", None, {}),
+    "v4": ("v4", None, {}),
+    "v41": ("v41", None, {}),
     "gqa": ("hy_v3", None, {"num_gpu_blocks_override": 16}),
     "gqa-tp2": ("hy_v3", None, layout_flags("tp2")),
     **{name: ("deepseek_v3", None, layout_flags(name)) for name in ("tp2", "tp2-ep", "dp2", "dp2-a2a", "dp2-tp2")},
@@ -60,9 +64,12 @@ class Verdict(NamedTuple):
 def deployment(name):
     """(folder, flags)."""
     model, recipe, flags = DEPLOYMENTS[name]
+    flags = {"dtype": "bfloat16", "max_model_len": 256} | flags
+    if model in WINDOWED:
+        return tiny(model).folder, flags
     shape = SHAPE | (EIGHT_OF_SIXTEEN if model == "deepseek_v3" else {})
     depth = {"draft": True} if "num_speculative_tokens" in flags else {"num_hidden_layers": 2}
-    return stock(model, recipe, **depth, **shape)[0], {"dtype": "bfloat16", "max_model_len": 256} | flags
+    return stock(model, recipe, **depth, **shape)[0], flags
 
 
 class _Engine(ThreadEngine):

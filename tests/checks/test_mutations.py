@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 
 import pytest
-from checks import faults, kernel_mutants, model_mutants
+from checks import faults, kernel_mutants, model_mutants, windowed_mutants
 from checks.mutation import DEPLOYMENTS, clean_replies, deployment, judge
 
 from mlaserve.server.checks.kernels import check_kernels
@@ -29,7 +29,12 @@ def test_every_operation_has_a_mutant():
     assert {mutant.operation for mutant in kernel_mutants.MUTANTS.values()} == set(COMPARISONS)
 
 
-@pytest.mark.parametrize("name", kernel_mutants.MUTANTS)
+WINDOWED = [name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in windowed_mutants.DEPLOYMENTS]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in WINDOWED)) for name in kernel_mutants.MUTANTS]
+)
 def test_a_fault_in_a_kernel(name, tally):
     operation, where, fault = kernel_mutants.MUTANTS[name]
     verdict = tally["kernels"][name] = judge(where, lambda rank, mesh, ops: faults.wrap(ops, operation, fault))
@@ -37,6 +42,26 @@ def test_a_fault_in_a_kernel(name, tally):
         assert verdict.moved < MATTERS / 10 and not verdict.self_check
     else:
         assert verdict.self_check and verdict.verify, verdict
+
+
+@functools.cache
+def cpu_runner(name):
+    folder, flags = deployment(name)
+    return LocalEngine(folder, faults.ChipLikeOps(), **flags, max_num_batched_tokens=32).runner
+
+
+def assert_the_kernels_check_names_it(runner, name, monkeypatch):
+    operation, _, fault = kernel_mutants.MUTANTS[name]
+    ops = runner.model.backend
+    monkeypatch.setattr(ops, operation, functools.partial(fault, getattr(ops, operation)))
+    findings = check_kernels(runner, every_variant=False)
+    assert operation in {finding.operation for finding in findings if not finding.deviation.ok}
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_a_fault_in_a_kernel_of_a_started_model(name, monkeypatch):
+    """In a fraction of the time of two starts and a workload."""
+    assert_the_kernels_check_names_it(cpu_runner(kernel_mutants.MUTANTS[name].deployment), name, monkeypatch)
 
 
 @pytest.mark.parametrize("name", model_mutants.MUTANTS)
@@ -66,10 +91,6 @@ def gpu_runner(name):
     ],
 )
 def test_the_same_fault_around_a_real_kernel(name, monkeypatch):
-    operation, where, fault = kernel_mutants.MUTANTS[name]
-    runner = gpu_runner(where)
+    runner = gpu_runner(kernel_mutants.MUTANTS[name].deployment)
     assert not runner.limits.fallbacks
-    ops = runner.model.backend
-    monkeypatch.setattr(ops, operation, functools.partial(fault, getattr(ops, operation)))
-    findings = check_kernels(runner, every_variant=False)
-    assert operation in {finding.operation for finding in findings if not finding.deviation.ok}
+    assert_the_kernels_check_names_it(runner, name, monkeypatch)

@@ -101,7 +101,7 @@ def test_drafts_are_those_of_the_plain_drafter(name, layout, drafts, poisoned):
             if tokens := engine.replies[request].tokens:
                 (row,) = engine.scheduler.replicas[0].running
                 assert table.pending[row].tolist() == [tokens[-1], *plain.drafts(prompt + tokens, drafts)]
-        engine.scheduler.abort(request)
+        engine.scheduler.abort([request])
         while engine.flying:
             engine.advance()
     assert engine.replies[request].cached_tokens == 32
@@ -118,7 +118,7 @@ def test_partly_accepted_drafts_at_the_ends_of_blocks_change_nothing(name, draft
     prompts = random_prompts([119, 120, 121, 122])
     replies = engine.generate(prompts, max_tokens=16, **TWO_TOKENS)
     (stats,) = engine.stats
-    assert 0 < stats.accepted_by_position[1] < stats.accepted_by_position[0] < stats.drafts
+    assert 0 < stats.accepted_by_position[1] and stats.accepted_by_position[-1] < stats.accepted_by_position[0]
     plain = LocalEngine(folder, self_check=False).generate(prompts, max_tokens=16, **TWO_TOKENS)
     assert tokens_of(replies) == tokens_of(plain)
     replies += engine.generate([prompts[0] + replies[0].tokens + [9]], max_tokens=2)

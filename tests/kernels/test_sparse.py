@@ -8,7 +8,7 @@ from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.sparse import cache_slots, read_index_keys, sequences
 from mlaserve.kernels.samples import decode_blocks, random_cache, random_index
-from mlaserve.kernels.types import IndexSettings, PagedPlan, Rotary, StreamMixing, Streams, longest_masked
+from mlaserve.kernels.types import IndexSettings, PagedPlan, Rotary, StreamMixing, StreamProjection, Streams, longest_masked
 from support.compare import BF16, assert_rows_close, ints, on_gpu
 from support.interpreter import DEVICE, GPU, kernel_ops
 
@@ -225,11 +225,12 @@ def test_the_gate(ops):
 )
 def test_mixing_streams(ops, tokens, hidden, count, kinds, first):
     matrix = torch.randn(kinds * count, count * hidden) / hidden**0.5
-    mixing = StreamMixing(matrix, torch.randn(kinds), torch.randn(kinds * count), 2.0, 0.01, 1e-5)
-    update = torch.randn(tokens, hidden, dtype=BF16)
-    streams = None if first else Streams(torch.randn(tokens, count * hidden, dtype=BF16), torch.rand(tokens, count))
-    mixed, new = ops.mix_streams(update, streams, mixing)
-    wanted, wanted_new = Ops.mix_streams(update, streams, mixing)
-    assert_rows_close(mixed, wanted)
+    projection = StreamProjection(matrix, torch.randn(kinds), torch.randn(kinds * count))
+    mixing = StreamMixing(count, projection, 2.0, 0.01, 0.01, 1e-5)
+    update, gain = torch.randn(tokens, hidden, dtype=BF16), torch.rand(hidden) + 0.5
+    streams = None if first else Streams(torch.randn(tokens, count * hidden, dtype=BF16), torch.rand(tokens, 2 * count))
+    normed, new = ops.mix_streams(update, streams, mixing, gain)
+    wanted, wanted_new = Ops.mix_streams(update, streams, mixing, gain)
+    assert_rows_close(normed.values, wanted.values)
     assert_rows_close(new.values, wanted_new.values)
-    assert_rows_close(new.post, wanted_new.post, 1e-3)
+    assert_rows_close(new.weights, wanted_new.weights, 1e-3)
