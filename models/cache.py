@@ -1,5 +1,6 @@
 """A rank's pages and state slots: the tensors behind the layers' declarations."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from mlaserve.models.state import Buffer, Owned, Paged, Shared, StateLayout
 
 Pool = Literal["pages", "state_slots"]
+_COPIED_BYTES = 2**28  # at a time, unless one layer's take more
 StateTensors = tuple[Tensor, ...]  # one for each buffer of a declaration
 
 
@@ -24,18 +26,33 @@ class Allocation(NamedTuple):
 
 
 class StatePools:
-    """Each buffer of each layer is an allocation of its own, which keeps AMD's buffer loads usable up to 2 GiB."""
+    """Each paged buffer of each layer is an allocation of its own, which keeps AMD's buffer loads usable up to 2 GiB.
+
+    State slots are copied all the time, so their buffers of one shape lie in one tensor, and a few launches copy all.
+    """
 
     def __init__(
         self, layout: StateLayout, pages: int, state_slots: int, device: torch.device, fp8_dtype: torch.dtype
     ) -> None:
-        def allocate(state: Owned, buffer: Buffer) -> Allocation:
-            paged = isinstance(state, Paged)
-            shape = pages if paged else state_slots, *layout.unit_shape(state, buffer)
-            dtype = fp8_dtype if buffer.dtype == "fp8" else getattr(torch, buffer.dtype)
-            return Allocation(
-                "pages" if paged else "state_slots", buffer, torch.empty(shape, dtype=dtype, device=device)
+        def form(state: Owned, buffer: Buffer) -> tuple[tuple[int, ...], torch.dtype]:
+            return layout.unit_shape(state, buffer), fp8_dtype if buffer.dtype == "fp8" else getattr(
+                torch, buffer.dtype
             )
+
+        in_slots = (state for state in layout.owned() if not isinstance(state, Paged))
+        counts = Counter(form(state, buffer) for state in in_slots for buffer in state.buffers)
+        room = -(-state_slots // 8) * 8  # so that every buffer starts as aligned as the first
+        self._stacks = {
+            (shape, dtype): torch.empty((count, room, *shape), dtype=dtype, device=device)
+            for (shape, dtype), count in counts.items()
+        }
+        unclaimed = {key: iter(stack[:, :state_slots]) for key, stack in self._stacks.items()}
+
+        def allocate(state: Owned, buffer: Buffer) -> Allocation:
+            shape, dtype = form(state, buffer)
+            if isinstance(state, Paged):
+                return Allocation("pages", buffer, torch.empty((pages, *shape), dtype=dtype, device=device))
+            return Allocation("state_slots", buffer, next(unclaimed[shape, dtype]))
 
         self._layers: list[list[list[Allocation]]] = []  # by layer, declaration and buffer
         for states in layout.layers:
@@ -58,9 +75,20 @@ class StatePools:
 
     def copy(self, pool: Pool, sources: Tensor, targets: Tensor) -> None:
         """All sources are read before any target is written."""
-        for allocation in self.allocations(pool):
-            allocation.raw[targets] = allocation.raw[sources]
+        for stack in self._as_words(pool):
+            for part in stack.split(max(_COPIED_BYTES // (len(sources) * stack[0, 0].nbytes), 1)):
+                part[:, targets] = part[:, sources]
 
     def clear(self, pool: Pool, targets: Tensor) -> None:
-        for allocation in self.allocations(pool):
-            allocation.raw.index_fill_(0, targets.long(), 0)
+        places = targets.long()
+        for stack in self._as_words(pool):
+            stack.index_fill_(1, places, 0)
+
+    def _as_words(self, pool: Pool) -> Iterator[Tensor]:
+        """The pool as [buffers, pages or state slots, integers]."""
+        stacks = (
+            self._stacks.values() if pool == "state_slots" else (each.tensor[None] for each in self.allocations(pool))
+        )
+        for stack in stacks:
+            raw = stack.flatten(2).view(torch.uint8)
+            yield raw if raw.shape[2] % 4 else raw.view(torch.int32)

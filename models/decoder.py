@@ -25,7 +25,7 @@ def tap(batch: Batch, index: int, stream: Any) -> None:
 
 
 class Layer:
-    """Shows "mlp", its partial output. Its other parts' points come under "memory.", "attention_norm." and "mlp_norm."."""
+    """Shows "mlp", its partial output. Other points come under "memory.", "attention_norm." and "mlp_norm."."""
 
     def __init__(self, build: Builder, spec: LayerSpec, index: int, tapped: bool = False) -> None:
         names = build.config.names

@@ -1,12 +1,12 @@
-"""The classes of tokens that an n-gram memory hashes: tokens share one if they differ only in case, accents or spacing."""
+"""The classes that an n-gram memory hashes. Tokens share one if they differ only in case, accents or spacing."""
 
 from pathlib import Path
 
 from mlaserve.models.errors import ConfigError
 
 
-def token_classes(folder: Path, vocabulary: int, expected: int) -> list[int]:
-    """Each id's, numbered by first appearance. Another count than the `expected` one would shift every hash."""
+def token_classes(folder: Path, vocabulary: int) -> list[int]:
+    """Each id's, numbered by first appearance."""
     from tokenizers import Regex, Tokenizer, normalizers
 
     path = folder / "tokenizer.json"
@@ -28,9 +28,4 @@ def token_classes(folder: Path, vocabulary: int, expected: int) -> list[int]:
     numbers: dict[str, int] = {}
     texts = (tokenizer.decode([token], skip_special_tokens=False) for token in ids)
     classes = [numbers.setdefault(spelling(token, text), len(numbers)) for token, text in enumerate(texts)]
-    if len(numbers) != expected:
-        raise ConfigError(
-            f"{path} has {len(numbers):,} classes of tokens, and config.json's engram_compressed_vocab_size is "
-            f"{expected:,}: it is not the tokenizer that the model was trained with"
-        )
     return classes + [0] * (vocabulary - len(classes))  # for ids that no text has

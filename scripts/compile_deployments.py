@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from presets_v4 import V4_PRO, V4_PRO_DSPARK, V41_FLASH
+
 Config = dict[str, Any]
 
 # The published models' sizes, and whatever else chooses a kernel.
@@ -89,6 +91,13 @@ DEPLOYMENTS: dict[str, tuple[Config, str]] = {
     "v32-fp8": (_V32 | {"quantization_config": _FP8 | {"scale_fmt": "ue8m0"}}, "-dp 8 --enable-expert-parallel"),
     "hy4": (_HY4, "-tp 8"),
 }
+_DSPARK = """--speculative-config '{"method": "dspark", "num_speculative_tokens": 5}'"""
+# Compiled only under --all or by name, since they take as long again. Their flags are in docs/deepseek-v4.md.
+FURTHER_DEPLOYMENTS: dict[str, tuple[Config, str]] = {
+    "v4-pro-dspark": (V4_PRO_DSPARK, f"-tp 8 --block-size 256 --max-num-seqs 64 {_DSPARK}"),
+    "v4-pro-dp": (V4_PRO, f"-dp 8 --enable-expert-parallel --block-size 256 --max-num-seqs 32 {_DRAFTS}"),
+    "v41-flash": (V41_FLASH, f"-tp 4 --block-size 256 --max-num-seqs 64 {_DSPARK}"),
+}
 
 
 def use_triton(version: str) -> None:
@@ -102,7 +111,9 @@ def use_triton(version: str) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arch", nargs="+", default=["gfx942", "gfx950"])
-    parser.add_argument("--only", nargs="+", choices=DEPLOYMENTS, default=list(DEPLOYMENTS))
+    known = DEPLOYMENTS | FURTHER_DEPLOYMENTS
+    parser.add_argument("--only", nargs="+", choices=known, default=list(DEPLOYMENTS))
+    parser.add_argument("--all", dest="only", action="store_const", const=list(known), help="DeepSeek-V4's too")
     parser.add_argument("--triton", metavar="VERSION", help="a release to use in place of the installed one")
     args, flags_for_all = parser.parse_known_args()
     if args.triton:
@@ -114,7 +125,7 @@ def main() -> int:
 
     failed = []
     for name in args.only:
-        config, flags = DEPLOYMENTS[name]
+        config, flags = known[name]
         print(f"== {name} {flags}, under Triton {triton.__version__}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(config))

@@ -19,10 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from presets_v4 import V4_PRESETS, is_v4, v4_config, v4_tensors
 from quantize import FORMATS, RECIPES, Recipe, Shards, make_empty_folder, quantization_config, write_json
 from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
+
+from mlaserve.models.token_classes import token_classes
 
 Config = dict[str, Any]
 BOS = "<|begin|>"
@@ -93,18 +96,21 @@ PRESETS: dict[str, tuple[Config, str | None]] = {
     "glm52-slice": (_GLM52 | _sizes(6144, 8, 2048, dense=1536, expert=256, vocabulary=19456), "fp8"),  # of TP8
     "glm-slice": (_GLM_FLASH | _sizes(2048, 20, 768, dense=10240, expert=1536, vocabulary=154880), None),  # unsplit
     "r1-dp-rank": (_R1_DP | _sizes(7168, 128, 1536, dense=18432, expert=2048, vocabulary=32768), "fp8"),  # of DP8, EP
+    **{name: (config, None) for name, config in V4_PRESETS.items()},  # whose configs name their formats
 }
 
 
 def preset_config(preset: str, layers: int | None = None, mtp: bool = False, tiny: bool = False) -> Config:
     """The preset's config.json, less its `quantization_config`. A tiny model keeps the real sizes of one head."""
     config = dict(PRESETS[preset][0])
+    if layers is not None and layers < 1:
+        raise ValueError(f"a model needs at least one layer, not {layers}")
+    if is_v4(config):
+        return v4_config(config, layers, mtp, tiny)
     if tiny:
         config |= _sizes(256, 4, config["q_lora_rank"] and 128, dense=512, expert=128, vocabulary=2048)
         config |= {"num_hidden_layers": 2, "n_routed_experts": 32, "first_k_dense_replace": 1}
     if layers is not None:
-        if layers < 1:
-            raise ValueError(f"a model needs at least one layer, not {layers}")
         config["num_hidden_layers"] = layers
     if mtp:
         if config["model_type"] == "deepseek_v2":
@@ -235,6 +241,23 @@ def write_weights(folder: Path, config: Config, recipe: Recipe | None, seed: int
     return sum(size for _, size in shards.tensors.values())
 
 
+def write_v4_weights(folder: Path, config: Config, seed: int, device: str) -> int:
+    """Returns the bytes written."""
+    shards = Shards(folder)
+    tensors: dict[str, Tensor] = {}
+    names = (f"model-{index:05}.safetensors" for index in itertools.count(1))
+    held = 0
+    for name, tensor in v4_tensors(config, seed, device):
+        if held > SHARD_BYTES:
+            shards.write(next(names), tensors)
+            tensors, held = {}, 0
+        tensors[name] = tensor
+        held += tensor.nbytes
+    shards.write(next(names), tensors)
+    shards.write_index()
+    return sum(size for _, size in shards.tensors.values())
+
+
 def save_tokenizer(folder: Path, tokenizer: Tokenizer, chat_template: str, max_length: int) -> None:
     """Finish a byte-level tokenizer whose ids 0 and 1 are BOS and EOS. Like DeepSeek's, it opens raw text with BOS."""
     tokenizer.add_special_tokens([BOS, EOS])
@@ -275,10 +298,16 @@ def make_checkpoint(
     folder: Path, config: Config, recipe_name: str | None, seed: int = 0, device: str = "cpu", threads: int = 1
 ) -> int:
     """Returns the bytes of weights. config.json comes last, so a folder that has it is whole."""
+    if is_v4(config) and recipe_name:
+        raise ValueError("DeepSeek-V4 is written only in its makers' formats")
     make_empty_folder(folder)
-    recipe = RECIPES[recipe_name] if recipe_name else None
-    size = write_weights(folder, config, recipe, seed, device, threads)
     write_tokenizer(folder, config)
+    if "engram_layer_ids" in config:
+        config = config | {"engram_compressed_vocab_size": max(token_classes(folder, config["vocab_size"])) + 1}
+    if is_v4(config):
+        size = write_v4_weights(folder, config, seed, device)
+    else:
+        size = write_weights(folder, config, RECIPES[recipe_name] if recipe_name else None, seed, device, threads)
     write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})
     write_config(folder, config, recipe_name)
     return size
@@ -289,7 +318,7 @@ def main() -> None:
     parser.add_argument("preset", choices=PRESETS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="default: the preset's")
-    parser.add_argument("--mtp", action="store_true", help="add the MTP draft layer")
+    parser.add_argument("--mtp", action="store_true", help="add the draft layers")
     parser.add_argument("--tiny", action="store_true", help="shrink to a few MB, keeping the layout")
     parser.add_argument("--recipe", choices=["bf16", *RECIPES], help="default: the preset's")
     parser.add_argument("--seed", type=int, default=0)

@@ -7,6 +7,7 @@ Layout: weights [stack, rows, columns] and tokens [count, columns], both with th
 Bound:  reading the weights, up to about a hundred tokens a matrix; then the matrix instructions.
 Why:    weights are the left operand. Hopper's matrix instruction wants 64 rows there but only 8 columns on the right,
         which suits few tokens. And it takes only its left operand from registers, where unpacked weights are.
+        FP8 tiles of 64 tokens and more take the tokens as the left operand, so that a lane loads few tokens' scales.
 
 A job's `tiles_per_job` tiles of rows share one pipelined loop, which matters where the columns are few.
 The variant "fused_quantize" quantizes FP8 activations inside the loop, which saves a launch when the loop is short.
@@ -60,8 +61,11 @@ class _KStep(NamedTuple):
 
 
 @triton.jit
-def _accumulate(total, rows, step, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr, PTX: tl.constexpr):
-    """`total` [BLOCK_N, BLOCK_M], plus one `_KStep` of the `_WeightRows` times the tokens."""
+def _accumulate(
+    total, rows, step,
+    FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr, PTX: tl.constexpr, TOKENS_LEFT: tl.constexpr,
+):  # fmt: skip
+    """`total` [BLOCK_N, BLOCK_M], or its transpose, plus one `_KStep` of the `_WeightRows` times the tokens."""
     stored: tl.constexpr = rows.data.shape[1]  # elements in a step
     left = step.columns - step.number * BLOCK_K
     pointers = rows.data + step.number * stored
@@ -73,8 +77,12 @@ def _accumulate(total, rows, step, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, 
     if not FORMAT.quantized:
         return dot(weights, step.x.to(weights.dtype).T, total)
     elif FORMAT.bits == 8:
-        unscaled = tl.dot(weights, step.x.T)
-        return total + unscaled * (tl.load(rows.scales + step.number * step.scale_stride) * step.x_scale[None, :])
+        scales = tl.load(rows.scales + step.number * step.scale_stride)
+        if TOKENS_LEFT:
+            scales = scales.T if len(scales.shape) == 2 else scales
+            return total + tl.dot(step.x, weights.T) * (scales * step.x_scale[:, None])
+        else:
+            return total + tl.dot(weights, step.x.T) * (scales * step.x_scale[None, :])
     elif step.x.dtype == tl.uint8:  # both operands are 4-bit, for the chip's scaled instruction
         groups = step.number * (BLOCK_K // FORMAT.group) + tl.arange(0, BLOCK_K // FORMAT.group)[None, :]
         scales = tl.load(rows.scales + groups, groups < step.columns // FORMAT.group, 0)
@@ -155,6 +163,7 @@ def _gemm(
     if packing == 8:
         weights = weights.to(tl.pointer_type(tl.int32))
     row_stride = columns // packing
+    tokens_left: tl.constexpr = FORMAT.bits == 8 and BLOCK_M >= 64
     if packing > 1:  # 4-bit rows hold multiples of 32 columns
         row_stride = tl.multiple_of(row_stride, 32 // packing)
 
@@ -195,17 +204,21 @@ def _gemm(
                 gate_rows = _WeightRows(gate_data, gate_scales, gate_zeros)
                 up_rows = _WeightRows(up_data, up_scales, up_zeros)
 
-                total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)  # of the gate, where there is one
-                up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+                # Of the gate, where there is one.
+                total = tl.zeros((BLOCK_M, BLOCK_N) if tokens_left else (BLOCK_N, BLOCK_M), tl.float32)
+                up = tl.zeros_like(total)
                 for k_step in tl.range(begin, end, num_stages=STAGES):
                     tokens, token_scales = _load_tokens(
                         x_tile, x_columns, x_scales, source, present, k_step, k_steps, columns,
                         ACTIVATIONS, weights.dtype.element_ty, BLOCK_K, EVEN,
                     )  # fmt: skip
                     step = _KStep(tokens, token_scales, k_step, columns, scale_stride)
-                    total = _accumulate(total, gate_rows, step, FORMAT, BLOCK_K, EVEN, PTX)
+                    total = _accumulate(total, gate_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left)
                     if GATED:
-                        up = _accumulate(up, up_rows, step, FORMAT, BLOCK_K, EVEN, PTX)
+                        up = _accumulate(up, up_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left)
+                if tokens_left:
+                    total = total.T
+                    up = up.T
 
                 if FORMAT.global_scale:
                     total *= tl.load(global_scales + stack_row + tile_rows)

@@ -66,7 +66,8 @@ def hash_ngrams(
 
 @triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["rows"])
 def _read_rows(
-    rows, data, scales, out, first, stride, DIM: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, PDL: tl.constexpr
+    rows, data, scales, out, first, stride,
+    DIM: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
@@ -88,8 +89,8 @@ def read_rows(runtime: Runtime, rows: Tensor, table: RowTable, dtype: torch.dtyp
     dim = table.data.shape[1]
     out = rows.new_empty((tokens, heads * dim), dtype=dtype)
     runtime.launch(
-        _read_rows, (tokens, heads), Tiles(num_warps=1), rows, table.data, table.scales, out, table.first, rows.stride(0),
-        DIM=dim, PADDED=padded(dim), GROUP=0 if table.scales is None else dim // table.scales.shape[1],
+        _read_rows, (tokens, heads), Tiles(num_warps=1), rows, table.data, table.scales, out, table.first,
+        rows.stride(0), DIM=dim, PADDED=padded(dim), GROUP=0 if table.scales is None else dim // table.scales.shape[1],
     )  # fmt: skip
     return out
 

@@ -53,7 +53,8 @@ def _keep(
 
 @triton.jit(do_not_specialize_on_alignment=PLACES)
 def _keep_rows(
-    positions, slots, rows, state_slots, state_stride, first, first_stride, first_ring, second, second_stride, second_ring,
+    positions, slots, rows, state_slots, state_stride,
+    first, first_stride, first_ring, second, second_stride, second_ring,
     FIRST: tl.constexpr, SECOND: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """FIRST and SECOND are a ring's length, its width, and that padded."""

@@ -2,7 +2,7 @@
 
 Grid:   first, tiles of tokens by spans of the hidden size; each span leaves its part of the projection and of the norm.
         Second, two programs a token: one makes the next input, and the other the weights of the next update.
-Tile:   16 or 32 tokens share a span of the float32 matrix, which is many times as large as a token's streams.
+Tile:   16 tokens, or four such tiles in turn, share a span of the matrix, which is far larger than their streams.
 Bound:  launch latency in decode. In prefill, memory: the streams are read twice and written once.
 Why:    Sinkhorn's iterations are a long chain on a few numbers, so they run beside the norm, not before it.
 """
@@ -18,78 +18,72 @@ from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, StreamMixing, Streams, Weight
 
+_BLOCK_M = 16
 _SPAN = 64
 _FEW_TOKENS = 128
 
 
 @triton.jit
-def _project(values, matrix, total):
+def _project(values, matrix):
     """Two bfloat16 halves keep 16 bits of the matrix, on instructions many times as fast as float32's."""
     if values.dtype == tl.bfloat16:
         high = matrix.to(tl.bfloat16)
         low = (matrix - high.to(tl.float32)).to(tl.bfloat16)
-        return dot(values, high, dot(values, low, total))
+        return dot(values, high, dot(values, low))
     else:
-        return dot(values.to(tl.float32), matrix, total)
+        return dot(values.to(tl.float32), matrix)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _update_streams(
     update, old, old_weights, matrix, new, parts, tokens,
-    HIDDEN: tl.constexpr, STREAMS: tl.constexpr, WHOLE: tl.constexpr, OLD_WEIGHTS: tl.constexpr, LOGITS: tl.constexpr,
-    PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    HIDDEN: tl.constexpr, STREAMS: tl.constexpr, PADDED_STREAMS: tl.constexpr, WHOLE: tl.constexpr,
+    OLD_WEIGHTS: tl.constexpr, LOGITS: tl.constexpr, PART: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    TILES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """WHOLE: `update` is the streams themselves. A part is PART wide: the LOGITS, then the sum of squares."""
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    columns = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
+    first = tl.program_id(1) * BLOCK_K
+    depth: tl.constexpr = PADDED_STREAMS * BLOCK_K  # the span in all streams, side by side
     logit = tl.arange(0, PART)[None, :]
-    present = token < tokens
-    inside = present & (columns < HIDDEN)[None, :]
-    offsets = token * (STREAMS * HIDDEN) + columns[None, :]
-    tiles = ()
     if matrix is not None:
-        for stream in tl.static_range(STREAMS):
-            tile = matrix + (logit * STREAMS + stream) * HIDDEN + columns[:, None]
-            tiles += (tl.load(tile, (logit < LOGITS) & (columns < HIDDEN)[:, None], 0.0),)  # type: ignore[assignment]
+        k_stream = tl.arange(0, depth)[:, None] // BLOCK_K
+        k_column = first + tl.arange(0, depth)[:, None] % BLOCK_K
+        exists = (logit < LOGITS) & (k_stream < STREAMS) & (k_column < HIDDEN)
+        tile = tl.load(matrix + (logit * STREAMS + k_stream) * HIDDEN + k_column, exists, 0.0)
 
     pdl_wait(PDL)
-    before = ()
-    if not WHOLE:
-        output = tl.load(update + token * HIDDEN + columns[None, :], inside, 0.0)
-        if old is not None:
-            weights = old_weights + token * OLD_WEIGHTS
-            for stream in tl.static_range(STREAMS):
-                before += (tl.load(old + offsets + stream * HIDDEN, inside, 0.0),)  # type: ignore[assignment]
-    logits = tl.zeros((BLOCK_M, PART), tl.float32)
-    squares = tl.zeros((BLOCK_M, 1), tl.float32)
-    for stream in tl.static_range(STREAMS):
+    stream = tl.arange(0, PADDED_STREAMS)[None, :, None]
+    columns = first + tl.arange(0, BLOCK_K)[None, None, :]
+    for index in range(TILES):
+        own = (tl.program_id(0).to(tl.int64) * TILES + index) * BLOCK_M + tl.arange(0, BLOCK_M)
+        token = own[:, None, None]
+        present = (token < tokens) & (stream < STREAMS)
+        in_one = (token < tokens) & (columns < HIDDEN)
+        in_all = present & (columns < HIDDEN)
+        offsets = (token * STREAMS + stream) * HIDDEN + columns
         if WHOLE:
-            values = tl.load(update + offsets + stream * HIDDEN, inside, 0.0)
+            values = tl.load(update + offsets, in_all, 0.0)
         else:
-            values = output
+            output = tl.load(update + token * HIDDEN + columns, in_one, 0.0)
+            total = tl.where(present, output.to(tl.float32), 0.0)
             if old is not None:
-                values = _joined(output, before, weights, present, stream, OLD_WEIGHTS)
-            tl.store(new + offsets + stream * HIDDEN, values, inside)
+                weights = old_weights + token * OLD_WEIGHTS + stream
+                total *= tl.load(weights + STREAMS, present, 0.0)
+                if 2 * STREAMS < OLD_WEIGHTS:
+                    for source in tl.static_range(STREAMS):
+                        before = tl.load(old + (token * STREAMS + source) * HIDDEN + columns, in_one, 0.0)
+                        total += tl.load(weights + (2 + source) * STREAMS, present, 0.0) * before.to(tl.float32)
+                else:
+                    total += tl.load(old + offsets, in_all, 0.0).to(tl.float32)
+            values = total.to(output.dtype)
+            tl.store(new + offsets, values, in_all)
+
         if matrix is not None:
-            logits = _project(values, tiles[stream], logits)
-            wide = values.to(tl.float32)
-            squares += tl.sum(wide * wide, 1, keep_dims=True)
-    if matrix is not None:
-        place = (token * tl.num_programs(1) + tl.program_id(1)) * PART + logit
-        tl.store(parts + place, tl.where(logit == LOGITS, squares, logits), present)
-
-
-@triton.jit
-def _joined(output, before, weights, present, STREAM: tl.constexpr, WEIGHTS: tl.constexpr):
-    """One stream after a part's `output`, from the tuple of all streams `before` it. A token has WEIGHTS `weights`."""
-    count: tl.constexpr = len(before)
-    total = tl.load(weights + count + STREAM, present, 0.0) * output.to(tl.float32)
-    if 2 * count < WEIGHTS:
-        for source in tl.static_range(count):
-            total += tl.load(weights + (2 + source) * count + STREAM, present, 0.0) * before[source].to(tl.float32)
-    else:
-        total += before[STREAM].to(tl.float32)
-    return total.to(output.dtype)
+            flat = tl.reshape(values, (BLOCK_M, depth))
+            wide = flat.to(tl.float32)
+            part = tl.where(logit == LOGITS, tl.sum(wide * wide, 1, keep_dims=True), _project(flat, tile))
+            place = (own[:, None] * tl.num_programs(1) + tl.program_id(1)) * PART + logit
+            tl.store(parts + place, part, own[:, None] < tokens)
 
 
 @triton.jit
@@ -180,11 +174,12 @@ def mix_streams(
     parts = weights.new_empty(tokens, spans, part) if logits else None
     sizes = {"HIDDEN": hidden, "STREAMS": count, "LOGITS": logits, "PART": part}
     sizes["OLD_WEIGHTS"] = 0 if old_weights is None else old_weights.shape[1]
-    block_m = 16 if runtime.bucket(tokens) <= _FEW_TOKENS else 32
+    tiles = 1 if runtime.bucket(tokens) <= _FEW_TOKENS else 4
     runtime.launch(
-        _update_streams, (cdiv(tokens, block_m), spans), Tiles(num_stages=1),
+        _update_streams, (cdiv(tokens, tiles * _BLOCK_M), spans), Tiles(num_stages=1),
         update, old, old_weights, matrix, values, parts, tokens,
-        WHOLE=whole, BLOCK_M=block_m, BLOCK_K=_SPAN, launch_next_early=False, **sizes,
+        PADDED_STREAMS=padded(count), WHOLE=whole, BLOCK_M=_BLOCK_M, TILES=tiles, BLOCK_K=_SPAN,
+        launch_next_early=False, **sizes,
     )  # fmt: skip
 
     normed, buffers, activations, group = quantized_for_next(update.new_empty(tokens, hidden), feeds)

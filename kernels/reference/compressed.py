@@ -101,7 +101,7 @@ def pool_entries(
     """Cache each entry that a token closes, rotated to its first position.
 
     `rows` is [tokens, values | gates], pooled by a softmax over the tokens for each channel. Without a `ring` there
-    are no gates, and an entry is its last token's row. `unrotated` gets each closing token's entry, and zeros elsewhere.
+    are no gates, and an entry is its last token's row. `unrotated` gets each closing token's entry, or else zeros.
     """
     if unrotated is not None:
         unrotated.zero_()

@@ -24,7 +24,7 @@ class Proposal(Protocol):
         """One token a sequence: that draft, at the position of the token before it."""
 
     def block(self, filler: int) -> Batch:
-        """A token for each draft of each sequence, at the positions before the drafts': its last sample, then fillers."""
+        """For each sequence, a token before each of its drafts: its last sample, then fillers."""
 
 
 class Drafter(ABC):

@@ -1,7 +1,7 @@
 """DSpark: all drafts from one pass of a few layers, over the last sampled token and noise tokens after it.
 
 The layers attend to a context that is projected from the model's inner states, and to all rows of their block. A
-low-rank Markov head then ties each draft to the one before. Every draft is verified, so the confidence head is not read.
+low-rank Markov head then ties each draft to the one before. All drafts are verified, so no confidence head is read.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Multi-token prediction over residual streams: each stream at position i meets token i + 1, and predicts token i + 2."""
+"""Multi-token prediction over residual streams: those at position i meet token i + 1, and predict token i + 2."""
 
 from typing import Any
 

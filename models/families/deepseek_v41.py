@@ -21,7 +21,11 @@ _MOST_CLASSES = 2**24  # a ring holds them as float32
 
 
 def read(keys: Keys) -> ModelConfig:
-    config = read_text_model(keys, "deepseek_v41", _read_text, ("vision_config", "image_token_id"))
+    """With the text model's keys under `text_config`, or at the top level."""
+    if "text_config" in keys.values:
+        config = read_text_model(keys, "deepseek_v41", _read_text, ("vision_config", "image_token_id"))
+    else:
+        config = _read_text(keys)
     return replace(config, names=replace(config.names, foreign=_VISION_TENSORS, image_router_bias="ffn.gate.bias_vl"))
 
 
@@ -47,7 +51,7 @@ def _read_text(keys: Keys) -> ModelConfig:
 
 
 def _read_mixers(keys: Keys, attention: WindowedAttention) -> Iterator[WindowedAttention | None]:
-    """A layer reads the entries of the nearest source, and the choice of the nearest indexer. None: it has no entries."""
+    """A layer reads the entries of the nearest source, and the choice of the nearest indexer. None: no entries."""
     ratios = v4.read_ratios(keys, (0, 1, 2))
     sources = keys.get(list[int], "kv_source_layer_ids")
     indexing = keys.get(list[int], "index_source_layer_ids")

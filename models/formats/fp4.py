@@ -1,4 +1,4 @@
-"""Bytes of two E2M1 numbers: MXFP4 as Quark and DeepSeek store it, and NVFP4 as ModelOpt and compressed-tensors store it."""
+"""Bytes of two E2M1 numbers: Quark's and DeepSeek's MXFP4, and ModelOpt's and compressed-tensors' NVFP4."""
 
 import math
 from collections.abc import Iterator

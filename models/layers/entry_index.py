@@ -37,7 +37,7 @@ class EntryIndexer:
         self.query = Matrix(f"{module}.wq_b", self.spec.heads * self.spec.dim, attention.query_rank)
         self.head_weights = Matrix(f"{module}.weights_proj", self.spec.heads, build.config.hidden_size)
         candidates = self.selection.candidates
-        self.counting = attention.compression.ratio, candidates and (candidates.size, candidates.count)
+        self.counting = attention.compression.ratio, (candidates.size, candidates.count) if candidates else None
 
     def select(self, query: Tensor, weights: Tensor, batch: Batch, plans: list[PagedPlan], keys: IndexCache) -> None:
         """Leaves its choice in `batch.carried`. The step's own keys must be in the cache."""

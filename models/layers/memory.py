@@ -10,6 +10,7 @@ from torch import Tensor
 from mlaserve.kernels.types import Activations, NgramHashing, Streams
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
+from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.formats.table import row_table
 from mlaserve.models.layers.base import Site
@@ -88,4 +89,10 @@ def _classes(build: Builder, spec: NgramMemory) -> Tensor:
     if build.headers is None:
         return torch.arange(vocabulary, dtype=torch.int32, device=build.device) % spec.classes
     folder = next(iter(build.headers.values())).path.parent
-    return torch.tensor(token_classes(folder, vocabulary, spec.classes), dtype=torch.int32, device=build.device)
+    classes = token_classes(folder, vocabulary)
+    if max(classes) + 1 != spec.classes:
+        raise ConfigError(
+            f"the tokenizer in {folder} has {max(classes) + 1:,} classes of tokens, but engram_compressed_vocab_size "
+            f"is {spec.classes:,}: it is not the one that the model was trained with"
+        )
+    return torch.tensor(classes, dtype=torch.int32, device=build.device)

@@ -14,6 +14,9 @@ from mlaserve.server.checks.reference import Reference
 
 
 def hash_ngrams(run: Run, ids: Tensor, ring: Tensor, places: TokenPlaces, hashing: NgramHashing) -> Outcome:
+    """Made-up rings hold numbers near 0, which would all be one class."""
+    used = places.state_slots[places.rows[places.rows >= 0]]
+    ring[used] = (ring[used].abs() * len(hashing.classes)).floor()
     out = run(ids, ring, places, hashing)
     return out, exactly(all(map(torch.equal, out, Ops.hash_ngrams(ids, ring, places, hashing))))
 

@@ -125,7 +125,7 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "pool_entries": (7,),
 }
 # And those of the rings that it only reads. They are whole pools, which are too large to sum for every call.
-_RINGS = {"pool_entries": (1,), "window_attention": (2,)}
+_RINGS = {"pool_entries": (1,), "window_attention": (2,), "hash_ngrams": (1,)}
 
 
 def compare(name: str, run: Run, *arguments: Any) -> Outcome:

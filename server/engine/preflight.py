@@ -29,6 +29,15 @@ def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
         )
     if config.num_speculative_tokens and not model.drafter:
         raise ConfigError("speculation needs a draft layer, and this model's num_nextn_predict_layers is 0")
+    if (
+        config.num_speculative_tokens
+        and model.drafter
+        and config.speculative_method not in (None, model.drafter.method)
+    ):
+        raise ConfigError(
+            f"--speculative-config names the method {config.speculative_method}, "
+            f"but this checkpoint's drafter is {model.drafter.method}"
+        )
     return folder, model
 
 

@@ -101,6 +101,7 @@ class Recorder(Runtime):
 def record(config: EngineConfig, folder: Path, model: ModelConfig, recorder: Recorder, memory: int) -> list[Variant]:
     """The variants of all ranks, on GPUs of `memory` bytes."""
     pages = most_pages(config, model, memory)
+    state_slots = max(planner_for(config, model, memory).measure(config.layout).state_slots, 1)
     seen = set()
     for rank in range(config.world_size):
         runner = meta_runner(config, folder, rank, recorder)
@@ -108,7 +109,7 @@ def record(config: EngineConfig, folder: Path, model: ModelConfig, recorder: Rec
             seen.add(fingerprint)
             warm_up(runner, recorder)
             if recorder.target.amd:  # as at a real start: only there does the cache's size choose kernels
-                runner.allocate(pages)
+                runner.allocate(pages, state_slots)
                 warm_up(runner, recorder)
     return list(recorder.variants.values())
 

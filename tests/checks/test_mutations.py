@@ -29,7 +29,9 @@ def test_every_operation_has_a_mutant():
     assert {mutant.operation for mutant in kernel_mutants.MUTANTS.values()} == set(COMPARISONS)
 
 
-WINDOWED = [name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in windowed_mutants.DEPLOYMENTS]
+WINDOWED = [
+    name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in windowed_mutants.DEPLOYMENTS
+]
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from mlaserve.server.checks.operations import COMPARISONS
 from parallel.workloads import mixed_work
 from support.checkpoints import errors_against, oracle_logprobs
 from support.engines import LocalEngine, random_prompts
-from support.ranks import ThreadEngine
+from support.ranks import ThreadEngine, interpreted_ops
 from support.stock import assert_matches
 from support.v4 import WINDOW, oracle, tiny
 
@@ -118,7 +119,7 @@ def test_partly_accepted_drafts_at_the_ends_of_blocks_change_nothing(name, draft
     prompts = random_prompts([119, 120, 121, 122])
     replies = engine.generate(prompts, max_tokens=16, **TWO_TOKENS)
     (stats,) = engine.stats
-    assert 0 < stats.accepted_by_position[1] and stats.accepted_by_position[-1] < stats.accepted_by_position[0]
+    assert stats.accepted_by_position[1] > 0 and stats.accepted_by_position[-1] < stats.accepted_by_position[0]
     plain = LocalEngine(folder, self_check=False).generate(prompts, max_tokens=16, **TWO_TOKENS)
     assert tokens_of(replies) == tokens_of(plain)
     replies += engine.generate([prompts[0] + replies[0].tokens + [9]], max_tokens=2)
@@ -156,3 +157,18 @@ def test_fp8_entries_stay_close(name):
     }
     errors = errors_against(plain, engine.generate(random_prompts([60]), max_tokens=2, prompt_logprobs=0))
     assert 1e-4 < errors.median() < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu does more")
+@pytest.mark.parametrize(
+    ("name", "changes"), [("v4", {}), ("v41", {"num_hidden_layers": 5, "dspark_target_layer_ids": (3, 4)})]
+)
+def test_on_the_triton_kernels(name, changes):
+    """In float32, where only the GEMMs quantize. So those are left to the reference."""
+    folder, plain = tiny(name, **changes)
+    names = set(COMPARISONS) - {"matmul", "grouped_matmul", "experts", "sample"}
+    engine = LocalEngine(
+        folder, interpreted_ops(*names), num_speculative_tokens=2, self_check=False, max_num_batched_tokens=33
+    )
+    assert_matches(plain, engine.generate(random_prompts([46]), max_tokens=4, prompt_logprobs=0, **TWO_TOKENS))

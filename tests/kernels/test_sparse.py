@@ -8,7 +8,15 @@ from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.sparse import cache_slots, read_index_keys, sequences
 from mlaserve.kernels.samples import decode_blocks, random_cache, random_index
-from mlaserve.kernels.types import IndexSettings, PagedPlan, Rotary, StreamMixing, StreamProjection, Streams, longest_masked
+from mlaserve.kernels.types import (
+    IndexSettings,
+    PagedPlan,
+    Rotary,
+    StreamMixing,
+    StreamProjection,
+    Streams,
+    longest_masked,
+)
 from support.compare import BF16, assert_rows_close, ints, on_gpu
 from support.interpreter import DEVICE, GPU, kernel_ops
 

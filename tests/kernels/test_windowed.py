@@ -49,7 +49,9 @@ def assert_quantized_for(result, weight):
 def test_constrained_streams(ops, delayed, kinds, given, dtype):
     tokens, hidden, count = 3, 160, 4
     logits = {3: 24, 1: 4, 0: 0}[kinds]
-    projection = t.StreamProjection(torch.randn(logits, count * hidden) / 20, torch.rand(kinds) + 0.5, torch.randn(logits))
+    projection = t.StreamProjection(
+        torch.randn(logits, count * hidden) / 20, torch.rand(kinds) + 0.5, torch.randn(logits)
+    )
     mixing = t.StreamMixing(count, projection if kinds else None, 2.0, 1e-3, 0.0, 1e-6, 20, delayed)
     feeds = weight_of(ops, "fp8_power_of_two", 1, 16, hidden)
     gain = torch.rand(hidden) + 0.5
@@ -122,7 +124,9 @@ def check_attention(ops, runs, kind, fp8=False, dtype=BF16, heads=3, dim=96, win
     entries = None
     if kind:
         ratio = 4 if kind == "listed" else 32
-        _, cache = random_index(1, 1, dim, (table.numel(), max(PAGE // ratio, 1)), ops.fp8_dtype if fp8 else dtype, DEVICE)
+        _, cache = random_index(
+            1, 1, dim, (table.numel(), max(PAGE // ratio, 1)), ops.fp8_dtype if fp8 else dtype, DEVICE
+        )
         lists = None
         if kind == "listed":
             lists = torch.randint(table.numel() * 4, (tokens, 40), dtype=torch.int32)
@@ -140,7 +144,9 @@ def test_attention_of_one_token_in_splits(each_chip, kind, fp8):
     check_attention(each_chip, [(600, 1)], kind, fp8)
 
 
-@pytest.mark.parametrize(("kind", "fp8", "dtype"), [("listed", False, torch.float32), ("all", True, BF16), (None, False, BF16)])
+@pytest.mark.parametrize(
+    ("kind", "fp8", "dtype"), [("listed", False, torch.float32), ("all", True, BF16), (None, False, BF16)]
+)
 def test_attention_of_chunks_that_begin_in_the_ring(ops, kind, fp8, dtype):
     check_attention(ops, [(0, 5), (29, 7 if kind else 22)], kind, fp8, dtype)
 
@@ -241,5 +247,11 @@ def test_reading_rows_of_a_table(ops, quantized):
 
 def test_adding_a_memory(ops):
     streams = Streams(torch.randn(2, 4 * 160, dtype=BF16), torch.rand(2, 24))
-    arguments = torch.randn(2, 160, dtype=BF16), streams, torch.randn(2, 5 * 160, dtype=BF16), torch.randn(4, 160), 1e-20
+    arguments = (
+        torch.randn(2, 160, dtype=BF16),
+        streams,
+        torch.randn(2, 5 * 160, dtype=BF16),
+        torch.randn(4, 160),
+        1e-20,
+    )
     assert_rows_close(ops.add_memory(*arguments), Ops.add_memory(*arguments))

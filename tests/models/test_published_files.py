@@ -34,8 +34,14 @@ def test_our_statement_of_a_model_agrees_with_its_file(name):
 def test_no_published_config_of_a_supported_model_has_an_unknown_key():
     files = sorted(CONFIGS.glob("*/config.json"))
     folders = [file.parent for file in files if json.loads(file.read_text())["model_type"] in FAMILIES]
+    folders.remove(CONFIGS / "DeepSeek-V4-Flash-NVFP4")
     assert len(folders) >= 12
     assert {folder.name: keys for folder in folders if (keys := inspect_config(folder)[1])} == {}
+
+
+def test_nvidias_copy_of_v4_is_refused_by_name():
+    with pytest.raises(ConfigError, match="moe_quant_algo='NVFP4' is not supported"):
+        read_config(CONFIGS / "DeepSeek-V4-Flash-NVFP4")
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3.2", "GLM-5", "GLM-5.2"])

@@ -1,6 +1,6 @@
 """DeepSeek-V4 and V4.1 with their drafters, in float32: a whole sequence at once, from a dict of decoded weights.
 
-It imports nothing of the server's. transformers has neither V4.1 nor the drafters, but its V4 checks the parts in common.
+It imports nothing of the server's. transformers has neither V4.1 nor the drafters, but its V4 checks the rest.
 """
 
 import math

@@ -5,6 +5,7 @@ They hold what decides the tensors and the arithmetic, and no token ids.
 
 from compile_deployments import DEPLOYMENTS
 from make_checkpoint import preset_config
+from presets_v4 import V4_FLASH, V4_FLASH_DSPARK, V4_PRO, V4_PRO_DSPARK, V41_FLASH
 
 from mlaserve.models.families import parse_config
 
@@ -62,6 +63,11 @@ PUBLISHED = {
     "GLM-5.2": _GLM_52,
     "GLM-5.2-FP8": _GLM_52_FP8,
     "Hy4-preview": _deployed("hy4"),
+    "DeepSeek-V4-Flash": V4_FLASH,
+    "DeepSeek-V4-Flash-0731": V4_FLASH_DSPARK,
+    "DeepSeek-V4-Pro": V4_PRO,
+    "DeepSeek-V4-Pro-0813": V4_PRO_DSPARK,
+    "DeepSeek-V4.1-Flash": V41_FLASH,
 }
 
 

@@ -1,7 +1,7 @@
 """One softmax over a token's window, its entries and a sink, for decode and prefill alike.
 
-Grid:   tokens, by tiles of their heads, by splits of their keys. Few tokens are split to fill the chip, and then merged.
-Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first, and are at most 32 keys, since each has two sources.
+Grid:   tokens, by tiles of their heads, by splits of their keys. Few tokens are split to fill the chip, then merged.
+Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first. They are narrow, since each has two sources.
 Layout: a key is also the value, so it is loaded once for both GEMMs. FP8 entries have a scale each.
 Bound:  the gather: 128 window entries, and `index_topk` or context / 128 others.
 Why:    the query's norm and both rotations are done here, which saves two passes over [tokens, heads, 512].
@@ -24,7 +24,7 @@ from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import Entries, Rotary, TokenPlaces, WindowSettings
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_WIDEST_WINDOW_TILE = 32
+_WIDEST_WINDOW_TILE = 16
 
 
 @triton.jit

@@ -173,7 +173,7 @@ def pool_entries(
     dim = len(pooling.gain)
     assert rotary.adjacent_pairs
     runtime.launch(
-        _pool_entries, (len(rows),), Tiles(num_stages=1), *place_arguments(places),
+        _pool_entries, (len(rows),), Tiles(num_warps=8, num_stages=1), *place_arguments(places),
         rows, rows.stride(0), ring, None if ring is None else ring.stride(1), pooling.bias, pooling.gain, rotary.table,
         *cache, unrotated, pooling.eps,
         RATIO=pooling.ratio, SPAN=pooling.span, LENGTH=0 if ring is None else ring.shape[1], DIM=dim,
