@@ -160,7 +160,7 @@ def the_ranks_leave_a_gap_in_every_mlp(patch):
 
 @mutant("sharding", "tp2-ep")
 def every_rank_adds_the_shared_expert(patch):
-    around(patch, moe, "Mlp", lambda mlp, build, module, width, group: mlp(build, module, width, RankGroup()))
+    around(patch, moe, "Mlp", lambda mlp, build, name, width, _, limit: mlp(build, name, width, RankGroup(), limit))
 
 
 @mutant("sharding", "tp2-ep")
@@ -170,7 +170,7 @@ def a_ranks_experts_are_numbered_from_zero(patch):
 
 @mutant("sharding", "tp2")
 def the_vocabularys_sections_change_places(patch):
-    around(patch, vocabulary.Vocabulary, "_gathered", lambda gather, self, x: gather(self, x).roll(self.section, 1))
+    around(patch, vocabulary.Vocabulary, "gathered", lambda gather, self, x: gather(self, x).roll(self.section, 1))
 
 
 @mutant("sharding", "tp2")

@@ -78,8 +78,8 @@ def test_nibbles_that_the_loader_swaps_in_one_layer(monkeypatch):
 
 
 def test_a_router_that_ignores_its_groups_spoils_only_the_selection():
-    def ungrouped(run, x, router, bias, routing, valid):
-        return run(x, router, bias, routing._replace(groups=1, top_groups=1), valid)
+    def ungrouped(run, x, router, bias, routing, *rest):
+        return run(x, router, bias, routing._replace(groups=1, top_groups=1), *rest)
 
     ranks = verified(stock("deepseek_v3", **ALIGNED)[0], ops=faults.wrap(Ops(), "route", ungrouped))
     assert located(ranks) == ((1, "selection"), {"selection"})
