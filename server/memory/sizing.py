@@ -113,7 +113,7 @@ def _least_page_bytes(config: EngineConfig, limits: Limits, state: StateLayout) 
 
 
 def _wanted_slots(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
-    snapshots = _SNAPSHOTS_PER_REQUEST if config.enable_prefix_caching else 0
+    snapshots = _SNAPSHOTS_PER_REQUEST if config.caches_prefixes else 0
     return limits.max_seqs * (1 + snapshots) if state.slot_bytes else 0
 
 
