@@ -49,6 +49,7 @@ class Limits(Struct, frozen=True, tag=True):
     draft_positions: int = 0  # it writes state this far past a row's pending tokens
     host_pages: int = 0  # blocks in host memory, like the next
     host_snapshots: int = 0
+    step_loads: int = 0  # pages that can come from host memory beside one step; 0: any number
 
 
 class Admit(Struct, array_like=True):

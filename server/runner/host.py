@@ -70,6 +70,12 @@ class HostMemory:
         self._inward = _Lane(device, self._bank_bytes)
         self._stored: dict[Pool, dict[int, Event]] = {pool: {} for pool in formats}  # each block's latest store
 
+    @property
+    def staged_pages(self) -> int:
+        """How many a GPU's banks hold in each direction; 0 if pages take no memory."""
+        stripe_bytes = self.formats["pages"].stripe_bytes
+        return stripe_bytes and self._bank_bytes // stripe_bytes * max(STAGING_BYTES // self._bank_bytes, 1)
+
     def allocate(self, blocks: dict[Pool, int]) -> None:
         for pool, count in blocks.items():
             self.stripes[pool] = stripes = torch.empty(count, self.formats[pool].stripe_bytes, dtype=torch.uint8)

@@ -19,6 +19,8 @@ def admit(roster: Roster, request: Request, victim: Request | None = None) -> bo
     if not victim:
         if shortfall + _headroom(roster) > 0:
             return False
+        if roster.running and roster.cache.prefetch(request, match):  # their steps go on while its hit arrives
+            return False
     elif shortfall > 0 or not roster.free_rows:
         if shortfall > roster.cache.relief(victim, match):
             return False

@@ -56,6 +56,8 @@ class CacheManager:
         self.host: dict[Pool, HostPool] = {"pages": self.host_pages, "state_slots": self.host_snapshots}
         if limits.host_pages and config.enable_prefix_caching:
             self.pages.on_evict = self._offload
+        self._step_loads = limits.step_loads
+        self._listed_loads = 0  # among `copies`
         self._draft_positions = limits.draft_positions
         self._unwritten: dict[bytes, Request] = {}  # keys of pages that a running request is about to write
 
@@ -69,6 +71,7 @@ class CacheManager:
     def sent(self) -> None:
         self.copies.clear()
         self.transfers.clear()
+        self._listed_loads = 0
 
     def affinity(self, request: Request) -> int:
         """How many of its leading pages are cached here, or are about to be."""
@@ -97,24 +100,25 @@ class CacheManager:
         """How far releasing `victim` would lower the shortfall."""
         return self.pages.gain_of_releasing(list(set(victim.pages) - set(match.pages)))
 
+    def prefetch(self, request: Request, match: PrefixMatch) -> bool:
+        """If more of the hit is in host memory than can come beside the next step, bring that much and return True.
+
+        There must be no shortfall. The pages are then cached like any others, and are the last to be evicted.
+        """
+        room = max(self._step_loads - self._listed_loads, 0)
+        if not self._step_loads or match.pages.count(ON_HOST) <= room:
+            return False
+        pages = self._hold_hit(request, match, room)
+        self.pages.release([page for page in pages if page != ON_HOST])
+        request.prefetched_pages += room
+        return True
+
     def reserve(self, request: Request, match: PrefixMatch) -> None:
         """Give it the hit, and room for the rest of its known tokens."""
         hit = len(match.pages)
-        keys = self._keys(request)
-        resident = match.resident
-        absent = [index for index, page in enumerate(match.pages) if page == ON_HOST]
-        blocks = [self.host_pages.page_of[keys[index]] for index in absent]
-        self.pages.hold(resident)
-        self.host_pages.hold(blocks)  # or the pages that make room for them could take their place
-        new = self.pages.take_many(self.pages_needed(request) - len(resident))
-        request.pages = match.pages + new[len(absent) :]
-        for index, page in zip(absent, new, strict=False):
-            request.pages[index] = page
-            self._publish(request, index)
-        self.host_pages.load(blocks, new[: len(absent)])
-        self.host_pages.release(blocks)
+        request.pages = self._hold_hit(request, match, hit) + self.pages.take_many(self.pages_needed(request) - hit)
         request.published = hit
-        self._unwritten.update(dict.fromkeys(keys[hit:], request))
+        self._unwritten.update(dict.fromkeys(self._keys(request)[hit:], request))
 
     def grow(self, request: Request) -> bool:
         """Give it one more page, if there is one."""
@@ -138,7 +142,7 @@ class CacheManager:
         if self.caching:
             keys = request.page_keys()
             for index in range(first, request.published):
-                self._publish(request, index)
+                self._publish(request, index, request.pages[index])
                 self._unwritten.pop(keys[index], None)
 
     def withdraw(self, request: Request) -> None:
@@ -204,8 +208,24 @@ class CacheManager:
                 pages.append(page)
         return pages
 
-    def _publish(self, request: Request, index: int) -> None:
-        if self.pages.publish(request.pages[index], request.page_keys()[index]):
+    def _hold_hit(self, request: Request, match: PrefixMatch, most_loads: int) -> list[int]:
+        """The match's pages, held. The first `most_loads` of those in host memory are brought to the device."""
+        pages = match.pages.copy()
+        absent = [index for index, page in enumerate(pages) if page == ON_HOST]
+        blocks = [self.host_pages.page_of[request.page_keys()[index]] for index in absent]
+        self.pages.hold(match.resident)
+        self.host_pages.hold(blocks)  # or the pages that make room for them could take their place
+        targets = self.pages.take_many(min(len(absent), most_loads))
+        for index, page in zip(absent, targets, strict=False):
+            pages[index] = page
+            self._publish(request, index, page)
+        self.host_pages.load(blocks[: len(targets)], targets)
+        self.host_pages.release(blocks)
+        self._listed_loads += len(targets)
+        return pages
+
+    def _publish(self, request: Request, index: int, page: int) -> None:
+        if self.pages.publish(page, request.page_keys()[index]):
             self._announce(request, index, "GPU")
 
     def _announce(self, request: Request, index: int, medium: Medium) -> None:

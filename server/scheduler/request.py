@@ -61,6 +61,7 @@ class Request:
         self.queued_seconds: float | None = None  # None: it has never run
         self.cached_tokens = 0
         self.external_tokens = 0
+        self.prefetched_pages = 0  # from host memory, while it waited
         self.prompt_logprobs: list[TokenLogprob] = []  # not yet sent
         self.scored = 0  # prompt logprobs so far, sent or not
 

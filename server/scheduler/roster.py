@@ -120,7 +120,7 @@ class Roster:
 
     def _count_hit(self, request: Request, match: PrefixMatch) -> None:
         """As in vLLM, the device's hits and the host's count apart."""
-        on_device = len(match.resident) * self.cache.page_size
+        on_device = max(len(match.resident) - request.prefetched_pages, 0) * self.cache.page_size
         request.cached_tokens = request.planned
         request.external_tokens = request.planned - on_device
         self.stats.prefix_queries += len(request.tokens) if self.cache.caching else 0

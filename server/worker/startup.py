@@ -143,7 +143,9 @@ def _allocate_host(runner: Runner, host: HostMemory, agree: Agree) -> None:
     agree(0)
     host.allocate(blocks)
     agree(0)  # pinning may take one rank far longer than a collective would wait
-    runner.limits = replace(runner.limits, host_pages=blocks["pages"], host_snapshots=blocks["state_slots"])
+    runner.limits = replace(
+        runner.limits, host_pages=blocks["pages"], host_snapshots=blocks["state_slots"], step_loads=host.staged_pages
+    )
     logger.info(
         "KV cache in host memory: %s tokens%s, %.2f GiB for each replica",
         f"{blocks['pages'] * config.block_size:,}",

@@ -89,6 +89,23 @@ def test_nothing_is_copied_until_something_is_evicted_nor_twice():
     assert 0 < pool.stores <= 12 < pool.loads  # the three texts have 12 pages
 
 
+def test_a_long_hit_arrives_in_pieces_while_another_reply_goes_on():
+    world = World(pages=14, host=(80, 0), step_loads=2)
+    for seed in range(4):
+        hit(world, text(seed, pages=7))
+    world.submit([1], max_tokens=30)
+    world.plan()
+    request = world.submit(text(0, pages=7))
+    plans = []
+    for _ in range(4):
+        world.finish_step()
+        plans += world.plan().replicas
+    assert [sum(copy.route == "from_host" for copy in plan.copies) for plan in plans] == [2, 2, 2, 1]
+    assert all(plan.decode for plan in plans) and plans[-1].chunks
+    world.assert_true_replies()
+    assert world.cached[request] == world.scheduler.replicas[0].stats.external_hits == 7 * PAGE
+
+
 def test_a_replys_passing_snapshots_stay_off_the_host():
     world = World(slots=3, host=(40, 10))
     hit(world, text(0, pages=1), max_tokens=6 * PAGE)

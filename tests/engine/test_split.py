@@ -170,6 +170,7 @@ def storm(seed):
             "rows": pick([1, 4]),
             "tokens": pick([16, 99]),
         }
+        sizes["step_loads"] = [0, 1, 3][len(everyone) % 3]
         host = pick([16, 20, 200]), pick([2, 3, 20])
         everyone.append(Server(network, port, roles[port], host=host, caching=chance.random() < 0.8, **common, **sizes))
 
@@ -178,7 +179,7 @@ def storm(seed):
 
     for port in range(len(roles)):
         start(port)
-    texts, legs, pulled = [[]], [], []
+    texts, legs, pulled, aborted = [[]], [], [], []
     for _ in range(700):
         server = pick(list(network.servers.values()))
         if (event := chance.random()) < 0.04:
@@ -192,7 +193,8 @@ def storm(seed):
         elif event < 0.05:
             server.submit(pick(texts) or [1], max_tokens=17)
         elif event < 0.06 and server.submits:
-            server.abort(pick(server.submits[-3:]).id)
+            aborted.append((server, pick(server.submits[-3:]).id))
+            server.abort(aborted[-1][1])
         elif event < 0.06 + trouble:
             server.kill()
             start(server.address[1])
@@ -208,7 +210,7 @@ def storm(seed):
             legs.remove(leg)
             decode = with_role(other_than="kv_producer")
             request = decode.submit(leg[3], handoff=leg[2], cache_salt=leg[4], max_tokens=pick([1, 17]))
-            pulled.append((decode, request))
+            pulled.append((decode, request, leg[:2]))
     for _ in range(60):  # the legs that no router will finish expire, and let others through the gate
         network.run(seconds=LEASE / 2, rounds=20)
         if all(
@@ -231,7 +233,9 @@ def storm(seed):
     for server in network.servers.values():
         assert len(server.ends) == len(server.submits), f"seed {seed}"
         server.assert_holds_nothing()
-    for server, request in pulled if not trouble and not damage else []:
+    for server, request, first_leg in pulled:
+        if trouble or damage or first_leg in aborted:
+            continue
         full = (len(server.submits[request].prompt) - 1) // PAGE * PAGE
         seen.update(whole=server.cached.get(request) == full, short=server.cached.get(request, full) < full)
     return seen

@@ -29,9 +29,9 @@ def storm(seed, stateful, offloading):
     threshold, priorities = pick([None, None, 0, 7]), pick([[0], [-1, 0, 0, 1]])
     guided = pick([0, 0.1, 0.6])
     slots = pick([1, 2, 5, 12, 40]) if stateful else 0
-    host = (pick([1, 4, 20, 200]), pick([1, 3, 50])) if offloading else (0, 0)
+    host = {"host": (pick([1, 4, 20, 200]), pick([1, 3, 50])), "step_loads": pick([0, 1, 2])} if offloading else {}
     caching = chance.random() < 0.85
-    world = World(chance, *sizes, caching=caching, slots=slots, host=host, long_prefill_token_threshold=threshold)
+    world = World(chance, *sizes, caching=caching, slots=slots, long_prefill_token_threshold=threshold, **host)
     context, texts = world.limits.max_model_len, [[]]
     for _ in range(300):
         if (event := chance.random()) < 0.15:
@@ -95,8 +95,9 @@ def test_every_request_gets_the_reply_that_it_gets_alone_and_nothing_leaks(seeds
 
 
 @pytest.mark.parametrize("stateful", [False, True], ids=["pages", "slots"])
-def test_the_same_holds_with_host_memory(stateful):
-    seen = sum((check_storm(seed, stateful, offloading=True) for seed in range(30)), Counter())
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 500), marks=pytest.mark.slow)], ids=str)
+def test_the_same_holds_with_host_memory(seeds, stateful):
+    seen = sum((check_storm(seed, stateful, offloading=True) for seed in seeds), Counter())
     assert seen["pages_loaded"] > 50 and (seen["snapshots_loaded"] > 10 or not stateful)
 
 

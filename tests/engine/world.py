@@ -50,6 +50,7 @@ class World:
         exact=True,
         slots=0,
         host=(0, 0),
+        step_loads=0,
         **more,
     ):
         self.chance = chance or random.Random(0)
@@ -63,6 +64,7 @@ class World:
             state_slots=slots,
             draft_lookahead=min(drafts, 1),
             draft_positions=max(drafts - 1, 0),
+            step_loads=step_loads,
             host_pages=host[0],
             host_snapshots=host[1] if slots else 0,
         )
