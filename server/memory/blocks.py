@@ -12,9 +12,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlaserve.models.config import ModelConfig
+from mlaserve.models.config import LayerSpec, ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.specs import MixerSpec
 from mlaserve.models.state import ITEM_BYTES, Paged, StateLayout, StateSettings
 from mlaserve.server.ipc.wire import POOLS, Pool
 
@@ -55,9 +54,12 @@ class BlockFormat(NamedTuple):
 def block_formats(model: ModelConfig, settings: StateSettings) -> dict[Pool, BlockFormat]:
     parts: dict[Pool, list[Part]] = {pool: [] for pool in POOLS}
     for layer in model.all_layers(drafting=settings.drafts > 0):
-        for pool, part in _parts(layer.mixer, settings):
+        for pool, part in _parts(layer, settings):
             parts[pool].append(part)
-    return {pool: BlockFormat(tuple(parts[pool]), settings.tp) for pool in POOLS}
+    formats = {pool: BlockFormat(tuple(parts[pool]), settings.tp) for pool in POOLS}
+    whole = model.state_layout(settings._replace(tp=1))
+    assert (formats["pages"].nbytes, formats["state_slots"].nbytes) == (whole.page_bytes, whole.slot_bytes)
+    return formats
 
 
 class _Unit(NamedTuple):
@@ -68,9 +70,9 @@ class _Unit(NamedTuple):
     item_bytes: int
 
 
-def _units(mixer: MixerSpec, settings: StateSettings, tp: int) -> list[_Unit]:
+def _units(layer: LayerSpec, settings: StateSettings, tp: int) -> list[_Unit]:
     settings = settings._replace(tp=tp)
-    layout = StateLayout((mixer.state(settings),), settings)
+    layout = StateLayout((layer.state(settings),), settings)
     units: list[_Unit] = []
     for state in layout.owned():
         pool: Pool = "pages" if isinstance(state, Paged) else "state_slots"
@@ -78,11 +80,12 @@ def _units(mixer: MixerSpec, settings: StateSettings, tp: int) -> list[_Unit]:
     return units
 
 
-def _parts(mixer: MixerSpec, settings: StateSettings) -> Iterator[tuple[Pool, Part]]:
+def _parts(layer: LayerSpec, settings: StateSettings) -> Iterator[tuple[Pool, Part]]:
     """All sizes are tried, because under some a rank has as many copies of KV heads as the model has KV heads."""
-    others = [_units(mixer, settings, tp) for tp in range(2, _MOST_TP + 1) if not mixer.tp_obstacle(tp, False)]
+    mixer = layer.mixer
+    others = [_units(layer, settings, tp) for tp in range(2, _MOST_TP + 1) if not mixer.tp_obstacle(tp, False)]
     for whole, own, *variants in zip(
-        _units(mixer, settings, 1), _units(mixer, settings, settings.tp), *others, strict=True
+        _units(layer, settings, 1), _units(layer, settings, settings.tp), *others, strict=True
     ):
         shape = whole.shape
         cut = {axis for unit in variants for axis, size in enumerate(unit.shape) if size != shape[axis]}

@@ -28,7 +28,7 @@ def identity(runner: Runner) -> dict[str, str]:
         "the digest of config.json": _digest(msgspec.json.encode(model.config)),
         "the digest of the weights": _weights_digest(model.headers) if model.headers else "none: they are random",
         "--dtype": layout.settings.dtype,
-        "--kv-cache-dtype": "fp8" if layout.settings.fp8_cache else "auto",
+        "--kv-cache-dtype": "fp8" if layout.settings.fp8_cache else "auto" if has_fp8 else layout.settings.dtype,
         "the chip's kind of FP8": str(model.ops.fp8_dtype) if has_fp8 else "unused",
         "--block-size": str(config.block_size),
         "speculation": "on" if layout.settings.drafts else "off",

@@ -21,6 +21,7 @@ from mlaserve.server.memory.blocks import block_formats
 from mlaserve.server.runner import host
 from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.scheduler.events import BlockRemoved, BlockStored, EventLog
+from support import v4
 from support.engines import LocalEngine, poison, random_prompts
 from support.ranks import CPU, ThreadEngine, Threads
 from support.stock import assert_matches, stock
@@ -200,6 +201,12 @@ def test_snapshots_and_the_drafters_state_return_too(mixers, layout, tmp_path, m
     engine = ThreadEngine(tmp_path, layout, num_speculative_tokens=2, **SMALL_DEVICE)
     prompts = random_prompts([70, 33], toy.VOCABULARY)
     assert_plain(model, evict_and_return(engine, engine.runners, prompts, **SAMPLED))
+
+
+@pytest.mark.parametrize(("name", "layout"), [pytest.param("v4", "dp2", marks=pytest.mark.slow), ("v41", "tp2")])
+def test_deepseek_v4s_windows_and_compressors_return(name, layout):
+    engine = ThreadEngine(v4.tiny(name).folder, layout, num_speculative_tokens=1, **SMALL_DEVICE)
+    assert_matches(v4.oracle(name), evict_and_return(engine, engine.runners, random_prompts([70, 33]), max_tokens=2))
 
 
 @pytest.mark.parametrize(("size", "message"), [(1e-6, "is in GiB, and too small"), (2**19, "GiB are free")])

@@ -17,6 +17,7 @@ from mlaserve.server.scheduler.split.protocol import Answer, Question
 from mlaserve.server.transfer import landing
 from mlaserve.server.transfer.courier import Courier
 from mlaserve.server.transfer.identity import identity
+from support import v4
 from support.checkpoints import MODELS
 from support.engines import random_prompts
 from support.ranks import ThreadEngine
@@ -28,7 +29,7 @@ PEER = ("127.0.0.1", 1)
 class Side(ThreadEngine):
     def __init__(self, folder, layout, role, **flags):
         transfer = {"kv_connector": "NixlConnector", "kv_role": role}
-        super().__init__(folder, layout, kv_transfer_config=transfer, max_model_len=128, **flags)
+        super().__init__(folder, layout, kv_transfer_config=transfer, **{"max_model_len": 160} | flags)
         self.reports = queue.SimpleQueue()
         ranks = []
         for rank, runner in enumerate(self.runners):
@@ -109,6 +110,19 @@ def test_snapshots_travel_and_the_drafter_goes_on_as_on_one_server(mixers, layou
     assert decode.stats[0].accepted_by_position == prefill.stats[0].accepted_by_position != [0, 0]
 
 
+@pytest.mark.parametrize("name", ["v4-dspark", *(pytest.param(each, marks=pytest.mark.slow) for each in ("v4", "v41"))])
+def test_deepseek_v4_and_its_drafters_go_on_from_another_layouts_state(name):
+    """The longer prompt has an entry of ratio 128."""
+    prefill, decode = sides(v4.tiny(name).folder, ("tp1", "tp2"), num_speculative_tokens=3)
+    prompts = random_prompts([33] if name == "v41" else [145, 33])
+    sampling = {"max_tokens": 6, "logit_bias": {5: 30.0, 8: 30.0}}  # so that drafts are often right
+    replies = hand_over(prefill, decode, prompts, **sampling)
+    assert_pulled(replies)
+    assert_matches(v4.oracle(name), replies)
+    prefill.generate(prompts, **sampling)
+    assert decode.stats[0].accepted_by_position == prefill.stats[0].accepted_by_position
+
+
 def test_one_flipped_bit_fails_the_pull_and_leaves_no_hit():
     prefill, decode = sides(stock("deepseek_v3")[0], ("tp2", "tp1"))
 
@@ -133,7 +147,7 @@ def test_the_identity_tells_apart_all_that_changes_the_state_and_nothing_else(tm
 
     plain = of()
     assert of(layout="tp2", max_model_len=64, enable_prefix_caching=False) == plain
-    assert differences(of(dtype="bfloat16", block_size=32)) == {"--dtype", "--block-size"}
+    assert differences(of(dtype="bfloat16", block_size=32)) == {"--dtype", "--kv-cache-dtype", "--block-size"}
     assert differences(of(num_speculative_tokens=1)) == {"speculation"}
     assert differences(of(kv_cache_dtype="fp8")) == {"--kv-cache-dtype", "the chip's kind of FP8"}
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

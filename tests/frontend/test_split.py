@@ -25,6 +25,7 @@ from frontend.test_routers import PAGE, SMALL, free_port, router, tokens
 from mlaserve.models.errors import ConfigError
 from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.settings import engine_config
+from support import v4
 from support.checkpoints import MODELS
 from support.server import serve
 from support.stock import stock
@@ -329,11 +330,12 @@ def test_ranks_that_freeze_or_die_in_a_read_a_restart_and_a_drain(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *v4.MODELS])
 def test_every_family_through_the_router_equals_one_server(name):
     lines = [("--skip-tokenizer-init", *transfer_flag(role)) for role in ("kv_producer", "kv_consumer")]
     body = GREEDY | {"prompt": [tokens(1, 100), tokens(2, 33)], "logprobs": 2, "max_tokens": 8}
-    with servers(stock(name)[0], *lines) as (prefill, decode), split_router([prefill], [decode]) as url:
+    folder = stock(name)[0] if name in MODELS else v4.tiny(name).folder
+    with servers(folder, *lines) as (prefill, decode), split_router([prefill], [decode]) as url:
         split = post(url, "/v1/completions", body)
         assert decode.metric("external_prefix_cache_hits_total") == 96 + 32
         decode.post("/reset_prefix_cache")
