@@ -25,7 +25,7 @@ if sys.platform == "linux":
 LONG = (
     "amd/",
     *(f"checks/test_{name}" for name in ("mutations", "verify", "test_model", "deterministic", "on_kernels")),
-    *(f"engine/test_{name}" for name in ("cache", "speculation")),
+    *(f"engine/test_{name}" for name in ("cache", "speculation", "deepseek_v4")),
     *(f"frontend/test_{name}" for name in ("trained", "robustness", "vllm_lines", "lifecycle", "large_requests")),
     *(f"frontend/test_{name}" for name in ("lm_eval", "install", "routers", "split")),
     "models/test_format_libraries",

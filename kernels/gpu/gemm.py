@@ -11,6 +11,8 @@ Why:    weights are the left operand. Hopper's matrix instruction wants 64 rows 
 
 A job's `tiles_per_job` tiles of rows share one pipelined loop, which matters where the columns are few.
 The variant "fused_quantize" quantizes FP8 activations inside the loop, which saves a launch when the loop is short.
+The variant "scale_sums" scales INT4's sums, not its weights. It gives a token a column for each group of a step, which
+costs nothing where few tokens would leave most of a matrix instruction empty. There `block_m` may be less than 16.
 The variants "hopper" and "gemv" are the modules `hopper.gemm` and `gemv`.
 """
 
@@ -34,7 +36,7 @@ from mlaserve.kernels.gpu.jobs import (
     locate,
     most_token_tiles,
 )
-from mlaserve.kernels.gpu.nibbles import load_groups, unpack
+from mlaserve.kernels.gpu.nibbles import load_groups, scaled_sums, unpack
 from mlaserve.kernels.gpu.quantize import quantize_fp8, quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, pdl_wait, program_number
 from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
@@ -53,7 +55,7 @@ class _WeightRows(NamedTuple):
 class _KStep(NamedTuple):
     """What gate and up share in one step along the columns."""
 
-    x: tl.tensor  # [BLOCK_M, BLOCK_K]
+    x: tl.tensor  # [BLOCK_M, BLOCK_K]; under "scale_sums" [GROUPS * BLOCK_M, BLOCK_K]
     x_scale: tl.tensor  # FP8: [BLOCK_M]; MXFP4: [BLOCK_M, BLOCK_K / 32]
     number: tl.tensor
     columns: tl.tensor  # of the whole matrix
@@ -64,6 +66,7 @@ class _KStep(NamedTuple):
 def _accumulate(
     total, rows, step,
     FORMAT: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr, PTX: tl.constexpr, TOKENS_LEFT: tl.constexpr,
+    GROUPS: tl.constexpr,
 ):  # fmt: skip
     """`total` [BLOCK_N, BLOCK_M], or its transpose, plus one `_KStep` of the `_WeightRows` times the tokens."""
     stored: tl.constexpr = rows.data.shape[1]  # elements in a step
@@ -94,17 +97,24 @@ def _accumulate(
             zero_points = load_groups(
                 rows.zero_points, step.number, step.columns, step.scale_stride, FORMAT.group, BLOCK_K
             )
-        return dot(unpack(weights, scales, zero_points, FORMAT, step.x.dtype, PTX), step.x.T, total)
+        if GROUPS:
+            return total + scaled_sums(weights, scales, zero_points, step.x, FORMAT, PTX)
+        else:
+            return dot(unpack(weights, scales, zero_points, FORMAT, step.x.dtype, PTX), step.x.T, total)
 
 
 @triton.jit
 def _load_tokens(
     x_tile, x_columns, x_scales, source, present, step, k_steps, columns,
     ACTIVATIONS: tl.constexpr, WEIGHT_DTYPE: tl.constexpr, BLOCK_K: tl.constexpr, EVEN: tl.constexpr,
+    GROUPS: tl.constexpr,
 ):  # fmt: skip
     """One step of the tokens in the rows `source`, and its scales."""
     stored: tl.constexpr = x_tile.shape[1]  # elements in a step
     mask = present[:, None]
+    if GROUPS > 1:
+        own_group = tl.arange(0, mask.shape[0])[:, None] // (mask.shape[0] // GROUPS)
+        mask = mask & (x_columns // (stored // GROUPS) == own_group)
     if not EVEN:
         mask = mask & (x_columns < (columns - step * BLOCK_K) // (BLOCK_K // stored))
     x = tl.load(x_tile + step * stored, mask, 0.0)
@@ -147,12 +157,13 @@ def _gemm(
     FORMAT: tl.constexpr, ACTIVATIONS: tl.constexpr, ROW_GROUP: tl.constexpr,
     GATED: tl.constexpr, SWIGLU_LIMIT: tl.constexpr, FROM_TOKENS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TILES_PER_JOB: tl.constexpr,
-    EVEN: tl.constexpr, RAGGED: tl.constexpr, STAGES: tl.constexpr,
+    EVEN: tl.constexpr, RAGGED: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
     DIES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Fills `out` [split_k, count, rows]. `count` is the number of tokens, or of pairs.
 
     GATED: a matrix has `rows` of gate, then as many of up. EVEN: whole steps of columns. RAGGED: a partial row tile.
+    GROUPS: those of a step under "scale_sums", and otherwise 0.
     """
     row_tiles = tl.cdiv(rows, BLOCK_N)
     k_steps = tl.cdiv(columns, BLOCK_K)
@@ -178,7 +189,9 @@ def _gemm(
             places = job.low + tl.arange(0, BLOCK_M)
             matrix = tl.cast(job.matrix, tl.int64)
             present = places < job.high
-            source = input_rows(places, present, sources, ids, choices, FROM_TOKENS)
+            x_places = job.low + tl.arange(0, GROUPS * BLOCK_M) % BLOCK_M if GROUPS > 1 else places
+            x_present = x_places < job.high
+            source = input_rows(x_places, x_present, sources, ids, choices, FROM_TOKENS)
             x_columns = tl.arange(0, BLOCK_K // x_packing)[None, :]
             x_tile = x + source[:, None] * x_stride + x_columns
             out_rows = out + (places + job.k_part * count).to(tl.int64)[:, None] * rows
@@ -205,17 +218,20 @@ def _gemm(
                 up_rows = _WeightRows(up_data, up_scales, up_zeros)
 
                 # Of the gate, where there is one.
-                total = tl.zeros((BLOCK_M, BLOCK_N) if tokens_left else (BLOCK_N, BLOCK_M), tl.float32)
+                total = tl.zeros((BLOCK_M, BLOCK_N) if tokens_left else (BLOCK_N, x_places.shape[0]), tl.float32)
                 up = tl.zeros_like(total)
                 for k_step in tl.range(begin, end, num_stages=STAGES):
                     tokens, token_scales = _load_tokens(
-                        x_tile, x_columns, x_scales, source, present, k_step, k_steps, columns,
-                        ACTIVATIONS, weights.dtype.element_ty, BLOCK_K, EVEN,
+                        x_tile, x_columns, x_scales, source, x_present, k_step, k_steps, columns,
+                        ACTIVATIONS, weights.dtype.element_ty, BLOCK_K, EVEN, GROUPS,
                     )  # fmt: skip
                     step = _KStep(tokens, token_scales, k_step, columns, scale_stride)
-                    total = _accumulate(total, gate_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left)
+                    total = _accumulate(total, gate_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left, GROUPS)
                     if GATED:
-                        up = _accumulate(up, up_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left)
+                        up = _accumulate(up, up_rows, step, FORMAT, BLOCK_K, EVEN, PTX, tokens_left, GROUPS)
+                if GROUPS > 1:
+                    total = tl.sum(tl.reshape(total, (BLOCK_N, GROUPS, BLOCK_M)), 1)
+                    up = tl.sum(tl.reshape(up, (BLOCK_N, GROUPS, BLOCK_M)), 1)
                 if tokens_left:
                     total = total.T
                     up = up.T
@@ -324,6 +340,10 @@ def launch_gemm(
 
     if weight.zero_points is not None:
         assert weight.zero_points.stride() == (scale_stack_stride, scale_row_stride, scale_stride)
+    groups = 0
+    if tiles.variant == "scale_sums":
+        assert weight.format.element == "uint" and values.element_size() == 2
+        groups = cdiv(block_k, weight.format.group)
     in_words = weight.shuffled and scale_stride == 1
     if not weight.column_group:  # one scale serves every step
         scale_stride = 0
@@ -332,6 +352,6 @@ def launch_gemm(
         _gemm, grid, tiles, values, x_scales, weight.data, *arguments,
         None if in_words else scale_stride, weight.zero_points, weight.global_scales,
         ACTIVATIONS=weight.activations, ROW_GROUP=weight.row_group, TILES_PER_JOB=tiles.tiles_per_job,
-        EVEN=weight.columns % block_k == 0, RAGGED=rows % tiles.block_n != 0,
+        EVEN=weight.columns % block_k == 0, RAGGED=rows % tiles.block_n != 0, GROUPS=groups,
         DIES=runtime.target.dies, PTX=runtime.ptx, **constants,
     )  # fmt: skip

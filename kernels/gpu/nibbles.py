@@ -101,3 +101,22 @@ def unpack(words, scales, zero_points, FORMAT: tl.constexpr, DTYPE: tl.constexpr
         values -= zero_points.to(tl.float32).to(values.dtype)[:, :, None]
     values *= scale_values(scales, FORMAT, values.dtype)[:, :, None]
     return tl.reshape(values.to(DTYPE), (rows, columns))
+
+
+@triton.jit
+def scaled_sums(words, scales, zero_points, x, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    """Integer weights times `x` [groups * tokens, columns], whose rows are zero outside their own group.
+
+    Scales and zero points then apply to the sums, and a weight needs no arithmetic. It is multiplied with the offset
+    that `as_half_bits` leaves on it, and the sum of `x` says what that added.
+    """
+    rows: tl.constexpr = words.shape[0]
+    groups: tl.constexpr = scales.shape[1]
+    raised = tl.reshape(as_half_bits(words, FORMAT, x.dtype, PTX), (rows, x.shape[1]))
+    shape: tl.constexpr = (rows, groups, x.shape[0] // groups)
+    offset = (128.0 if tl.bfloat16 == x.dtype else 1024.0) + FORMAT.zero_point
+    if FORMAT.group_zero_points:
+        offset += zero_points.to(tl.float32)[:, :, None]
+    x_sums = tl.reshape(tl.dot(tl.full(raised.shape, 1.0, x.dtype), x.T), shape)
+    sums = tl.reshape(tl.dot(raised, x.T), shape) - offset * x_sums
+    return tl.reshape(sums * scale_values(scales, FORMAT, tl.float32)[:, :, None], (rows, x.shape[0]))

@@ -8,6 +8,11 @@ Why:    the heads of a KV head are the rows of one GEMM, so its entries are read
 
 `max_programs` programs fit a processor at once. Keys that do not share out evenly over those are cut finer, into
 about `split_programs` per processor.
+
+Where one GEMM feeds another, Triton deals the first one's rows to the warps, and warps that get none repeat the others'
+work. Two variants avoid that. "keys_left" swaps the operands, so that the warps share out the keys. "split_keys" masks
+under an `if`, which hides from Triton that the GEMMs are chained. The variant "hopper" is `hopper.wide` with 64 rows
+and four warps, and otherwise `hopper.paged`.
 """
 
 import math
@@ -26,11 +31,21 @@ from mlaserve.kernels.types import KVCache, PagedPlan
 
 
 @triton.jit
+def _product(a, b, total, SWAPPED: tl.constexpr):
+    """a @ b, plus any `total`."""
+    if SWAPPED:
+        return dot(b.T, a.T, None if total is None else total.T).T
+    else:
+        return dot(a, b, total)
+
+
+@triton.jit
 def _attend_pages(
     query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_TOKENS: tl.constexpr, PAGE: tl.constexpr,
     VALUE: tl.constexpr, KEY: tl.constexpr, LATENT: tl.constexpr, PADDED_VALUE: tl.constexpr, PADDED_KEY: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, DIES: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, KEYS_LEFT: tl.constexpr, SPLIT_KEYS: tl.constexpr,
+    STAGES: tl.constexpr, DIES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     tiles: tl.constexpr = (BLOCK_TOKENS * GROUP + BLOCK_M - 1) // BLOCK_M
@@ -75,20 +90,22 @@ def _attend_pages(
             rows = cache + entry * (VALUE + KEY) + offsets * (KV_HEADS * (VALUE + KEY))
             cached = key + offsets < end
             values = load_columns(rows, cached, VALUE, PADDED_VALUE).to(query_key.dtype)
-            scores = dot(query_key, load_columns(rows + VALUE, cached, KEY, PADDED_KEY).to(query_key.dtype).T)
+            keys = load_columns(rows + VALUE, cached, KEY, PADDED_KEY).to(query_key.dtype)
+            scores = _product(query_key, keys.T, None, KEYS_LEFT)
             if scales is not None:  # they go on scores and weights, so that no entry is rounded again
                 own = scales + entry * 2 + offsets * (2 * KV_HEADS)
                 value_scale = tl.load(own, cached, 0.0)[None, :]
                 scores *= tl.load(own + 1, cached, 0.0)[None, :]
                 if LATENT:
-                    scores += dot(query_latent, values.T) * value_scale
+                    scores += _product(query_latent, values.T, None, KEYS_LEFT) * value_scale
             elif LATENT:
-                scores = dot(query_latent, values.T, scores)
-            scores = tl.where((key + offsets)[None, :] < visible[:, None], scores, -float("inf"))
+                scores = _product(query_latent, values.T, scores, KEYS_LEFT)
+            if not SPLIT_KEYS or key + BLOCK_N > tl.minimum(position + 1, end):
+                scores = tl.where((key + offsets)[None, :] < visible[:, None], scores, -float("inf"))
             weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
             if scales is not None:
                 weights *= value_scale
-            total = dot(weights.to(values.dtype), values, total * decay[:, None])
+            total = _product(weights.to(values.dtype), values, total * decay[:, None], KEYS_LEFT)
 
     total, row_lse = online_softmax_finish(total, row_max, row_sum)
     heads: tl.constexpr = KV_HEADS * GROUP
@@ -146,18 +163,19 @@ def paged_attention(
     sizes |= {"VALUE": value, "KEY": width - value}
     if tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.paged import attend_pages
+        from mlaserve.kernels.gpu.hopper.wide import attend_wide
 
         assert _suits_hopper(runtime, cache) and tiles.block_n == UNIT
         first_pages = splits and splits.first_pages
-        runtime.launch(
-            attend_pages, grid, tiles, query, cache.data, cache.scales, *rest, first_pages, HEADS=heads, **sizes
-        )
+        kernel = attend_wide if (tiles.block_m, tiles.num_warps) == (64, 4) else attend_pages
+        runtime.launch(kernel, grid, tiles, query, cache.data, cache.scales, *rest, first_pages, HEADS=heads, **sizes)
     else:
         runtime.launch(
             _attend_pages, grid, tiles, query, cache.data, cache.scales, *rest,
             KV_HEADS=kv_heads, GROUP=heads // kv_heads, LATENT=cache.latent,
             PADDED_VALUE=padded(value, 16), PADDED_KEY=padded(width - value, 16),
             BLOCK_N=min(tiles.block_n, page), STAGES=tiles.num_stages, DIES=runtime.target.dies, **sizes,
+            KEYS_LEFT=tiles.variant == "keys_left", SPLIT_KEYS=tiles.variant == "split_keys",
         )  # fmt: skip
     if splits:
         merge(runtime, splits, len(plan.blocks), plan.block_tokens, parts, out, lse)

@@ -3,11 +3,14 @@
 Grid: heads by tiles of queries, as `segments.py` lays them out.
 Tile: BLOCK_M queries of one head by BLOCK_N keys. Queries and output stay in registers while the keys stream by.
 Layout: a key is two tiles, the head's own part and the shared one, so that no whole key is ever written.
+        An own part that is no power of two, such as GLM's 192, is two tiles itself, and not padded to the next.
 Bound: the two GEMMs and the softmax between them. A `KeyMask` skips no tile: it only hides scores.
+Why: tiles that every query sees whole have a loop of their own. AMD's compiler keeps the scores in the second GEMM's
+     layout only if no branch lies between the two.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,70 +26,121 @@ from mlaserve.kernels.types import KeyMask
 _HOPPER_WIDTHS = ((128, 64, 128), (192, 64, 256))  # (nope, rope, value): DeepSeek's and GLM's
 
 
+class _Keys(NamedTuple):
+    """Pointers to a head's part of a segment's first key, and the strides between tokens."""
+
+    own: tl.tensor
+    shared: tl.tensor
+    value: tl.tensor
+    own_stride: tl.tensor
+    shared_stride: tl.tensor
+    value_stride: tl.tensor
+    end: tl.tensor
+
+
 @triton.jit
-def _load_keys(base, stride, start, end, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK_N: tl.constexpr):
+def _load_keys(base, stride, start, present, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    rows = base + tl.cast(start, tl.int64) * stride + tl.arange(0, present.shape[0]) * stride
+    return load_columns(rows, present, WIDTH, PADDED)
+
+
+@triton.jit
+def _attend_tile(
+    sums, queries, keys, start, visible, selection, scale,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """`visible` is the number of keys that each query sees, or None if all see the whole tile."""
+    total, row_max, row_sum = sums
+    query_nope, query_rest, query_rope = queries
+    front: tl.constexpr = query_nope.shape[1]
     offsets = tl.arange(0, BLOCK_N)
-    return load_columns(
-        base + tl.cast(start, tl.int64) * stride + offsets * stride, offsets < end - start, WIDTH, PADDED
-    )
+    present = tl.full((BLOCK_N,), True, tl.int1) if visible is None else offsets < keys.end - start
+    scores = dot(query_nope, _load_keys(keys.own, keys.own_stride, start, present, min(NOPE, front), front).T)
+    if front < NOPE:
+        rest = _load_keys(keys.own + front, keys.own_stride, start, present, NOPE - front, query_rest.shape[1])
+        scores = dot(query_rest, rest.T, scores)
+    shared = _load_keys(keys.shared, keys.shared_stride, start, present, ROPE, query_rope.shape[1])
+    scores = dot(query_rope, shared.T, scores)
+    values = _load_keys(keys.value, keys.value_stride, start, present, VALUE, total.shape[1])
+    if visible is not None:
+        scores = tl.where(offsets[None, :] < (visible - start)[:, None], scores, -float("inf"))
+    if selection is not None:
+        rows, real, words, first_position = selection
+        scores = tl.where(load_mask(rows, real, words, first_position + start, offsets) != 0, scores, -float("inf"))
+    weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
+    return dot(weights.to(values.dtype), values, total * decay[:, None]), row_max, row_sum
 
 
 @triton.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["starts"])
 def _attend_rows(
     query, key, shared_key, value, segments, out, lse, mask, starts, mask_words, scale, count, tiles, heads,
     query_token, key_token, key_head, shared_token, value_token, value_head,
-    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, PADDED_NOPE: tl.constexpr,
-    PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, FRONT: tl.constexpr,
+    PADDED_REST: tl.constexpr, PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
-    head, segment, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, BLOCK_M)
+    head, segment, first, tokens, first_key, key_count, corner = find_queries(
+        tl.program_id(0), segments, count, tiles, BLOCK_M
+    )
     if (corner >= tokens) | (head >= heads):
         return
     row = corner + tl.arange(0, BLOCK_M)
     present = row < tokens
     token = (first + row).to(tl.int64)
     query += token * query_token + head * (NOPE + ROPE)
-    query_nope = load_columns(query, present, NOPE, PADDED_NOPE)
-    query_rope = load_columns(query + NOPE, present, ROPE, PADDED_ROPE)
-    key += first_key * key_token + head * key_head
-    shared_key += first_key * shared_token
-    value += first_key * value_token + head * value_head
+    queries = (
+        load_columns(query, present, min(NOPE, FRONT), FRONT),
+        load_columns(query + FRONT, present, NOPE - FRONT, PADDED_REST) if NOPE > FRONT else 0,
+        load_columns(query + NOPE, present, ROPE, PADDED_ROPE),
+    )
     out = out + (token * heads + head) * VALUE
     lse = lse + token * heads + head
+    selection = None
     if mask is not None:
-        mask += token * mask_words
-        first_position = tl.load(starts + segment)
+        selection = mask + token * mask_words, present, mask_words, tl.load(starts + segment)
 
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
         total = load_columns(out, present, VALUE, PADDED_VALUE).to(tl.float32)
         row_max = tl.load(lse, present, 0.0) * 1.4426950408889634
         row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
-        whole = keys // BLOCK_N * BLOCK_N
-        end = keys
-        visible = tl.full((BLOCK_M,), 0, tl.int32) + keys
+        whole = key_count // BLOCK_N * BLOCK_N
+        end = key_count
+        visible = tl.full((BLOCK_M,), 0, tl.int32) + key_count
     else:
         total = tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
         row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
-        whole = tl.minimum(corner, keys) // BLOCK_N * BLOCK_N
-        end = tl.minimum(corner + BLOCK_M, keys)
-        visible = tl.minimum(row + 1, keys)
-    for start in range(0, end, BLOCK_N):
-        scores = dot(query_nope, _load_keys(key, key_token, start, end, NOPE, PADDED_NOPE, BLOCK_N).T)
-        scores = dot(query_rope, _load_keys(shared_key, shared_token, start, end, ROPE, PADDED_ROPE, BLOCK_N).T, scores)
-        values = _load_keys(value, value_token, start, end, VALUE, PADDED_VALUE, BLOCK_N)
-        if start >= whole:  # before it, every query sees every key
-            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < (visible - start)[:, None], scores, -float("inf"))
-        if mask is not None:
-            selected = load_mask(mask, present, mask_words, first_position + start, tl.arange(0, BLOCK_N))
-            scores = tl.where(selected != 0, scores, -float("inf"))
-        weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
-        total = dot(weights.to(values.dtype), values, total * decay[:, None])
-    total, row_lse = online_softmax_finish(total, row_max, row_sum)
+        whole = tl.minimum(corner, key_count) // BLOCK_N * BLOCK_N
+        end = tl.minimum(corner + BLOCK_M, key_count)
+        visible = tl.minimum(row + 1, key_count)
+    keys = _Keys(
+        key + first_key * key_token + head * key_head,
+        shared_key + first_key * shared_token,
+        value + first_key * value_token + head * value_head,
+        key_token,
+        shared_token,
+        value_token,
+        end,
+    )
+    sums = total, row_max, row_sum
+    for start in range(0, whole, BLOCK_N):
+        sums = _attend_tile(sums, queries, keys, start, None, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
+    # Not pipelined: with two such loops, ptxas makes every matrix instruction wait for the one before.
+    for start in tl.range(whole, end, BLOCK_N, num_stages=1):
+        sums = _attend_tile(sums, queries, keys, start, visible, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
+    total, row_lse = online_softmax_finish(*sums)
     tl.debug_barrier()  # every warp has read the earlier result
-    store_columns(out, present, total.to(query_nope.dtype), VALUE)
+    store_columns(out, present, total.to(out.dtype.element_ty), VALUE)
     tl.store(lse, row_lse, present)
+
+
+def _suits_hopper(runtime: Runtime, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor) -> bool:
+    """The copy engine wants rows that start at multiples of 16 bytes."""
+    widths = key.shape[2], shared_key.shape[1], value.shape[2]
+    operands = query, key, shared_key, value
+    aligned = all(step % 8 == 0 for x in operands for step in (x.storage_offset(), *x.stride()[:-1]))
+    return runtime.hopper and query.element_size() == 2 and widths in _HOPPER_WIDTHS and aligned
 
 
 def prefill_attention(
@@ -107,30 +161,33 @@ def prefill_attention(
     nope = key.shape[2]
     rope = shared_key.shape[1]
     width = value.shape[2]
-    sizes = [padded(size, 16) for size in (nope, rope, width)]
-    usual = runtime.hopper and query.element_size() == 2 and (nope, rope, width) in _HOPPER_WIDTHS
+    front = max(padded(nope + 1) // 2, 16)
     key_fields = {
         "bytes": query.element_size(),
-        "width": sum(sizes),
+        "width": sum(padded(size, 16) for size in (nope, rope, width)),
         "tokens": runtime.bucket(len(query)),
-        "hopper": int(usual),
-        "rope": sizes[1],  # the depth of the second dot, which limits kpack: see `miscompiles`
+        "hopper": int(_suits_hopper(runtime, query, key, shared_key, value)),
+        "rope": padded(rope, 16),  # the depth of the last dot of the scores, which limits kpack: see `miscompiles`
     }
     tiles = runtime.tuning.pick("prefill", **key_fields)
     programs, count = count_programs(len(query), len(segments), heads, tiles.block_m)
-    kernel = _attend_rows
-    padding: dict[str, Any] = dict(zip(("PADDED_NOPE", "PADDED_ROPE", "PADDED_VALUE"), sizes, strict=True))
-    if usual and tiles.variant == "hopper":
-        from mlaserve.kernels.gpu.hopper.prefill import attend_rows
-
-        assert tiles.num_warps == 4
-        kernel = attend_rows
-        padding = {}
     masking = (*mask, mask.bits.shape[1]) if mask else (None, None, None)
-    runtime.launch(
-        kernel, (programs,), tiles,
-        query, key, shared_key, value, segments, out, lse, *masking,
-        scale * math.log2(math.e), len(segments), count, heads,
-        query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
-        NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, **padding,
-    )  # fmt: skip
+    rest = segments, out, lse, *masking, scale * math.log2(math.e), len(segments), count
+    if key_fields["hopper"] and tiles.variant == "hopper":
+        from mlaserve.kernels.gpu.hopper.prefill import attend_rows, describe
+
+        assert (tiles.num_warps, tiles.block_m, tiles.block_n * width) == (4, 128, 128 * 128)
+        if len(key):
+            runtime.launch(
+                attend_rows, (min(programs, runtime.target.processors),), tiles,
+                *describe(query, key, shared_key, value, tiles.block_n), value, segments.new_zeros(1), *rest,
+                HEADS=heads, KEY_HEAD=key.stride(1), VALUE_TOKEN=value.stride(0), VALUE_HEAD=value.stride(1),
+                WIDTH=nope + rope, CONTEXT=context,
+            )  # fmt: skip
+    else:
+        runtime.launch(
+            _attend_rows, (programs,), tiles, query, key, shared_key, value, *rest, heads,
+            query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
+            NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, FRONT=front, PADDED_REST=padded(nope - front, 16),
+            PADDED_ROPE=padded(rope, 16), PADDED_VALUE=padded(width, 16), BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n,
+        )  # fmt: skip

@@ -39,6 +39,9 @@ def _plan(
     units = tl.where(used, tl.maximum(tl.cdiv(tl.load(blocks + block * t.BLOCK_FIELDS + t.END, used, 0), UNIT), 1), 0)
     total = tl.maximum(tl.sum(units), 1)
     longest = tl.cdiv(total, most)
+    for waves in range(most // wave, 1, -1):  # fewer parts are better if they fill whole waves, and nearly equally
+        tried = tl.cdiv(total * 9, waves * wave * 8)
+        longest = tl.where(tl.sum(tl.cdiv(units, tried)) <= waves * wave, tried, longest)
     even = tl.cdiv(total, wave)
     for slack in tl.static_range(4, -1, -1):  # somewhat longer parts are better if they then all run at once
         tried = even + tl.cdiv(even * slack, 16)

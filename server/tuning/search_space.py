@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mlaserve.kernels.target import Target
-from mlaserve.kernels.tuning import KeyFields, Tiles, format_in
+from mlaserve.kernels.tuning import KeyFields, Tiles, format_in, padded
 
 _GEMMS = ("matmul", "gate_up", "down")
 
@@ -50,7 +50,7 @@ def _hopper_tiles(kernel: str, key: KeyFields, tiles: Tiles) -> Iterator[Tiles]:
     elif kernel == "paged":
         rows = int(key["rows"])
         yield from (replace(tiles, split_programs=count) for count in (0, 0.5, 1, 2, 3, 4))
-        for block_m, warps in ((16, 4), (16, 8), (32, 4), (32, 8), (64, 8)):
+        for block_m, warps in ((16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (64, 8)):
             if min(rows, 64) <= 2 * block_m < 4 * max(rows, 9):
                 yield replace(tiles, block_m=block_m, num_warps=warps)
 
@@ -95,6 +95,8 @@ def _changes(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> Itera
         return
 
     yield from ({"num_stages": tiles.num_stages + step} for step in (-1, 1, 2))
+    if kernel == "paged":
+        yield from ({"variant": variant} for variant in ("", "keys_left", "split_keys"))
     few_tokens = _tokens_per_matrix(key) <= (256 if kernel == "matmul" else 2)
     if kernel in ("paged", "sparse", "index_scores") or (kernel in ("matmul", "gate_up") and few_tokens):
         yield from ({"split_programs": count} for count in (0, 0.5, 1, 2, 3, 4, 8))
@@ -103,6 +105,10 @@ def _changes(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> Itera
             yield from ({"tiles_per_job": count} for count in (1, 2, 4, 7, 14))
         if int(key["tokens"]) >= 16:
             yield from ({"max_programs": count} for count in (1, 2, 4, 32))
+        if format_in(key).element == "uint" and key["bytes"] == 2:
+            least_tokens = 16 // _groups_in_a_step(key, tiles)
+            yield {"variant": "scale_sums", "block_m": max(least_tokens, 1)}
+            yield {"variant": "", "block_m": max(tiles.block_m, 16)}
         if fp8:
             yield from ({"variant": variant} for variant in ("", "fused_quantize"))
     if target.amd:
@@ -115,6 +121,10 @@ def _tokens_per_matrix(key: KeyFields) -> int:
     return int(key.get("tokens_per_expert", key.get("tokens", 1)))
 
 
+def _groups_in_a_step(key: KeyFields, tiles: Tiles) -> int:
+    return max(min(tiles.block_k, padded(int(key["columns"]), 128)) // format_in(key).group, 1)
+
+
 def _plausible(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> bool:
     """Leaves out what cannot compile, or would take long to and then spill."""
     if not (1 <= tiles.num_warps <= 8 and 1 <= tiles.num_stages <= 10):
@@ -122,7 +132,8 @@ def _plausible(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> boo
     threads = tiles.num_warps * (64 if target.amd else 32)
     if kernel == "merge":
         return tiles.block_m >= 1 and tiles.block_n >= 16 and tiles.block_m * tiles.block_n <= 128 * threads
-    if min(tiles.block_m, tiles.block_n) < 16 or tiles.block_k < 32:
+    columns_per_token = _groups_in_a_step(key, tiles) if tiles.variant == "scale_sums" else 1
+    if min(tiles.block_m * columns_per_token, tiles.block_n) < 16 or tiles.block_k < 32:
         return False
     if kernel == "paged":
         half_full = tiles.block_m < 2 * max(int(key["rows"]), 9)
@@ -141,4 +152,4 @@ def _plausible(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> boo
         return False
     if format_in(key).bits == 4 and not 64 <= tiles.block_k <= 256 * threads // weight_rows:
         return False
-    return tiles.block_m * weight_rows <= 128 * threads and tiles.block_k <= 512
+    return tiles.block_m * columns_per_token * weight_rows <= 128 * threads and tiles.block_k <= 512

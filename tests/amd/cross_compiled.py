@@ -23,7 +23,10 @@ HOPPER = [
     lambda cases: cases.experts("mxfp4", 8, 2, 7168, 256, 16),
     lambda cases: cases.paged(16, [4096] * 4),
     lambda cases: cases.paged(16, [4096] * 4, fp8=True),
+    lambda cases: cases.paged(128, [4096] * 4),
+    lambda cases: cases.paged(128, [4096] * 4, fp8=True),
     lambda cases: cases.prefill(16, [4096]),
+    lambda cases: cases.index_scores(64, 128, 4, 8, 4096),
 ]
 HOPPER_PROMPTS = [lambda cases: cases.prefill(8, [4096], (192, 64, 256), masked=True)]  # spills a few registers
 FORMATS = [lambda cases, form=form: cases.matmul(form, 2112, 7168, 16) for form in ("nvfp4", "int4_g128_zp")]

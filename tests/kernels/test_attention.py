@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import decode_blocks, random_cache
+from mlaserve.kernels.tuning import Rule, Tiles
 from mlaserve.kernels.types import KeyMask, KVCache, Rotary
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, GPU, kernel_ops
@@ -69,6 +70,38 @@ def test_any_head_count(ops, heads):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_real_widths_on_each_chips_tiles(each_chip, heads, fp8):
     check_paged(each_chip, heads, [131], dims=(512, 64), fp8=fp8)
+
+
+@pytest.mark.parametrize("variant", ["keys_left", "split_keys"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_other_ways_to_share_a_tile_among_warps(variant, fp8):
+    ops = kernel_ops(rules=[Rule("paged", Tiles(block_m=16, block_n=64, num_stages=1, variant=variant))])
+    check_paged(ops, 5, [131, 64, 3], tokens=3, dims=(128, 16), fp8=fp8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_under_deterministic_a_row_has_the_same_bits_with_and_without_drafts(fp8):
+    """The drafts reach into a further tile of keys."""
+    ops = kernel_ops(deterministic=True)
+    cache = random_cache((3, 64, 1), 512, 64, True, BF16, ops.fp8_dtype if fp8 else BF16, DEVICE)
+    table, blocks = decode_blocks([130], 4, 64, 3, DEVICE)
+    query = torch.randn(4, 128, 576, dtype=BF16)
+    together, _ = attend(ops, query, cache, table, blocks, 4)
+    for token in range(4):
+        alone = decode_blocks([127 + token], 1, 64, 3, DEVICE)[1]
+        assert attend(ops, query[token : token + 1], cache, table, alone, 1)[0][0].equal(together[token])
+
+
+@pytest.mark.parametrize("heads", [on_gpu(16), on_gpu(128)])
+def test_an_fp8_cache_of_small_entries_keeps_its_precision(ops, heads):
+    """DeepSeek's latent norms have gains of about 0.01, and such scales are below float16's normal numbers."""
+    cache = random_cache((4, 64, 1), 512, 64, True, BF16, ops.fp8_dtype, DEVICE)
+    cache.scales.mul_(2e-6 / cache.scales.mean())
+    table, blocks = decode_blocks([200], 1, 64, 4, DEVICE)
+    query = 300 * torch.randn(1, heads, 576, dtype=BF16)
+    expected, _ = attend(Ops, query.float(), cache, table, blocks, 1)
+    assert_rows_close(attend(ops, query, cache, table, blocks, 1)[0], expected)
 
 
 def test_empty_and_wholly_masked_splits_carry_no_weight():
@@ -177,6 +210,19 @@ def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=No
 def test_a_prefill_without_context_beside_one_with_it(ops, implementation):
     """ROCm/aiter#1455."""
     check_prefill(ops if implementation == "kernel" else Ops, 3, (32, 16, 48), [20, 5], [0, 300], chunk=128)
+
+
+@pytest.mark.parametrize("dims", [(128, 64, 128), slow_on_cpu((192, 64, 256))])
+def test_a_neighbours_nans_reach_no_other_prompt(ops, dims):
+    nope, rope, width = dims
+    query, key, shared, value = (torch.randn(40, 1, size, dtype=BF16) for size in (nope + rope, nope, rope, width))
+    for operand in (query, key, shared, value):
+        operand[9:] = torch.nan
+    out, lse = query.new_empty(40, 1, width), torch.empty(40, 1)
+    segments = ints([(0, 9, 0, 9), (9, 31, 9, 31)])
+    ops.prefill_attention(query, key, shared[:, 0], value, segments, 0.1, out, lse, False)
+    own = (x[:9, 0].float() for x in (query, torch.cat([key, shared], 2), value))
+    assert_rows_close(out[:9, 0], F.scaled_dot_product_attention(*own, is_causal=True, scale=0.1))
 
 
 def test_ragged_prefill_on_each_chips_tiles(each_chip):

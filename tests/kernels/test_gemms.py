@@ -46,6 +46,20 @@ def test_groups_that_are_wider_and_narrower_than_a_step(form, block_k):
     check_matmul(ops, form, tokens=3, rows=24, columns=608, gated=True)
 
 
+@pytest.mark.parametrize(
+    ("form", "block_m", "dtype"), [("int4", 4, BF16), ("int4_g64_zp", 8, torch.float16), ("int4_g128_zp", 16, BF16)]
+)
+def test_scales_and_zero_points_that_apply_to_the_sums(form, block_m, dtype):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_m=block_m, block_k=128, variant="scale_sums"))])
+    check_matmul(ops, form, tokens=7, rows=144, columns=608, dtype=dtype, gated=True)
+
+
+@pytest.mark.parametrize("form", ["fp8", "fp8_channel"])
+def test_fp8_with_the_tokens_as_the_left_operand(form):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_m=64, block_k=128))])
+    check_matmul(ops, form, tokens=70, rows=256, columns=288, gated=True)
+
+
 @pytest.mark.parametrize("form", ["dense", "fp8", "int4", "int4_g128_zp", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_dtypes(ops, form, dtype):

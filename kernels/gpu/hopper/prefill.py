@@ -1,24 +1,35 @@
-"""Expanded MLA on Hopper. Four warps fetch; two warpgroups of 64 queries take turns on the tensor cores.
+"""Expanded MLA on Hopper. A producer drives the copy engine; two warpgroups take turns on the tensor cores.
 
-Grid: heads by tiles of queries, as `segments.py` lays them out.
+Grid: a program a processor. Each draws items, a head's tile of queries, in the order that `segments.py` lays out.
 Tile: 128 queries by 128 keys, or by 64 keys for values of 256, whose output takes half of a thread's registers.
-Layout: queries, and two stages of keys and values, lie in shared memory. A width of 192 is three tiles of 64.
+Layout: queries, and two stages of keys and values, lie in shared memory. Queries and keys are in parts of 64 columns.
 Bound: the tensor cores. In its turn a warpgroup scores one tile of keys and weighs the previous tile's values, and
 its softmax runs in the other's turn. The tiles go from last to first, so the causal diagonal comes first.
+Why: the next item's queries and keys arrive while this one's output is written.
+
+The copy engine reads whole tiles, past a segment's end. Such scores are masked, but a NaN among such values would
+survive a weight of 0. So a partial tile of values is copied by the producer's threads.
 """
 
+from typing import NamedTuple
+
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from mlaserve.kernels.gpu.hopper.stages import PRODUCER_THREADS, new_barriers, release
+from mlaserve.kernels.gpu.hopper.stages import CONSUMERS, new_barriers, release
 from mlaserve.kernels.gpu.hopper.tiles import (
     barrier,
+    copy_described,
+    describe_heads,
     fetch,
     load_rows,
     mma_layout,
@@ -31,178 +42,276 @@ from mlaserve.kernels.gpu.segments import find_queries
 from mlaserve.kernels.gpu.softmax import online_softmax_step
 from mlaserve.kernels.gpu.sparse.mask import load_mask
 
+_PART = gl.constexpr(64)  # columns, and also a warpgroup's queries
+# The barriers of a ring: a tile's stage is its number, counted through all items, modulo 2.
+_KEYS = gl.constexpr(0)
+_VALUES = gl.constexpr(2)
+_QUERIES = gl.constexpr(4)  # and the item
+
+
+class _Item(NamedTuple):
+    head: gl.tensor
+    segment: gl.tensor
+    first: gl.tensor  # the segment's first query
+    tokens: gl.tensor  # 0: there are no more items
+    corner: gl.tensor  # the tile's first query in the segment
+    end: gl.tensor  # of the keys that any of them sees
+
+
+_ITEM_FIELDS = gl.constexpr(len(_Item._fields))
+
+
+def describe(query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor, block_n: int) -> list[TensorDescriptor]:
+    part = _PART.value
+    return [
+        describe_heads(query, part, part),
+        describe_heads(key, block_n, part),
+        describe_heads(shared_key[:, None], block_n, part),
+        describe_heads(value, block_n, value.shape[2]),
+    ]
+
+
+@gluon.constexpr_function
+def _everywhere():
+    return gl.BlockedLayout([1], [32], [4], [0])
+
 
 @gluon.jit
-def _fetch_rows(tile, base, stride: gl.constexpr, start, end):
-    """A constant stride puts the rows' offsets into the instructions, and there is no register to spare for them."""
-    offsets = row_numbers(tile.shape[0])
-    fetch(tile, base + gl.cast(start, gl.int64) * stride + offsets * stride, offsets < end - start)
+def _publish(buffers, items, item):
+    """Waits until the consumers are done with the queries of the `items` before."""
+    fields = buffers[3]
+    empty = buffers[5]
+    mbarrier.wait(empty.index(_QUERIES), items % 2 ^ 1)
+    for index in gl.static_range(_ITEM_FIELDS):
+        fields.index(index).store(gl.full((1,), 0, gl.int32, _everywhere()) + item[index])
+    barrier()
 
 
 @gluon.jit
-def _fetch(
-    buffers, key, shared_key, value, end,
-    KEY_TOKEN: gl.constexpr, SHARED_TOKEN: gl.constexpr, VALUE_TOKEN: gl.constexpr,
+def _receive(buffers, items):
+    fields = buffers[3]
+    full = buffers[4]
+    mbarrier.wait(full.index(_QUERIES), items % 2)
+    values = ()
+    for index in gl.static_range(_ITEM_FIELDS):
+        values += (fields.index(index).load(_everywhere()).item(),)
+    return _Item(*values)
+
+
+@gluon.jit
+def _fetch_keys(buffers, key, shared_key, tile, row, column):
+    _, keys, _, _, full, empty, _ = buffers
+    PARTS: gl.constexpr = keys.shape[0] // 2
+    arrival = full.index(_KEYS + tile % 2)
+    mbarrier.wait(empty.index(_KEYS + tile % 2), tile // 2 % 2 ^ 1)
+    mbarrier.expect(arrival, PARTS * key.block_type.nbytes)
+    for part in gl.static_range(PARTS - 1):
+        copy_described(key, [row, column + part * _PART], arrival, keys.index(tile % 2 * PARTS + part))
+    copy_described(shared_key, [row, 0], arrival, keys.index(tile % 2 * PARTS + PARTS - 1))
+
+
+@gluon.jit
+def _fetch_values(buffers, value, value_data, tile, row, column, count, VALUE_TOKEN: gl.constexpr):
+    _, _, values, _, full, empty, _ = buffers
+    BLOCK_N: gl.constexpr = values.shape[1]
+    arrival = full.index(_VALUES + tile % 2)
+    mbarrier.wait(empty.index(_VALUES + tile % 2), tile // 2 % 2 ^ 1)
+    if count >= BLOCK_N:
+        mbarrier.expect(arrival, value.block_type.nbytes)
+        copy_described(value, [row, column], arrival, values.index(tile % 2))
+    else:
+        offsets = row_numbers(BLOCK_N)
+        rows = value_data + (row.to(gl.int64) * VALUE_TOKEN + column) + offsets * VALUE_TOKEN
+        fetch(values.index(tile % 2), rows, offsets < count)
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        fence_async_shared()
+        release(full, _VALUES + tile % 2)
+
+
+@gluon.jit
+def _produce(
+    buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles,
+    HEADS: gl.constexpr, KEY_HEAD: gl.constexpr, VALUE_TOKEN: gl.constexpr, VALUE_HEAD: gl.constexpr,
+    CONTEXT: gl.constexpr,
 ):  # fmt: skip
-    """Tile i goes to stage i % 2. Barriers 0 and 1 are the keys', 2 and 3 the values'."""
-    _, _, nopes, ropes, values, full, empty, _ = buffers
-    BLOCK_N: gl.constexpr = nopes.shape[1]
-    PARTS: gl.constexpr = nopes.shape[0] // 2
-    last = (end - 1) // BLOCK_N
-    for tile in range(last + 2):
-        if tile <= last:
-            mbarrier.wait(empty.index(tile % 2), tile // 2 % 2 ^ 1)
-            for part in gl.static_range(PARTS):
-                nope = nopes.index(tile % 2 * PARTS + part)
-                _fetch_rows(nope, key + part * nopes.shape[2], KEY_TOKEN, (last - tile) * BLOCK_N, end)
-            _fetch_rows(ropes.index(tile % 2), shared_key, SHARED_TOKEN, (last - tile) * BLOCK_N, end)
-            async_copy.mbarrier_arrive(full.index(tile % 2), increment_count=False)
-        if tile > 0:
-            before = tile - 1
-            mbarrier.wait(empty.index(2 + before % 2), before // 2 % 2 ^ 1)
-            _fetch_rows(values.index(before % 2), value, VALUE_TOKEN, (last - before) * BLOCK_N, end)
-            async_copy.mbarrier_arrive(full.index(2 + before % 2), increment_count=False)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+    queries, keys, _, _, full, _, _ = buffers
+    BLOCK_N: gl.constexpr = keys.shape[1]
+    PARTS: gl.constexpr = keys.shape[0] // 2
+    number = gl.program_id(0)
+    items = 0
+    done = 0  # tiles of keys
+    while number < (HEADS + 7) // 8 * 8 * tiles:
+        head, segment, first, tokens, first_key, key_count, corner = find_queries(
+            number, segments, count, tiles, 2 * _PART
+        )
+        if (corner < tokens) & (head < HEADS) & (key_count > 0):
+            end = key_count if CONTEXT else gl.minimum(corner + 2 * _PART, key_count)
+            last = (end - 1) // BLOCK_N
+            row = first_key.to(gl.int32) + last * BLOCK_N
+            _fetch_keys(buffers, key, shared_key, done, row, head * KEY_HEAD)
+            _publish(buffers, items, _Item(head, segment, first, tokens, corner, end))
+            mbarrier.expect(full.index(_QUERIES), 2 * PARTS * query.block_type.nbytes)
+            for part in gl.static_range(2 * PARTS):
+                place = [first + corner + part // PARTS * _PART, (head * PARTS + part % PARTS) * _PART]
+                copy_described(query, place, full.index(_QUERIES), queries.index(part))
+            for tile in range(last + 1):
+                if tile < last:
+                    _fetch_keys(buffers, key, shared_key, done + 1, row - BLOCK_N, head * KEY_HEAD)
+                left = end - (last - tile) * BLOCK_N
+                _fetch_values(buffers, value, value_data, done, row, head * VALUE_HEAD, left, VALUE_TOKEN)
+                row -= BLOCK_N
+                done += 1
+            items += 1
+        number = gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed")
+    _publish(buffers, items, _Item(0, 0, 0, 0, 0, 0))
+    mbarrier.arrive(full.index(_QUERIES))
 
 
 @gluon.jit
 def _start_scores(buffers, tile, SIDE: gl.constexpr, layout: gl.constexpr):
-    query_nopes, query_ropes, nopes, ropes, _, _, _, _ = buffers
-    PARTS: gl.constexpr = nopes.shape[0] // 2
-    scores = gl.full([64, nopes.shape[1]], 0, gl.float32, layout)
+    queries, keys, _, _, _, _, _ = buffers
+    PARTS: gl.constexpr = keys.shape[0] // 2
+    scores = gl.full([_PART, keys.shape[1]], 0, gl.float32, layout)
     for part in gl.static_range(PARTS):
-        nope = nopes.index(tile % 2 * PARTS + part).permute((1, 0))
-        scores = warpgroup_mma(query_nopes.index(SIDE * PARTS + part), nope, scores, use_acc=part > 0, is_async=True)
-    rope = ropes.index(tile % 2).permute((1, 0))
-    return warpgroup_mma(query_ropes.index(SIDE), rope, scores, is_async=True)
+        key = keys.index(tile % 2 * PARTS + part).permute((1, 0))
+        scores = warpgroup_mma(queries.index(SIDE * PARTS + part), key, scores, use_acc=part > 0, is_async=True)
+    return scores
 
 
 @gluon.jit
 def _start_values(buffers, tile, weights, total, decay):
-    values = buffers[4]
-    full = buffers[5]
+    _, _, values, _, full, _, _ = buffers
     total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
-    mbarrier.wait(full.index(2 + tile % 2), tile // 2 % 2)
+    mbarrier.wait(full.index(_VALUES + tile % 2), tile // 2 % 2)
     return warpgroup_mma(weights, values.index(tile % 2), total, is_async=True)
 
 
 @gluon.jit
 def _attend(
-    buffers, query, out, lse, mask, mask_words, first_position, scale, heads, query_token, corner, tokens, end,
-    CONTEXT: gl.constexpr, MASKED: gl.constexpr, SIDE: gl.constexpr,
+    buffers, item, done, turn, out, lse, mask, mask_words, starts, scale,
+    HEADS: gl.constexpr, CONTEXT: gl.constexpr, MASKED: gl.constexpr, SIDE: gl.constexpr,
 ):  # fmt: skip
-    """The pointers are at the head's part of the segment's first token."""
-    query_nopes, query_ropes, nopes, _, values, full, empty, turns = buffers
-    BLOCK_N: gl.constexpr = nopes.shape[1]
-    PARTS: gl.constexpr = nopes.shape[0] // 2
+    """One item, after `done` tiles and `turn` turns. Returns the number of its own tiles."""
+    _, _, values, _, full, empty, turns = buffers
+    BLOCK_N: gl.constexpr = values.shape[1]
     VALUE: gl.constexpr = values.shape[2]
     by_key: gl.constexpr = mma_layout(4, 1, BLOCK_N)
     by_value: gl.constexpr = mma_layout(4, 1, VALUE)
     operand: gl.constexpr = gl.DotOperandLayout(0, by_value, 2)
-    corner = corner + 64 * SIDE
-    last = (end - 1) // BLOCK_N
-    row = corner + row_numbers(64)
-    own = corner + gl.arange(0, 64, gl.SliceLayout(1, by_key))
-    query += row.to(gl.int64) * query_token
-    for part in gl.static_range(PARTS):
-        fetch(query_nopes.index(SIDE * PARTS + part), query + part * nopes.shape[2], row < tokens)
-    fetch(query_ropes.index(SIDE), query + PARTS * nopes.shape[2], row < tokens)
-    async_copy.commit_group()
+    corner = item.corner + _PART * SIDE
+    tokens = item.tokens - corner
+    last = (item.end - 1) // BLOCK_N
+    place = (item.first + corner).to(gl.int64) * HEADS + item.head
+    row = row_numbers(_PART)
+    own = gl.arange(0, _PART, gl.SliceLayout(1, by_key))
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
-        before = load_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, VALUE)
+        before = load_rows(out + place * VALUE + row * (HEADS * VALUE), row < tokens, VALUE)
         total = gl.convert_layout(before, by_value).to(gl.float32)
-        row_max = gl.load(lse + own.to(gl.int64) * heads, own < tokens, 0.0) * 1.4426950408889634
+        row_max = gl.load(lse + place + own * HEADS, own < tokens, 0.0) * 1.4426950408889634
         row_sum = gl.where(row_max == -float("inf"), 0.0, gl.full_like(row_max, 1.0))
-        visible = own * 0 + end
+        visible = own * 0 + item.end
     else:
-        total = gl.zeros((64, VALUE), gl.float32, by_value)
-        row_max = gl.full((64,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
+        total = gl.zeros((_PART, VALUE), gl.float32, by_value)
+        row_max = gl.full((_PART,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
         row_sum = gl.zeros_like(row_max)
-        visible = gl.minimum(own + 1, end)
-    async_copy.wait_group(0)
-    barrier()
-    mbarrier.wait(full.index(0), 0)
+        visible = gl.minimum(corner + own + 1, item.end)
+    mbarrier.wait(full.index(_KEYS + done % 2), done // 2 % 2)
 
-    scores = warpgroup_mma_wait(0, (_start_scores(buffers, 0, SIDE, by_key),))
-    release(empty, 0)
+    scores = warpgroup_mma_wait(0, (_start_scores(buffers, done, SIDE, by_key),))
+    release(empty, _KEYS + done % 2)
+    mbarrier.arrive(empty.index(_QUERIES), pred=last == 0)
     offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, by_key))
     scores = gl.where(offsets[None, :] < (visible - last * BLOCK_N)[:, None], scores, -float("inf"))
     if MASKED:
-        mask += own * mask_words
+        mask += (item.first + corner + own).to(gl.int64) * mask_words
+        first_position = gl.load(starts + item.segment)
         selected = load_mask(mask, own < tokens, mask_words, first_position + last * BLOCK_N, offsets)
         scores = gl.where(selected != 0, scores, -float("inf"))
     weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
     earlier = gl.convert_layout(weights.to(values.dtype), operand)
-    mbarrier.wait(full.index(1), 0, last > 0)
-    for tile in range(1, last + 1):
-        mbarrier.wait(turns.index(SIDE), (tile + SIDE) % 2)
+    mbarrier.wait(full.index(_KEYS + (done + 1) % 2), (done + 1) // 2 % 2, last > 0)
+    for step in range(1, last + 1):
+        tile = done + step
+        mbarrier.wait(turns.index(SIDE), (turn + step + SIDE) % 2)
         pending = _start_scores(buffers, tile, SIDE, by_key)
         weighed = _start_values(buffers, tile - 1, earlier, total, decay)
         release(turns, 1 - SIDE)
-        start = (last - tile) * BLOCK_N
+        start = (last - step) * BLOCK_N
         if MASKED:  # while the tensor cores work
             selected = load_mask(mask, own < tokens, mask_words, first_position + start, offsets)
         scores = warpgroup_mma_wait(1, (pending,))
-        release(empty, tile % 2)
+        release(empty, _KEYS + tile % 2)
+        mbarrier.arrive(empty.index(_QUERIES), pred=step == last)
         if MASKED:
             scores = gl.where(selected != 0, scores, -float("inf"))
-        if BLOCK_N < 128 and not CONTEXT:  # the diagonal crosses two tiles
+        if BLOCK_N < 2 * _PART and not CONTEXT and SIDE == 0:  # the diagonal crosses two tiles
             scores = gl.where(offsets[None, :] < (visible - start)[:, None], scores, -float("inf"))
         weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         # Placed here, the wait for the next keys also keeps ptxas from moving the next line ahead of the softmax.
-        mbarrier.wait(full.index((tile + 1) % 2), (tile + 1) // 2 % 2, tile < last)
+        mbarrier.wait(full.index(_KEYS + (tile + 1) % 2), (tile + 1) // 2 % 2, step < last)
         total = warpgroup_mma_wait(0, (weighed,))
-        release(empty, 2 + (tile - 1) % 2)
+        release(empty, _VALUES + (tile - 1) % 2)
         earlier = gl.convert_layout(weights.to(values.dtype), operand)
-    total = warpgroup_mma_wait(0, (_start_values(buffers, last, earlier, total, decay),))
+    total = warpgroup_mma_wait(0, (_start_values(buffers, done + last, earlier, total, decay),))
+    release(empty, _VALUES + (done + last) % 2)
 
     if MASKED:  # a query may have selected none of these keys
         row_sum = gl.where(row_sum == 0, 1.0, row_sum)
-    gl.store(lse + own.to(gl.int64) * heads, (row_max + gl.log2(row_sum)) * 0.6931471805599453, own < tokens)
+    gl.store(lse + place + own * HEADS, (row_max + gl.log2(row_sum)) * 0.6931471805599453, own < tokens)
     total *= gl.convert_layout(1 / row_sum, gl.SliceLayout(1, by_value))[:, None]
-    store_rows(out + row.to(gl.int64) * heads * VALUE, row < tokens, total)
+    store_rows(out + place * VALUE + row * (HEADS * VALUE), row < tokens, total)
+    return last + 1
+
+
+@gluon.jit
+def _consume(
+    buffers, out, lse, mask, mask_words, starts, scale,
+    HEADS: gl.constexpr, CONTEXT: gl.constexpr, MASKED: gl.constexpr, SIDE: gl.constexpr,
+):  # fmt: skip
+    items = 0
+    done = 0
+    item = _receive(buffers, items)
+    while item.tokens > 0:
+        turn = done - items  # an item's first tile takes none
+        done += _attend(
+            buffers, item, done, turn, out, lse, mask, mask_words, starts, scale, HEADS, CONTEXT, MASKED, SIDE
+        )
+        items += 1
+        item = _receive(buffers, items)
 
 
 @gluon.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["starts"])
 def attend_rows(
-    query, key, shared_key, value, segments, out, lse, mask, starts, mask_words, scale, count, tiles, heads,
-    query_token, key_token: gl.constexpr, key_head, shared_token: gl.constexpr, value_token: gl.constexpr, value_head,
-    NOPE: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, CONTEXT: gl.constexpr,
-    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, PDL: gl.constexpr,
+    query, key, shared_key, value, value_data, drawn, segments, out, lse, mask, starts, mask_words, scale, count, tiles,
+    HEADS: gl.constexpr, KEY_HEAD: gl.constexpr, VALUE_TOKEN: gl.constexpr, VALUE_HEAD: gl.constexpr,
+    WIDTH: gl.constexpr, CONTEXT: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(BLOCK_M == 128 and BLOCK_N * VALUE == 128 * 128)
-    pdl_wait(PDL)
-    dtype: gl.constexpr = query.dtype.element_ty
-    head, segment, first, tokens, first_key, keys, corner = find_queries(segments, count, tiles, BLOCK_M)
-    if (corner >= tokens) | (head >= heads) | (keys == 0):
-        return
-    PART: gl.constexpr = 128 if NOPE == 128 else 64  # a tile's sides are powers of two
+    """`drawn` starts at 0, and counts the items that are taken after each program's first. WIDTH is a query's."""
+    BLOCK_N: gl.constexpr = value.block_type.shape[0]
+    VALUE: gl.constexpr = value.block_type.shape[1]
+    PARTS: gl.constexpr = WIDTH // _PART
+    dtype: gl.constexpr = value.dtype
     buffers = (
-        shared_tiles((2 * NOPE // PART, 64, PART), dtype), shared_tiles((2, 64, ROPE), dtype),
-        shared_tiles((2 * NOPE // PART, BLOCK_N, PART), dtype), shared_tiles((2, BLOCK_N, ROPE), dtype),
+        shared_tiles((2 * PARTS, _PART, _PART), dtype),
+        shared_tiles((2 * PARTS, BLOCK_N, _PART), dtype),
         shared_tiles((2, BLOCK_N, VALUE), dtype),
-        new_barriers(4, PRODUCER_THREADS), new_barriers(4, 2), new_barriers(2, 1),
-    )  # fmt: skip
-    end = keys if CONTEXT else gl.minimum(corner + BLOCK_M, keys)
-    place = first.to(gl.int64) * heads + head
-    query += first.to(gl.int64) * query_token + head * (NOPE + ROPE)
-    out = out + place * VALUE
-    lse = lse + place
-    shared_key = shared_key + first_key * shared_token
-    key = key + first_key * key_token + head * key_head
-    value = value + first_key * value_token + head * value_head
+        gl.allocate_shared_memory(gl.int32, (_ITEM_FIELDS, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        new_barriers(_QUERIES + 1, 1),
+        new_barriers(_QUERIES + 1, CONSUMERS),
+        new_barriers(CONSUMERS, 1),  # whose turn it is
+    )
+    pdl_wait(PDL)
     MASKED: gl.constexpr = mask is not None
-    own_mask = mask + first.to(gl.int64) * mask_words if MASKED else segments  # a partition takes no None
+    own_mask = mask if MASKED else segments  # a partition takes no None
+    own_starts = starts if MASKED else segments
     words = mask_words if MASKED else 0
-    first_position = gl.load(starts + segment) if MASKED else 0
     gl.warp_specialize(
         [
-            (_attend, (buffers, query, out, lse, own_mask, words, first_position, scale, heads, query_token,
-                       corner, tokens, end, CONTEXT, MASKED, 0)),
-            (_attend, (buffers, query, out, lse, own_mask, words, first_position, scale, heads, query_token,
-                       corner, tokens, end, CONTEXT, MASKED, 1)),
-            (_fetch, (buffers, key, shared_key, value, end, key_token, shared_token, value_token)),
+            (_consume, (buffers, out, lse, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 0)),
+            (_consume, (buffers, out, lse, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 1)),
+            (_produce, (buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles,
+                        HEADS, KEY_HEAD, VALUE_TOKEN, VALUE_HEAD, CONTEXT)),
         ],
         [4, 4], [232, 40],
     )  # fmt: skip

@@ -40,6 +40,12 @@ def describe_rows(stack: Tensor, rows: int, width: int) -> TensorDescriptor:
     return TensorDescriptor(stack, shape, [shape[1], 1], [rows, width], layout)
 
 
+def describe_heads(heads: Tensor, rows: int, width: int) -> TensorDescriptor:
+    """Likewise for [tokens, heads, columns], whose heads it takes for one long row, with any gaps between them."""
+    shape = [len(heads), (heads.shape[1] - 1) * heads.stride(1) + heads.shape[2]]
+    return TensorDescriptor(heads, shape, [heads.stride(0), 1], [rows, width], _host_layout(width, 16))
+
+
 @gluon.jit
 def shared_tiles(shape: gl.constexpr, dtype: gl.constexpr):
     """Room for one tile, or for a stack of them, that a matrix instruction can read."""

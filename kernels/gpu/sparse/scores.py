@@ -6,6 +6,8 @@ Layout: keys are the left operand, so a token's heads lie along a thread's own r
 Bound: memory in decode, at 132 bytes a key. In prefill, FP8 matrix instructions and the ReLU between them.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -76,17 +78,28 @@ def score_index(runtime: Runtime, queries: IndexQueries, cache: IndexCache, plan
     padded_heads = padded(heads, 16)
     most_tokens = 1 if runtime.deterministic else padded(plan.block_tokens)
     columns = most_tokens * padded_heads
-    tiles = runtime.tuning.pick("index_scores", bytes=cache.data.element_size(), heads=padded_heads, columns=columns)
+    usual = cache.scales is not None and dim == 128 and heads in (32, 64) and page >= 64
+    tiles = runtime.tuning.pick(
+        "index_scores", bytes=cache.data.element_size(), heads=padded_heads, columns=columns,
+        hopper=int(runtime.hopper and usual),
+    )  # fmt: skip
     tile_tokens = max(min(tiles.block_m // padded_heads, most_tokens), 1)
     programs = len(plan.blocks) * cdiv(plan.block_tokens, tile_tokens)
     filling = cdiv(int(tiles.split_programs * runtime.target.processors), programs)
     long_splits = min(cdiv(capacity, _LONG_SPLIT), _LONG_SPLITS)
     splits = min(max(filling, long_splits), cdiv(capacity, tiles.block_n))
     least_keys = tiles.block_n if filling >= long_splits else _LONG_SPLIT // max(filling, 1)
-    runtime.launch(
-        _score, (programs, splits), tiles, *queries, *cache, plan.page_table, plan.blocks, scores,
-        least_keys, plan.page_table.stride(0), capacity, top_k,
-        HEADS=heads, PADDED_HEADS=padded_heads, DIM=dim, PADDED_DIM=padded(dim, 32), PAGE=page,
-        BLOCK_TOKENS=plan.block_tokens, TILE_TOKENS=tile_tokens, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
-    )  # fmt: skip
+    arguments = *queries, *cache, plan.page_table, plan.blocks, scores, least_keys, plan.page_table.stride(0), capacity
+    sizes: dict[str, Any] = {"HEADS": heads, "PAGE": page, "BLOCK_TOKENS": plan.block_tokens}
+    sizes |= {"TILE_TOKENS": tile_tokens, "STAGES": tiles.num_stages}
+    if tiles.variant == "hopper":
+        from mlaserve.kernels.gpu.hopper.scores import score_prompt
+
+        assert runtime.hopper and usual and (tiles.block_n, tiles.num_warps) == (64, 4)
+        runtime.launch(score_prompt, (programs, splits), tiles, *arguments, top_k, **sizes)
+    else:
+        runtime.launch(
+            _score, (programs, splits), tiles, *arguments, top_k,
+            PADDED_HEADS=padded_heads, DIM=dim, PADDED_DIM=padded(dim, 32), BLOCK_N=tiles.block_n, **sizes,
+        )  # fmt: skip
     return scores

@@ -207,7 +207,9 @@ def select_top(
     rows = len(scores)
     crowded = not runtime.target.amd and runtime.bucket(rows) >= _MANY_ROWS
     per_thread = _SCORES_PER_THREAD * (2 if crowded else 1)
-    tiles = Tiles(num_warps=max(segment // (per_thread * lanes), 1))
+    # Left alone, ptxas spills to fit a second program, for which few rows have no use.
+    options = {} if runtime.target.amd or crowded else {"maxnreg": 128}
+    tiles = Tiles(num_warps=max(segment // (per_thread * lanes), 1), options=options)
     candidates: tuple[Tensor, Tensor | None] = scores, None  # their scores, and their positions
     level = 0
     while True:
