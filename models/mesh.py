@@ -1,7 +1,7 @@
 """Groups of ranks and their collectives."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.layout import Layout
+from mlaserve.models.peers import Peers
 
 # Newer releases of torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -29,7 +32,8 @@ class RankGroup:
     """Every member must make the same calls with the same shapes. Without a `handle`, each gets its own data back.
 
     A library's reductions sum in an order that depends on an element's place in the message; an
-    `ordered` group moves the parts instead and sums them by rank.
+    `ordered` group moves the parts instead and sums them by rank. So do the kernels of `peers`, which take
+    the messages for which they were faster at the start.
     """
 
     def __init__(self, size: int = 1, index: int = 0, handle: Any = None, ordered: bool = False) -> None:
@@ -37,15 +41,37 @@ class RankGroup:
         self.index = index
         self.handle = handle
         self.ordered = ordered
+        self.peers: Peers | None = None
+
+    def peer_kernel(self, operation: str, x: Tensor) -> Callable[..., Any] | None:
+        """What runs `operation` on this message over peer memory, if anything does."""
+        return self.peers.pick(operation, x) if self.peers and self.handle is not None else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
         if self.handle is None:
             return x
+        if kernel := self.peer_kernel("all_reduce", x):
+            return kernel(x)
         if self.ordered and self.size > 2:
             return ordered_sum(self.all_gather(x).chunk(self.size))
         dist.all_reduce(x, group=self.handle)
         return x
+
+    def all_reduce_norm(
+        self,
+        ops: Ops,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        scale: float,
+        feeds: Weight | None,
+    ) -> tuple[Activations, Tensor]:
+        """`ops.add_rmsnorm` of the ranks' sum. May overwrite `x`."""
+        if residual is not None and (kernel := self.peer_kernel("all_reduce_norm", x)):
+            return kernel(x, residual, weight, eps, scale, feeds)
+        return ops.add_rmsnorm(self.all_reduce(x), residual, weight, eps, scale, feeds)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Joined along the first axis."""
@@ -53,6 +79,8 @@ class RankGroup:
             return x
         if self.handle is None:
             return x.repeat(self.size, *(1,) * (x.ndim - 1))
+        if kernel := self.peer_kernel("all_gather", x):
+            return kernel(x)
         out = x.new_empty(self.size * len(x), *x.shape[1:])
         _all_gather(out, x.contiguous(), group=self.handle)
         return out
@@ -63,6 +91,8 @@ class RankGroup:
             return x
         if self.handle is None:
             return x.chunk(self.size)[self.index].clone()
+        if kernel := self.peer_kernel("reduce_scatter", x):
+            return kernel(x)
         if self.ordered and self.size > 2:
             return ordered_sum(self.all_to_all(x, torch.empty_like(x)).chunk(self.size))
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
@@ -77,7 +107,9 @@ class RankGroup:
         return out
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """The first member's `x`, in place."""
+        """The first member's `x`. May overwrite `x`."""
+        if kernel := self.peer_kernel("broadcast", x):
+            return kernel(x)
         if self.handle is not None:
             dist.broadcast(x, group=self.handle, group_src=0)
         return x
@@ -114,6 +146,18 @@ class Mesh(NamedTuple):
         finally:
             for group, ordered in orders:
                 group.ordered = ordered
+
+    def raise_if_stalled(self) -> None:
+        """If a collective over peer memory has given up waiting, in any step that the device has finished."""
+        for group in (self.tp, self.dp, self.world):
+            if group.peers:
+                group.peers.raise_if_stalled()
+
+    def end_step(self) -> None:
+        """Call on every rank, after launching a step."""
+        for group in (self.tp, self.dp, self.world):
+            if group.peers and group.handle is not None:
+                group.peers.end_step()
 
     def open_communicators(self, device: torch.device) -> None:
         """Call on every rank. A library connects a group at its first use, and RCCL has hung there amid other work."""

@@ -25,8 +25,7 @@ class AddNorm(Residual):
         self.show("partial", partial)  # before the all-reduce overwrites it
         if stream is not None:
             self.show("residual", stream)
-        total = self.tp.all_reduce(partial)
-        normed, stream = self.ops.add_rmsnorm(total, stream, self.weight, self.eps, self.scale, feeds)
+        normed, stream = self.tp.all_reduce_norm(self.ops, partial, stream, self.weight, self.eps, self.scale, feeds)
         self.show("normed", normed.values)
         self.show("stream", stream)
         return normed, stream
