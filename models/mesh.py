@@ -155,7 +155,7 @@ class Mesh(NamedTuple):
 
     def end_step(self) -> None:
         """Call on every rank, after launching a step."""
-        for group in (self.tp, self.dp, self.world):
+        for group in dict.fromkeys((self.tp, self.dp, self.world)):
             if group.peers and group.handle is not None:
                 group.peers.end_step()
 

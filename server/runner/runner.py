@@ -105,6 +105,7 @@ class Runner:
     def result(self, step: Launched) -> Result:
         if step.done:
             step.done.synchronize()
+        self.model.mesh.raise_if_stalled()
         kept = step.kept.numpy()
         logprobs: list[list[TokenLogprob]] = [[] for _ in step.plan.logprobs]
         for indexes, batch in step.scores:
@@ -136,6 +137,7 @@ class Runner:
 
     def _download(self, plan: Plan, inputs: StepInputs, outputs: StepOutputs) -> Launched:
         """Score what the plan asks for, and start all that `result` needs on its way to the host."""
+        self.model.mesh.end_step()
         own = plan.replicas[self.replica]
         checksums = None
         prompt_scores = []

@@ -92,6 +92,11 @@ def start(
         announce("loading weights")
         model, limits = load_model(config, folder, device, mesh, ops, announce)
         agree(0)  # loading may take one rank far longer than a collective would wait
+        if gpu and mesh.world.handle is not None:
+            from mlaserve.server.worker.peers import link_peers  # which needs Triton
+
+            announce("trying the collectives over peer memory")
+            link_peers(model, config, agree)
         runner = Runner(model, config, limits)
         if gpu and not config.enforce_eager:
             runner.graphs = Graphs(model, limits, runner.decode_len)  # before the KV cache takes what is left

@@ -230,11 +230,17 @@ def test_pytorch_196546_no_rank_sends_before_all_have_zeroed_their_inboxes(plant
     assert {int(block.view(torch.int64).max()) >> 32 for block in memory.blocks.values()} == {1}, "the first round"
 
 
-def test_a_rank_that_never_comes_fails_the_step_by_name(memory):
+def test_a_rank_that_never_comes_fails_the_step_by_name(memory, monkeypatch):
     engine = new_engine("tp2")
-    link(engine, memory, sizes=(1,), distributed_timeout_seconds=3 * POLL)
-    mesh = engine.meshes[0]
-    assert mesh.tp.all_reduce(torch.ones(4)).isnan().all()
-    for check in (mesh.raise_if_stalled, mesh.end_step):
-        with pytest.raises(peers.PeerTimeout, match=r"tensor-parallel group.*--disable-custom-all-reduce"):
-            check()
+    link(engine, memory, sizes=(2,), distributed_timeout_seconds=3 * POLL)
+    runner = engine.runners[0]
+    engine.submit(random_prompts([1])[0])
+    plan = replace(engine.scheduler.plan(), graph=None)
+    message = r"tensor-parallel group.*--disable-custom-all-reduce"
+    with pytest.raises(peers.PeerTimeout, match=message):
+        runner.launch(plan)
+    with monkeypatch.context() as patch:  # on a GPU, a launch returns before its step has stalled
+        patch.setattr(peers.Peers, "end_step", lambda self: None)
+        step = runner.launch(plan)
+    with pytest.raises(peers.PeerTimeout, match=message):
+        runner.result(step)
