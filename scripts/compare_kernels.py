@@ -47,15 +47,25 @@ def _decode_rows() -> Iterator[Row]:
     batches["64 ragged"] = ragged
     shapes += [(16, 1, "64 ragged"), (128, 1, "64 ragged")]
     shapes += [(heads, tokens, name) for heads, tokens in ((16, 2), (8, 4), (16, 4)) for name in list(batches)[1:3]]
-    for heads, tokens, name in shapes:
+    batches["64 × 8,500"] = [8500] * 64
+    wide = (96, 1), (128, 1), (32, 4), (128, 2)
+    shapes += [(heads, tokens, name) for heads, tokens in wide for name in ("64 ragged", "64 × 8,500")]
+    for heads, tokens, name in sorted(dict.fromkeys(shapes), key=lambda shape: shape[0] * shape[1]):
         label = f"{heads} heads{f' × {tokens} tokens' * (tokens > 1)}, {name}"
+        group = "decode" if heads * tokens <= 64 else "decode-wide"
+        yield Row(group, label, KernelCall("paged", (heads, batches[name], tokens)))
+    for heads in (16, 32, 128):
+        plain = KernelCall("paged", (heads, [4096] * 128))
+        yield Row("decode-fp8", f"{heads} heads, 128 × 4,096", plain._replace(keywords={"fp8": True}), plain)
+
+
+def _prefill_rows() -> Iterator[Row]:
+    for group, dims, head_counts in (("prefill", (128, 64, 128), (16, 128)), ("prefill-256", (192, 64, 256), (20, 64))):
+        for heads in head_counts:
+            yield Row(group, f"{heads} heads, 8,192", KernelCall("prefill", (heads, [8192], dims)))
         yield Row(
-            "decode" if heads * tokens <= 32 else "decode-wide",
-            label,
-            KernelCall("paged", (heads, batches[name], tokens)),
+            group, f"{head_counts[0]} heads, 8 × 1,024", KernelCall("prefill", (head_counts[0], [1024] * 8, dims))
         )
-    plain = KernelCall("paged", (16, [4096] * 128))
-    yield Row("decode-fp8", "16 heads, 128 × 4,096", plain._replace(keywords={"fp8": True}), plain)
 
 
 def _expert_rows(form: str) -> Iterator[Row]:
@@ -78,8 +88,7 @@ def _expert_rows(form: str) -> Iterator[Row]:
 def rows() -> list[Row]:
     return [
         *_decode_rows(),
-        *(Row("prefill", f"{heads} heads, 8,192", KernelCall("prefill", (heads, [8192]))) for heads in (16, 128)),
-        Row("prefill-short", "16 heads, 8 × 1,024", KernelCall("prefill", (16, [1024] * 8))),
+        *_prefill_rows(),
         *(row for form in ("dense", "fp8", "int4", "mxfp4") for row in _expert_rows(form)),
         *(
             Row(
