@@ -29,7 +29,7 @@ LONG = (
     *(f"frontend/test_{name}" for name in ("trained", "robustness", "vllm_lines", "lifecycle", "large_requests")),
     *(f"frontend/test_{name}" for name in ("lm_eval", "install", "routers", "split")),
     "models/test_format_libraries",
-    *(f"parallel/test_{name}" for name in ("layouts", "public_faults", "watchdog", "nodes", "failures")),
+    *(f"parallel/test_{name}" for name in ("layouts", "public_faults", "watchdog", "nodes", "failures", "peer")),
 )
 
 
