@@ -1,0 +1,87 @@
+"""The self-check, `verify`, the sentinel and `tune` on DeepSeek-V4 and V4.1, and their state in another's hands."""
+
+import make_checkpoint as maker
+import pytest
+import torch
+from checks.rigs import start_ranks, verified
+from checks.test_sentinel import assert_failed
+from checks.test_verify import located
+
+from engine.test_split_families import assert_pulled, hand_over, sides
+from mlaserve.kernels.cases import Cases
+from mlaserve.kernels.target import TARGETS
+from mlaserve.models.layers.windowed import Windowed
+from mlaserve.server.checks import report
+from mlaserve.server.config import make_config
+from mlaserve.server.tuning.jobs import find_jobs
+from support.engines import LocalEngine, random_prompts
+from support.interpreter import DEVICE, kernel_ops
+from support.ranks import layout_flags
+from support.stock import assert_matches
+from support.v4 import oracle, tiny
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "flags"),
+    [
+        pytest.param("v4", "tp2", {"num_speculative_tokens": 1, "dtype": "bfloat16"}, marks=SLOW),
+        ("v41", "tp1", {}),
+        ("v4", "tp1", {"load_format": "dummy", "num_speculative_tokens": 1}),
+        pytest.param("v4-dspark", "dp2-tp2-a2a", {"num_speculative_tokens": 3}, marks=SLOW),
+        pytest.param("v41", "dp2-tp2", {"num_speculative_tokens": 2, "dtype": "bfloat16"}, marks=SLOW),
+    ],
+)
+def test_verify_raises_no_false_alarm(name, layout, flags):
+    ranks = verified(tiny(name).folder, start_ranks, **flags, **layout_flags(layout))
+    assert not report.faults(ranks)
+    assert {"attention", "experts", "weights"} <= {check.operation for check in ranks[0].checks}
+
+
+def test_verify_finds_sinks_that_are_read_for_other_heads(monkeypatch):
+    build = Windowed.__init__
+
+    def rolled(self, *arguments):
+        build(self, *arguments)
+        self.settings = self.settings._replace(sinks=self.settings.sinks.as_strided((self.heads,), (0,)))
+
+    monkeypatch.setattr(Windowed, "__init__", rolled)
+    assert located(verified(tiny("v4").folder, self_check=False)) == ((0, "attention"), {"attention"})
+
+
+@pytest.mark.parametrize("part", ["window", "pooled_rows"])
+def test_a_nan_in_a_ring_ends_its_own_reply_and_no_later_one(part):
+    engine = LocalEngine(tiny("v4").folder, self_check=False)
+    (prompt,) = random_prompts([21])
+    request = engine.submit(prompt, max_tokens=30)
+    while len(engine.replies[request].tokens) < 3:
+        engine.advance()
+    getattr(engine.runner.caches[1], part).fill_(torch.nan)
+    assert_failed(engine, engine.wait([request]))
+    assert_matches(oracle("v4"), engine.generate([prompt], max_tokens=3))
+
+
+@pytest.mark.parametrize("name", [pytest.param("v4", marks=SLOW), "v41"])
+def test_another_layouts_server_continues_from_the_state(name):
+    prefill, decode = sides(tiny(name).folder, ("tp2", "tp1"), num_speculative_tokens=2)
+    replies = hand_over(prefill, decode, random_prompts([70, 33]), max_tokens=3)
+    assert_pulled(replies)
+    assert_matches(oracle(name), replies)
+
+
+def test_tune_has_jobs_for_windowed_attention():
+    folder = tiny("v4").folder
+    config = make_config(model=str(folder), max_num_seqs=2, max_num_batched_tokens=32, max_model_len=512)
+    jobs, _ = find_jobs(config, folder, TARGETS["gfx950"])
+    case = next(job for job in jobs if job.method == "window").build(Cases(kernel_ops("gfx950"), DEVICE))
+    assert case.error(*case.expected()) <= 1
+
+
+@pytest.mark.parametrize("preset", ["v4-slice", "v4-dspark-slice", "v41-slice"])
+@SLOW
+def test_a_preset_is_written_and_served(preset, tmp_path):
+    maker.make_checkpoint(tmp_path, maker.preset_config(preset, mtp=True, tiny=True), None)
+    engine = LocalEngine(tmp_path, dtype="bfloat16", num_speculative_tokens=2)
+    (reply,) = engine.generate(random_prompts([140]), max_tokens=3)
+    assert len(reply.tokens) == 3
