@@ -1,5 +1,6 @@
 """Groups of ranks and their collectives."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from mlaserve.models.peers import Peers
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+MOST_MERGED_TOKENS = 512  # of all replicas; see `Mesh.sum_for_replica`
+
 
 def ordered_sum(parts: Iterable[Tensor]) -> Tensor:
     """Left to right in float32, so that an element's bits depend on nothing around it."""
@@ -26,6 +29,12 @@ def ordered_sum(parts: Iterable[Tensor]) -> Tensor:
     for part in rest:
         total += part
     return total.to(first.dtype)
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made in warm-up, so outside any graph's memory."""
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 class RankGroup:
@@ -42,19 +51,34 @@ class RankGroup:
         self.handle = handle
         self.ordered = ordered
         self.peers: Peers | None = None
+        self._settled: dict[Tensor, Tensor] = {}  # the last result of `as_partial`, by identity, and its total
 
     def peer_kernel(self, operation: str, x: Tensor) -> Callable[..., Any] | None:
         """What runs `operation` on this message over peer memory, if anything does."""
         return self.peers.pick(operation, x) if self.peers and self.handle is not None else None
 
+    def as_partial(self, total: Tensor) -> Tensor:
+        """For a part that already has its `total` on every rank: a true partial sum, which must not be changed.
+
+        When that very tensor is all-reduced, nothing travels.
+        """
+        if self.size == 1:
+            return total
+        partial = _zero(total.dtype, total.device).expand_as(total) if self.index else total
+        self._settled = {partial: total}
+        return partial
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
+        if x in self._settled:
+            return self._settled.pop(x)
         if self.handle is None:
             return x
         if kernel := self.peer_kernel("all_reduce", x):
             return kernel(x)
         if self.ordered and self.size > 2:
             return ordered_sum(self.all_gather(x).chunk(self.size))
+        x = x.contiguous()  # a library would write past the end of an expanded tensor
         dist.all_reduce(x, group=self.handle)
         return x
 
@@ -69,7 +93,7 @@ class RankGroup:
         feeds: Weight | None,
     ) -> tuple[Activations, Tensor]:
         """`ops.add_rmsnorm` of the ranks' sum. May overwrite `x`."""
-        if residual is not None and (kernel := self.peer_kernel("all_reduce_norm", x)):
+        if residual is not None and x not in self._settled and (kernel := self.peer_kernel("all_reduce_norm", x)):
             return kernel(x, residual, weight, eps, scale, feeds)
         return ops.add_rmsnorm(self.all_reduce(x), residual, weight, eps, scale, feeds)
 
@@ -122,6 +146,21 @@ class Mesh(NamedTuple):
     tp: RankGroup
     dp: RankGroup  # the ranks that hold the same heads, one in each data-parallel replica
     world: RankGroup
+
+    def sum_for_replica(self, ops: Ops, everyone: Tensor, more: Tensor | None) -> Tensor:
+        """A partial sum over `tp` for this replica's tokens, from a partial sum over `world` for all replicas' tokens.
+
+        `more` is another partial sum over `tp`, to add. May overwrite `everyone`.
+
+        A reduce-scatter leaves the next norm an all-reduce. While latency is the bound, one all-reduce of everything
+        takes the place of both. It rounds differently, so an `ordered` mesh cannot choose it by size.
+        """
+        if self.tp.size == 1 or self.world.ordered or len(everyone) > MOST_MERGED_TOKENS:
+            own = self.dp.reduce_scatter(everyone)
+            return own if more is None else ops.add(own, more)
+        if more is not None:
+            ops.add(everyone.chunk(self.dp.size)[self.dp.index], more)
+        return self.tp.as_partial(self.world.all_reduce(everyone).chunk(self.dp.size)[self.dp.index])
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:

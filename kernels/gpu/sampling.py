@@ -3,6 +3,9 @@
 A first kernel, wide over the vocabulary, adjusts the logits and finds each span's Gumbel winner. A
 second picks the overall winner, which is the answer unless a filter excludes it. In that case it
 looks again among the tokens that the filters keep, under the same noise, so the result is exact.
+
+Without a filter, the second kernel needs only the spans' winners. So ranks that each have a share of the vocabulary
+can gather those, and not the logits.
 """
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from mlaserve.kernels import types as t
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, ordered_bits, pdl_wait
+from mlaserve.kernels.reference.sampling import Share
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Requests
 
@@ -21,7 +25,8 @@ _SWEEP = 8192  # logits that the second kernel reads at a time
 # What the first kernel notes of each span.
 _BEST_NOISY = tl.constexpr(0)
 _BEST_LOGIT = tl.constexpr(1)
-_TOP_FIELDS = tl.constexpr(2)
+_WINNER = tl.constexpr(2)  # the bits of an int32
+_TOP_FIELDS = tl.constexpr(3)
 
 
 @triton.jit
@@ -58,16 +63,17 @@ def _is_filtered(integers, floats):
     return cut & (tl.load(floats + t.TEMPERATURE) > 0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
+@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["rows", "positions"])
 def _adjust(
     logits, rows, positions, length, pending, integers, floats, token_stats, biases, allowed, adjusted, tops, winners,
-    vocabulary, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+    vocabulary, first, held, stride, bias_slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Biases, penalties, the grammar's mask, the temperature and the noise.
 
     Grid:   (samples, spans of the vocabulary).
     Tile:   SPAN logits.
-    Layout: `tops` is [samples, spans, _TOP_FIELDS] and `winners` [samples, spans]. Only a filter needs `adjusted`.
+    Layout: `logits` are those of `held` tokens, from `first` on if that is given. Only a filter needs `adjusted`.
+            `tops` is [samples, spans, _TOP_FIELDS], and `winners` is the same memory as int32.
     Bound:  reading the logits.
     Why:    a row alone would keep one processor busy, and its spans fill the chip.
     """
@@ -80,8 +86,10 @@ def _adjust(
     integers = integers + row * t.INTEGERS
     floats = floats + row * t.FLOATS
     tokens = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    inside = tokens < vocabulary
+    inside = tokens < held
     x = tl.load(logits + index * stride + tokens, inside, 0.0).to(tl.float32)
+    if first is not None:
+        tokens += first
     broken = tl.min((tl.abs(x) < float("inf")).to(tl.int32)) == 0
     if tl.load(integers + t.HAS_STATS) != 0:
         mark = tl.load(token_stats + row * vocabulary + tokens, inside, 0)
@@ -104,13 +112,15 @@ def _adjust(
     temperature = tl.load(floats + t.TEMPERATURE)
     if temperature > 0:
         x /= temperature
-        if _is_filtered(integers, floats):
+        if adjusted is None:
+            broken |= _is_filtered(integers, floats)
+        elif _is_filtered(integers, floats):
             tl.store(adjusted + index * vocabulary + tokens, x, inside)
             tl.store(tops + _TOP_FIELDS * span + _BEST_LOGIT, tl.max(x))
         x += _noise(integers, position, tokens)
     top, winner = _best(x, tokens)
     tl.store(tops + _TOP_FIELDS * span + _BEST_NOISY, top)
-    tl.store(winners + span, tl.where(broken, t.FAULT, winner))
+    tl.store(winners + _TOP_FIELDS * span + _WINNER, tl.where(broken, t.FAULT, winner))
 
 
 @triton.jit
@@ -162,16 +172,38 @@ def _kth_largest(x, vocabulary, k, SWEEP: tl.constexpr):
     return ordered_bits(low.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _filtered_winner(x, token, top, vocabulary, integers, floats, position, SWEEP: tl.constexpr):
+    """`token`, if the filters keep it. `top` is the largest of the logits `x`."""
+    min_p = tl.load(floats + t.MIN_P)
+    top_p = tl.load(floats + t.TOP_P)
+    top_k = tl.load(integers + t.TOP_K)
+    floor = tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), -float("inf"))
+    if top_k > 0:
+        floor = tl.maximum(floor, _kth_largest(x, vocabulary, top_k, SWEEP))
+    if tl.load(x + token) < floor:
+        token = _winner_from(x, vocabulary, ordered_bits(floor + 0.0), integers, position, SWEEP)
+    # A token is in the nucleus if the mass above it is short of top_p. If not, the nucleus lies above it.
+    doubtful = top_p < 1
+    while doubtful:
+        level = tl.load(x + token)
+        kept, above = _masses(x, vocabulary, top, floor, level, SWEEP)
+        doubtful = (above >= top_p * kept) & (level < top)
+        if doubtful:
+            token = _winner_from(x, vocabulary, ordered_bits(level + 0.0) + 1, integers, position, SWEEP)
+    return token
+
+
 @triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
 def _choose(
     rows, positions, integers, floats, adjusted, tops, winners, out, vocabulary, spans,
-    SPANS: tl.constexpr, SWEEP: tl.constexpr, PDL: tl.constexpr,
+    RANKS: tl.constexpr, SPANS: tl.constexpr, SWEEP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The best of the spans' winners, under top-k, top-p and min-p.
 
     Grid:   a program a sample.
     Tile:   all spans' winners; under a filter, SWEEP logits at a time.
-    Layout: as `_adjust` leaves it.
+    Layout: as `_adjust` leaves it, for one rank after the other.
     Bound:  under a filter, the sweeps over a row in the L2 cache: up to 32 for top-k, and a few for top-p.
     Why:    most winners pass the filters, and a check is much cheaper than a sort.
     """
@@ -183,48 +215,40 @@ def _choose(
     if row >= 0:
         integers = integers + row * t.INTEGERS
         floats = floats + row * t.FLOATS
-        span = index * spans + tl.arange(0, SPANS)
-        inside = tl.arange(0, SPANS) < spans
-        candidates = tl.load(winners + span, inside, 2**31 - 1)
+        lanes = tl.arange(0, SPANS)
+        span = (lanes // spans * tl.num_programs(0) + index) * spans + lanes % spans
+        inside = lanes < RANKS * spans
+        candidates = tl.load(winners + _TOP_FIELDS * span + _WINNER, inside, 2**31 - 1)
         token = _best(tl.load(tops + _TOP_FIELDS * span + _BEST_NOISY, inside, -float("inf")), candidates)[1]
         if (tl.min(candidates) == t.FAULT) | (token >= vocabulary):
             token = t.FAULT
-        elif _is_filtered(integers, floats):
-            x = adjusted + index * vocabulary
+        elif adjusted is not None and _is_filtered(integers, floats):
             top = tl.max(tl.load(tops + _TOP_FIELDS * span + _BEST_LOGIT, inside, -float("inf")))
-            min_p = tl.load(floats + t.MIN_P)
-            top_p = tl.load(floats + t.TOP_P)
-            top_k = tl.load(integers + t.TOP_K)
-            floor = tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), -float("inf"))
-            if top_k > 0:
-                floor = tl.maximum(floor, _kth_largest(x, vocabulary, top_k, SWEEP))
-            if tl.load(x + token) < floor:
-                token = _winner_from(x, vocabulary, ordered_bits(floor + 0.0), integers, position, SWEEP)
-            # A token is in the nucleus if the mass above it is short of top_p. If not, the nucleus lies above it.
-            doubtful = top_p < 1
-            while doubtful:
-                level = tl.load(x + token)
-                kept, above = _masses(x, vocabulary, top, floor, level, SWEEP)
-                doubtful = (above >= top_p * kept) & (level < top)
-                if doubtful:
-                    token = _winner_from(x, vocabulary, ordered_bits(level + 0.0) + 1, integers, position, SWEEP)
+            x = adjusted + index * vocabulary
+            token = _filtered_winner(x, token, top, vocabulary, integers, floats, position, SWEEP)
     tl.store(out + index, token)
 
 
-def sample(runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, positions: Tensor) -> Tensor:
-    count, vocabulary = logits.shape
-    spans = cdiv(vocabulary, _SPAN)
-    adjusted = logits.new_empty((count, vocabulary), dtype=torch.float32)
-    tops = adjusted.new_empty(count, spans, _TOP_FIELDS.value)
-    winners = rows.new_empty(count, spans)
+def sample(
+    runtime: Runtime, logits: Tensor, table: Requests, rows: Tensor, positions: Tensor, share: Share | None = None
+) -> Tensor:
+    count, held = logits.shape
+    vocabulary = table.token_stats.shape[1] if share else held
+    spans = cdiv(share.section if share else held, _SPAN)
+    adjusted = None if share else logits.new_empty((count, vocabulary), dtype=torch.float32)
+    tops = logits.new_empty((1, count, spans, _TOP_FIELDS.value), dtype=torch.float32)
     out = runtime.new_indices(rows, count)
     runtime.launch(
         _adjust, (count, spans), Tiles(), logits, rows, positions, table.length, table.pending, table.integers,
-        table.floats, table.token_stats, table.biases, table.allowed, adjusted, tops, winners,
-        vocabulary, logits.stride(0), table.biases.shape[1], WIDTH=table.pending.shape[1], SPAN=_SPAN,
+        table.floats, table.token_stats, table.biases, table.allowed, adjusted, tops, tops.view(torch.int32),
+        vocabulary, share.first if share else None, held, logits.stride(0), table.biases.shape[1],
+        WIDTH=table.pending.shape[1], SPAN=_SPAN,
     )  # fmt: skip
+    if share:
+        tops = share.all_gather(tops)
     runtime.launch(
-        _choose, (count,), Tiles(num_warps=16), rows, positions, table.integers, table.floats, adjusted, tops, winners,
-        out, vocabulary, spans, SPANS=padded(spans), SWEEP=min(_SWEEP, padded(vocabulary)),
+        _choose, (count,), Tiles(num_warps=4 if share else 16),
+        rows, positions, table.integers, table.floats, adjusted, tops, tops.view(torch.int32), out, vocabulary, spans,
+        RANKS=len(tops), SPANS=padded(len(tops) * spans), SWEEP=min(_SWEEP, padded(vocabulary)),
     )  # fmt: skip
     return out

@@ -61,12 +61,6 @@ class Exchange:
         self.tokens = []
         self.routes = []
 
-    def __call__(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Callable[[Tensor, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """`run`, for experts that take their tokens unquantized."""
-        return self.run(x, ids, weights, None, lambda rows, *routes: experts(rows.values, *routes))
-
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, feeds: Weight | None, experts: RunExperts) -> Tensor:
         """The complete result for this rank's tokens. They may travel quantized for the weight `feeds`."""
         if len(x) > self.capacity:

@@ -120,14 +120,14 @@ class Moe(FeedForward):
         shared = self.shared and self.ops.on_side_stream(partial(self.shared, x, batch), x.values)
         if dp.size == 1:
             out = self.ops.experts(x, *self.route(x.values, batch.valid, lambda: batch.ids), self.held, batch.valid)
-        else:
-            everyone = dp.all_gather(x.values)
-            routes = self.route(everyone, batch.valid, lambda: dp.all_gather(batch.ids))
-            out = dp.reduce_scatter(self.ops.experts(Activations(everyone), *routes, self.held))
-        return self.ops.add(out, shared()) if shared else out
+            return self.ops.add(out, shared()) if shared else out
+        everyone = dp.all_gather(x.values)
+        routes = self.route(everyone, batch.valid, lambda: dp.all_gather(batch.ids))
+        out = self.ops.experts(Activations(everyone), *routes, self.held)
+        return self.mesh.sum_for_replica(self.ops, out, shared() if shared else None)
 
     def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
-        """The group's ranks take a section of its tokens each, and leave zeros in the other sections."""
+        """The group's ranks take a section of its tokens each, and gather the results."""
         tp = self.mesh.tp
         tokens = len(x)
         count = -(-tokens // tp.size)
@@ -135,10 +135,10 @@ class Moe(FeedForward):
         own = F.pad(x, (0, 0, 0, -tokens % tp.size))[start : start + count]
         valid = batch.valid[self.mesh.dp.index, None] - start
         routes = self.route(own, valid, lambda: F.pad(batch.ids, (0, -tokens % tp.size))[start : start + count])
-        out = exchange(own, *routes, lambda x, ids, weights: self.ops.experts(Activations(x), ids, weights, self.held))
+        out = exchange.run(own, *routes, self.gate_up.weight, lambda x, ids, w: self.ops.experts(x, ids, w, self.held))
         if self.shared:
             out = self.ops.add(out, self.shared(Activations(own), batch))
-        return F.pad(out, (0, 0, start, (tp.size - 1) * count - start))[:tokens]
+        return tp.as_partial(tp.all_gather(out)[:tokens])
 
 
 def _shared_exchange(build: Builder, spec: Experts) -> Exchange | None:

@@ -18,16 +18,20 @@ def check_collectives(runner: Runner) -> list[Finding]:
     model = runner.model
     mesh = runner.model.mesh
     most = runner.limits.max_tokens if model.device.type == "cuda" else min(runner.limits.max_tokens, _CPU_ROWS)
-    uses = [("tensor-parallel", mesh.tp, name, 1) for name in ("all_reduce", "all_gather", "broadcast")]
+    uses = [("tensor-parallel", mesh.tp, name, 1) for name in ("all_reduce", "broadcast")]
+    uses.append(("tensor-parallel", mesh.tp, "all_gather", mesh.tp.size if mesh.layout.all_to_all else 1))
     if mesh.layout.all_to_all:
         uses.append(("world", mesh.world, "all_to_all", mesh.tp.size))
     else:
         uses += [("data-parallel", mesh.dp, name, 1) for name in ("all_gather", "reduce_scatter")]
+        if mesh.dp.size > 1 and mesh.tp.size > 1:
+            uses.append(("world", mesh.world, "all_reduce", 1))
     findings = []
     scalar = torch.empty((), dtype=model.dtype, device=model.device)
     for label, group, name, divisor in uses:
         for tokens in sorted({1, min(67, most), most}) if group.handle is not None else ():
-            if tokens > 67 and group is mesh.tp and name != "all_reduce":  # these carry samples, never a prompt
+            carries_prompts = name == "all_reduce" or (name == "all_gather" and mesh.layout.all_to_all)
+            if tokens > 67 and label == "tensor-parallel" and not carries_prompts:
                 continue
             like = scalar.expand(-(-tokens // divisor), model.config.hidden_size)
             right = all(torch.equal(got, wanted) for got, wanted in _run(group, name, like))

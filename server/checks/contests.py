@@ -102,6 +102,9 @@ class Contests:
         scatter = scatter._replace(message=lambda tokens, _: (self._rows(group.size * tokens),))
         return [self._plain(group, links, "all_gather", "all_gather"), scatter]
 
+    def world(self, links: Links) -> list[Contest]:
+        return [self._plain(self._model.mesh.world, links, "all_reduce", "one_shot", "two_shot")]
+
     def exchange(self, exchange: Exchange, via: Links | dispatch.Library) -> Contest:
         parts = [layer.feed_forward for layer in self._layers]
         forms = _distinct([part.gate_up.weight for part in parts if isinstance(part, Moe)])

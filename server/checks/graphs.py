@@ -52,11 +52,17 @@ def check_graphs(runner: Runner, seconds: float) -> list[Finding]:
 
 @torch.inference_mode()
 def check_graph(stage: Stage, shape: GraphShape) -> Finding:
-    """Call on every rank."""
+    """Call on every rank. Where a whole step samples from shares, its halves are another path."""
+    whole = _check_path(stage, shape, halves=False)
+    halves = _check_path(stage, shape, halves=True) if stage.runner.step.share else whole
+    return whole if halves.deviation.ok else halves
+
+
+def _check_path(stage: Stage, shape: GraphShape, halves: bool) -> Finding:
     runner = stage.runner
     order_matters = runner.model.mesh.world.size > 2 and not runner.config.deterministic
     for _ in range(_ATTEMPTS):
-        step = _RepeatableStep(stage, shape)
+        step = _RepeatableStep(stage, shape, halves)
         replayed = step.replay()  # first, or it could read keys that only the eager step wrote
         eager = step.eager()
         deviation = _compare(replayed, eager)
@@ -73,15 +79,17 @@ def check_graph(stage: Stage, shape: GraphShape) -> Finding:
 class _RepeatableStep:
     """A made-up step that can be run several times from the same state."""
 
-    def __init__(self, stage: Stage, shape: GraphShape) -> None:
+    def __init__(self, stage: Stage, shape: GraphShape, halves: bool) -> None:
         self.runner = runner = stage.runner
+        self.halves = halves
         self.shape = shape
         room = runner.limits.pages // 3  # rows must not share a page here
         lengths = [min(length, runner.limits.max_model_len - 2) for length in (runner.config.block_size + 3, 0, 5)]
         lengths = lengths[: max(min(_ROWS, room, runner.limits.state_slots or _ROWS), 1)]
         decoding, chunks = stage.filling(shape, len(lengths) - 1) if shape.mixed else (shape.size, [])
         short_chunks = [(start, min(size, 9)) for start, size in chunks]
-        self.plan: Plan = stage.set(lengths[:decoding], short_chunks, shape, _SETTINGS)
+        settings = _SETTINGS[:1] if runner.step.share and not halves else _SETTINGS
+        self.plan: Plan = stage.set(lengths[:decoding], short_chunks, shape, settings)
         self._rows = self.plan.sequences[0]
         self._samples = (self._rows - len(chunks)) * runner.decode_len + len(chunks)
         table = runner.table.requests
@@ -94,10 +102,15 @@ class _RepeatableStep:
         graphs = self.runner.graphs
         assert graphs
         self.runner.inputs(self.plan, graphs.inputs)
+        if self.halves:
+            graphs.replay_forward(self.shape)
+            return self._conclude(graphs.replay_finish(self.shape))
         return self._conclude(graphs.replay(self.shape))
 
     def eager(self) -> _Outcome:
-        return self._conclude(self.runner.step(self.runner.inputs(self.plan)))
+        step = self.runner.step
+        inputs = self.runner.inputs(self.plan)
+        return self._conclude(step.finish(step.forward(inputs)) if self.halves else step(inputs))
 
     def eager_in_rank_order(self) -> _Outcome:
         with self.runner.model.mesh.summing_in_rank_order():

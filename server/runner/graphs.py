@@ -33,12 +33,13 @@ def input_buffer(model: Model, limits: Limits) -> Tensor:
 
 
 class _Captured(NamedTuple):
-    """A step as one graph, and as its two halves for when it awaits masks. Either way it leaves `outputs`."""
+    """A step as one graph, and as its two halves for when it awaits masks or needs all logits."""
 
     whole: torch.cuda.CUDAGraph
     forward: torch.cuda.CUDAGraph
     finish: torch.cuda.CUDAGraph
     outputs: StepOutputs
+    outputs_of_halves: StepOutputs
 
 
 class Graphs:
@@ -67,13 +68,15 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             # Libraries set up their workspaces and connections on first use, which no graph can hold.
             self._keep(shape, step(inputs))
+            if step.share:
+                step.finish(step.forward(inputs))
             self._stream.synchronize()
             self._mesh.await_watchdogs()
             whole, outputs = self._record(lambda: self._keep(shape, step(inputs)))
             forward, forward_pass = self._record(lambda: step.forward(inputs))
-            finish, _ = self._record(lambda: self._keep(shape, step.finish(forward_pass)))
+            finish, of_halves = self._record(lambda: self._keep(shape, step.finish(forward_pass)))
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs[shape] = _Captured(whole, forward, finish, outputs)
+        self._graphs[shape] = _Captured(whole, forward, finish, outputs, of_halves)
 
     def replay(self, shape: GraphShape) -> StepOutputs:
         captured = self._graphs[shape]
@@ -86,7 +89,7 @@ class Graphs:
     def replay_finish(self, shape: GraphShape) -> StepOutputs:
         captured = self._graphs[shape]
         captured.finish.replay()
-        return captured.outputs
+        return captured.outputs_of_halves
 
     def _record(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         graph = torch.cuda.CUDAGraph()
@@ -105,4 +108,4 @@ class Graphs:
 
 
 def _copied(tensor: Tensor, buffer: Tensor) -> Tensor:
-    return buffer[: len(tensor)].copy_(tensor)
+    return buffer[: len(tensor), : tensor.shape[1]].copy_(tensor)

@@ -75,14 +75,19 @@ class Runner:
         assert not plan.awaits_masks
         graphs = self._graphs_for(plan)
         inputs = self._prepare(plan, graphs)
-        outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
+        if self.step.share and self.table.needs_all_logits(plan.replicas[self.replica]):
+            outputs = self._forward(plan, graphs, inputs).finish()
+        else:
+            outputs = graphs.replay(plan.graph) if graphs and plan.graph else self.step(inputs)
         return self._download(plan, inputs, outputs)
 
     @torch.inference_mode()
     def launch_forward(self, plan: Plan) -> Unsampled:
         """The first half of a step. The next launch must be its second half."""
         graphs = self._graphs_for(plan)
-        inputs = self._prepare(plan, graphs)
+        return self._forward(plan, graphs, self._prepare(plan, graphs))
+
+    def _forward(self, plan: Plan, graphs: Graphs | None, inputs: StepInputs) -> Unsampled:
         if graphs and plan.graph:
             graphs.replay_forward(plan.graph)
             return Unsampled(plan, inputs, partial(graphs.replay_finish, plan.graph))

@@ -6,6 +6,7 @@ Speculation needs no rejection rule. The noise is keyed by position, so the samp
 is the very token that plain decoding would draw there; a draft counts if it equals the sample before it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.reference.sampling import Share
 from mlaserve.kernels.types import PagedPlan, Requests, TokenInputs
 from mlaserve.models.batch import Batch, Carried, Expanded, PagedShape
 from mlaserve.models.model import Model
@@ -24,7 +26,7 @@ _Plans = dict[PagedShape, PagedPlan]
 
 class StepOutputs(NamedTuple):
     kept: Tensor  # `Ops.commit`'s result
-    logits: Tensor | None  # one row a sample
+    logits: Tensor | None  # one row a sample; only this rank's share, if it was sampled from
     states: Tensor | None  # one row a token
 
 
@@ -45,14 +47,17 @@ class StepFunction:
         self.table = table
         self.page_size = page_size
         self.decode_len = table.pending.shape[1]
+        self.share: Share | None = None
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:
-        return self.finish(self.forward(inputs))
+        """With a `share`, this gathers no logits. A step with a filter or with logprobs must then run as its halves."""
+        return self.finish(self.forward(inputs, gather_logits=not self.share))
 
-    def forward(self, inputs: StepInputs) -> ForwardPass:
+    def forward(self, inputs: StepInputs, gather_logits: bool = True) -> ForwardPass:
+        head = self.model.vocabulary.logits if gather_logits else self.model.vocabulary.own_logits
         if inputs.prompts is None:
-            return self._forward_decode(inputs)
-        return self._forward_mixed(inputs, inputs.prompts)
+            return self._forward_decode(inputs, head)
+        return self._forward_mixed(inputs, inputs.prompts, head)
 
     def finish(self, forward: ForwardPass) -> StepOutputs:
         sampled, kept = self._sample_and_commit(forward)
@@ -85,26 +90,30 @@ class StepFunction:
         )
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        """The replica's first rank binds the others, whatever they drew."""
+        """From all logits, the replica's first rank binds the others, whatever they drew."""
+        if logits.shape[1] < self.model.config.vocab_size:
+            return self.model.ops.sample(logits, self.table, rows, positions, self.share)
         return self.model.mesh.tp.broadcast(self.model.ops.sample(logits, self.table, rows, positions))
 
-    def _forward_decode(self, inputs: StepInputs) -> ForwardPass:
+    def _forward_decode(self, inputs: StepInputs, head: Callable[[Tensor], Tensor]) -> ForwardPass:
         """Decode rows alone: every token is sampled after."""
         rows = inputs.decode_rows
         tokens = TokenInputs(*rows.new_empty(_FIELDS, len(rows) * self.decode_len))
         plans = [self.gather(rows, tokens)]
         batch = self.batch(tokens, inputs.valid, plans, len(tokens.ids))
         states = self.model(batch, self.caches)
-        return ForwardPass(inputs, batch, states, tokens, self.model.vocabulary.logits(states))
+        return ForwardPass(inputs, batch, states, tokens, head(states))
 
-    def _forward_mixed(self, inputs: StepInputs, prompts: PromptInputs) -> ForwardPass:
+    def _forward_mixed(
+        self, inputs: StepInputs, prompts: PromptInputs, head: Callable[[Tensor], Tensor]
+    ) -> ForwardPass:
         """Decode rows and prompt chunks: only the decode tokens and the ends of prompts are sampled after."""
         fields, plans = self._mixed_tokens(inputs.decode_rows, prompts)
         tokens = TokenInputs(*fields[:, :-1])
         samples = TokenInputs(*fields.index_select(1, prompts.sample_indices))
         batch = self.batch(tokens, inputs.valid, plans, prompts.paged_tokens, prompts.expanded)
         states = self.model(batch, self.caches)
-        logits = self.model.vocabulary.logits(prompts.at_samples(states)) if inputs.sampling else None
+        logits = head(prompts.at_samples(states)) if inputs.sampling else None
         return ForwardPass(inputs, batch, states, samples, logits)
 
     def _mixed_tokens(self, decode_rows: Tensor, prompts: PromptInputs) -> tuple[Tensor, list[_Plans]]:

@@ -20,6 +20,7 @@ class Table:
         self.device = device
         self.vocabulary = vocabulary
         self.host_pages = np.zeros((rows, pages), np.int32)
+        self._filtered = np.zeros(rows, bool)  # by min-p, top-k or top-p
         self.requests = Requests(
             pages=zeros(pages),
             length=zeros(),
@@ -50,6 +51,12 @@ class Table:
         if plan.masks:
             self.set_masks(plan.masks)
 
+    def needs_all_logits(self, plan: ReplicaPlan) -> bool:
+        """Once the plan has been applied."""
+        rows = np.frombuffer(plan.decode, np.int32)
+        ends = [chunk.row for chunk in plan.chunks if chunk.following == SAMPLE]
+        return bool(plan.logprobs or self._filtered[rows].any() or self._filtered[ends].any())
+
     def set_masks(self, masks: list[RowMask]) -> None:
         table = self.requests
         everything = b"\xff" * 4 * table.allowed.shape[1]
@@ -77,6 +84,8 @@ class Table:
         floats[t.PRESENCE] = sampling.presence_penalty
         floats[t.FREQUENCY] = sampling.frequency_penalty
         floats[t.REPETITION] = min(max(sampling.repetition_penalty, 1e-30), 1e30)
+        cut = integers[t.TOP_K] > 0 or floats[t.TOP_P] < 1 or floats[t.MIN_P] > 0
+        self._filtered[admit.row] = cut and floats[t.TEMPERATURE] > 0
         return integers, floats.view(np.int32)
 
     def _mark(self, admit: Admit) -> None:

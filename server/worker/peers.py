@@ -113,6 +113,8 @@ def link_peers(model: Model, config: EngineConfig, agree: Agree, trial: Trial = 
     if not exchanges:
         members = range(mesh.tp.index, mesh.world.size, mesh.tp.size)
         linker.link("data-parallel", mesh.dp, members, collectives.INBOX_BYTES, contests.data_parallel)
+        if mesh.dp.size > 1 and mesh.tp.size > 1:
+            linker.link("world", mesh.world, range(mesh.world.size), collectives.INBOX_BYTES, contests.world)
         return
     distinct = list(dict.fromkeys(exchanges))
     if all([linker.use_kernels(exchange, contests) for exchange in distinct]) and len(distinct) == 1:  # noqa: C419

@@ -35,6 +35,7 @@ from mlaserve.server.runner.graphs import Graphs
 from mlaserve.server.runner.host import HostMemory
 from mlaserve.server.runner.isolation import isolated
 from mlaserve.server.runner.runner import Runner
+from mlaserve.server.worker.shares import sample_from_shares
 
 logger = logging.getLogger(__name__)
 
@@ -197,6 +198,7 @@ def _check_and_capture(runner: Runner, folder: Path, agree: Agree, announce: Ann
         else:
             check.checkpoint()
     announce("capturing graphs")
+    sample_from_shares(runner, agree)
     warmup.capture_graphs(runner, agree)
     if checked:
         announce("checking the graphs")

@@ -227,3 +227,23 @@ def test_a_row_that_a_library_loses_turns_only_its_token_into_nan(lost_call, ops
     results = Transposition(2, lose).run(Routed([2, 2], 8, experts=2, choices=2), ops.runtime, None)
     spoiled = [out.isnan().any(1).tolist() for *_, out in results]
     assert spoiled == [[True, False], [bool(lost_call), False]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("groups", "most"), [(8, 0.55), (4, 0.40)], ids=["uniform", "r1"])
+def test_the_bytes_of_128_tokens_on_eight_ranks(groups, most, ops, monkeypatch):
+    """Against a bfloat16 slot for every token and rank. No word is sent as zero, so the others are what travels."""
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    allowed = torch.rand(128, 8).argsort(1) < groups  # R1 keeps a token to four of eight groups, here one a rank
+    weights, ids = (torch.rand(128, 256) * allowed.repeat_interleave(32, 1)).topk(8)
+    sent = []
+
+    def loop_back(x, out):
+        sent.append(4 * int(x.count_nonzero()))
+        return out.copy_(x)
+
+    library, x = dispatch.Library(ops.runtime, 8, loop_back), torch.randn(128, 7168).bfloat16()
+    dispatch.exchange(library, 256, x, ids.int(), weights, feeding(FP8, 7168, ops), lambda rows, *_: rows.values)
+    share = sum(sent) / (8 * 128 * (2 * 2 * 7168 + 2 * 8 * 4))
+    print(f"{sent} bytes, {share:.3f} of the slots'")
+    assert 0.3 < share <= most

@@ -69,6 +69,8 @@ def test_a_full_prefill_beside_one_decoding_token_and_then_two_full_ones(layout,
 def test_the_first_ranks_samples_and_drafts_bind_the_others():
     class Wayward(Ops):
         def sample(self, logits, *request):
+            if len(request) > 3:  # from a share
+                return Ops.sample(logits, *request)
             return torch.randint_like(Ops.sample(logits, *request), 331)
 
     folder, model = stock("deepseek_v3", draft=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference import attention
-from mlaserve.kernels.types import Activations, ExpertWeights, Weight
+from mlaserve.kernels.types import ExpertWeights, Weight
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layout import share
 from mlaserve.models.mesh import RankGroup
@@ -123,9 +123,7 @@ class Dispatch:
                 routes.fill_(own.start + 1)  # would pass for a choice of one of this rank's experts
             matrices = (Weight(UNQUANTIZED, whole[own.start : own.stop]) for whole in (self.gate_up, self.down))
             held = ExpertWeights(*matrices, own.start, self.EXPERTS, torch.ones(len(own), dtype=torch.int32))
-            return exchange(
-                x[rank], ids[rank], weights[rank], lambda rows, *routes: Ops.experts(Activations(rows), *routes, held)
-            )
+            return exchange.run(x[rank], ids[rank], weights[rank], None, lambda *routed: Ops.experts(*routed, held))
 
         gate, up = torch.einsum("th,tkwh->tkw", x[real], self.gate_up[ids[real]]).chunk(2, -1)
         expected = torch.einsum("tkw,tkhw,tk->th", F.silu(gate) * up, self.down[ids[real]], weights[real])
