@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--tokens", type=int, nargs="*", default=[1, 8], help="of an all-reduce")
     parser.add_argument("--dispatch", type=int, nargs="*", default=[], metavar="TOKENS", help="a rank")
-    parser.add_argument("--programs", type=int, default=64, help="the most in one rank's all-reduce")
+    parser.add_argument("--programs", type=int, default=56, help="the most in one rank's all-reduce")
     parser.add_argument("--no-pdl", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -91,7 +91,7 @@ def main() -> None:
             print(f"all-reduce of {tokens} tokens, {name}: {microseconds(ranks, call)}", flush=True)
     for tokens in options.dispatch:
         nbytes = dispatch.inbox_bytes(options.ranks, tokens, CHOICES, 2 * HIDDEN)
-        ranks = Streams(runtime, options.ranks, nbytes, target.processors // (2 * options.ranks))
+        ranks = Streams(runtime, options.ranks, nbytes, target.processors // options.ranks)
         print(f"dispatch and combine of {tokens} tokens: {microseconds(ranks, exchange(rows(tokens), feeds))}")
 
 

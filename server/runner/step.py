@@ -51,7 +51,8 @@ class StepFunction:
 
     def __call__(self, inputs: StepInputs) -> StepOutputs:
         """With a `share`, this gathers no logits. A step with a filter or with logprobs must then run as its halves."""
-        return self.finish(self.forward(inputs, gather_logits=not self.share))
+        checked = self.model.hooks.watcher or self.model.hooks.interceptor
+        return self.finish(self.forward(inputs, gather_logits=not self.share or bool(checked)))
 
     def forward(self, inputs: StepInputs, gather_logits: bool = True) -> ForwardPass:
         head = self.model.vocabulary.logits if gather_logits else self.model.vocabulary.own_logits

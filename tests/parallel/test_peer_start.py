@@ -14,6 +14,7 @@ from mlaserve.kernels.gpu.peers import collectives, dispatch
 from mlaserve.kernels.gpu.peers.links import Links
 from mlaserve.kernels.ops import Ops
 from mlaserve.models import peers
+from mlaserve.server.checks.kernels import check_kernels
 from mlaserve.server.worker.peers import Trial, link_peers
 from support.engines import random_prompts
 from support.interpreter import GPU, kernel_ops
@@ -244,3 +245,24 @@ def test_a_rank_that_never_comes_fails_the_step_by_name(memory, monkeypatch):
         step = runner.launch(plan)
     with pytest.raises(peers.PeerTimeout, match=message):
         runner.result(step)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about the poison in masked lanes
+@pytest.mark.parametrize(("layout", "kernel"), [("tp2", "_all_reduce_norm"), ("dp2-a2a", "_dispatch")])
+def test_an_fp8_model_on_the_triton_kernels_replies_as_without_peer_memory(layout, kernel, memory, launches, caplog):
+    def ops(rank):
+        made = kernel_ops("gfx942", processors=1)
+        made.compiling = partial(made.runtime.compiling, load=False)
+        return made
+
+    shape = {"hidden_size": 256, "num_hidden_layers": 1, "first_k_dense_replace": 0, "num_attention_heads": 2}
+    flags = {"dtype": "bfloat16", "max_num_batched_tokens": 4, "max_num_seqs": 1, "max_model_len": 16}
+    engine = ThreadEngine(stock("deepseek_v3", "fp8", **shape)[0], layout, ops, enable_prefix_caching=False, **flags)
+    (before,) = engine.generate(random_prompts([3]), max_tokens=2)
+    link(engine, memory, sizes=(4,))
+    launches.clear()
+    (after,) = engine.generate(random_prompts([3]), max_tokens=2)
+    assert launches[kernel] and not warnings(caplog)
+    assert after.tokens == before.tokens and torch.equal(after.values, before.values)
+    assert all(finding.deviation.ok for finding in check_kernels(engine.runners[0], every_variant=False))
