@@ -3,6 +3,7 @@
 One vector is both key and value for all heads, so every rank keeps all state. Ranks share out whole groups of heads.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -107,20 +108,17 @@ class Windowed(Mixer):
 
     def __call__(self, x: Activations, batch: Batch, cache: WindowedCache) -> Tensor:
         ops = self.ops
+        pooled = self.side and ops.on_side_stream(partial(self._pool, x, batch, cache), x.values)
         latent, current = ops.normalize_latents(
             self.down(x), self.gains, self.eps, batch.positions, self.rotary, self.query_up.weight
         )
         index_query, query = self.query_up(latent).tensor_split([-self.heads * self.spec.dim], 1)
         for_rings = [(current, cache.window)]
 
-        if self.side:
-            side = self.side(x, float32=True)
-        if self.compressors:
-            assert cache.entries
-            rows = side[:, : self.compressors.width]
-            self.compressors.store(rows, batch, cache.pooled_rows, cache.entries, cache.index_keys)
-            if cache.pooled_rows is not None:
-                for_rings.append((rows, cache.pooled_rows))
+        if pooled:
+            side = pooled()
+        if self.compressors and cache.pooled_rows is not None:
+            for_rings.append((side[:, : self.compressors.width], cache.pooled_rows))
         if self.indexer:
             assert cache.index_keys
             plans = [plans[self.paged_shape] for plans in batch.paged]
@@ -134,6 +132,16 @@ class Windowed(Mixer):
             ops.keep_rows(batch.places, for_rings)
         by_group = mixed.view(len(mixed), self.group_output.weight.stack, -1)
         return self.output(ops.grouped_matmul(by_group, self.group_output.weight, self.output.weight))
+
+    def _pool(self, x: Activations, batch: Batch, cache: WindowedCache) -> Tensor:
+        """Caches the entries and keys that the step closes, which needs no query. Returns the float32 projections."""
+        assert self.side
+        side = self.side(x, float32=True)
+        if self.compressors:
+            assert cache.entries
+            rows = side[:, : self.compressors.width]
+            self.compressors.store(rows, batch, cache.pooled_rows, cache.entries, cache.index_keys)
+        return side
 
     def _entries(self, x: Activations, batch: Batch, cache: WindowedCache) -> Entries | None:
         compression = self.spec.compression
