@@ -40,9 +40,9 @@ def index_queries_stop_turning_at_position_200(run, query, weights, scale, posit
 
 
 @mutant("plan_entries", "v4")
-def a_token_does_not_see_the_entry_that_it_closes(run, plan, *rest):
+def a_token_sees_an_entry_that_a_later_one_closes(run, plan, *rest):
     blocks = plan.blocks.clone()
-    blocks[:, t.POSITION] = (blocks[:, t.POSITION] - 1).clamp(min=0)
+    blocks[:, t.POSITION] += 1
     return run(plan._replace(blocks=blocks), *rest)
 
 
