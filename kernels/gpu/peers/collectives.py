@@ -17,6 +17,7 @@ from mlaserve.kernels.gpu.norm import normalize
 from mlaserve.kernels.gpu.peers.links import (
     ARRIVED,
     FLOATS,
+    MOST_PROGRAMS,
     POISON,
     WAITING,
     Links,
@@ -123,7 +124,7 @@ def _exchange(
     With SUM, a dtype, it adds them. With GATHER it joins them, or with both, the ranks' sums. `size` counts the words
     of whichever of `x` and `out` has several sections.
 
-    Grid:   a program for each span of a section, up to `Links.programs`; further spans are looped over.
+    Grid:   a program for each span of a section, up to MOST_PROGRAMS; further spans are looped over.
     Tile:   SPAN words of each rank.
     Layout: a bank is [shots, spans, senders, SPAN] packets. The last span is sent whole.
     Bound:  one trip over a link for each shot.
@@ -184,7 +185,7 @@ def _launch_exchange(
     spans = cdiv(section, _SPAN)
     _check_room(links, (add + gather) * spans * links.ranks * _SPAN)
     links.launch(
-        _exchange, spans, _THREADS, words, results, section, max(len(words), len(results)),
+        _exchange, min(spans, MOST_PROGRAMS.value), _THREADS, words, results, section, max(len(words), len(results)),
         SCATTER=scatter, SUM=FLOATS[x.dtype] if add else None, GATHER=gather,
         SPAN=_SPAN, TILE=padded(links.ranks) * _SPAN, BANK=_bank_packets(links),
     )  # fmt: skip
@@ -225,7 +226,7 @@ def _all_reduce_norm(
 ):  # fmt: skip
     """An all-reduce in two shots, then residual + RMSNorm + quantization.
 
-    Grid:   a program a row, up to `Links.programs`; further rows are looped over.
+    Grid:   a program a row, up to MOST_PROGRAMS; further rows are looped over.
     Tile:   the row of WORDS, of which each rank adds SPAN.
     Layout: a bank is [shots, rows, senders, SPAN] packets.
     Bound:  two trips over a link.
@@ -282,7 +283,7 @@ def all_reduce_norm(
         group = feeds.activation_group
         buffers = quantized_buffers(x, feeds)
     links.launch(
-        _all_reduce_norm, rows, min(span, 512),
+        _all_reduce_norm, min(rows, MOST_PROGRAMS.value), min(span, 512),
         as_words(x), residual, weight, out, new_residual, *(buffers or (None, None)), eps, scale, rows,
         WIDTH=width, WORDS=words, SPAN=span, TILE=padded(links.ranks) * span, GROUP=group, ACTIVATIONS=activations,
         BANK=_bank_packets(links),

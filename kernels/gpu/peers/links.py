@@ -19,7 +19,7 @@ from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.tuning import Tiles
 
 MOST_RANKS = 8
-MOST_PROGRAMS = tl.constexpr(128)  # a waiting program keeps its place, so a whole grid must fit on the chip at once
+MOST_PROGRAMS = tl.constexpr(128)  # of a kernel that counts rounds
 _POLLS_A_SECOND = 10**6  # roughly: a poll is one trip to memory and one reduction
 
 # The state is int32: the polls that a program may waste in one launch, or -1 after a stall; then each program's round.
@@ -43,7 +43,7 @@ class Links:
         self.ranks = len(addresses)
         self.inbox = addresses[rank]
         self.nbytes = nbytes
-        self.programs = min(MOST_PROGRAMS.value, runtime.target.processors)
+        self.programs = runtime.target.processors  # a waiting program keeps its place, so all must fit at once
         self._addresses = torch.tensor(addresses, dtype=torch.int64, device=device)
         self._state = torch.zeros(_ROUNDS.value + MOST_PROGRAMS.value, dtype=torch.int32, device=device)
         # On the host, which so reads it without a copy or a wait.
