@@ -7,7 +7,8 @@ Layout: the scoring warpgroup holds the queries' latent part in registers, and e
 Bound:  the tensor cores: the softmax of one tile runs while the previous one's values are weighed.
 Why:    with both operands in shared memory, a GEMM of 64 by 64 waits for that memory, not for the tensor cores.
 
-An FP8 cache is scaled and widened on its way into a stage, once for both GEMMs.
+An FP8 cache is widened to float16 in its stage, once for both GEMMs. A latent takes only its scale's power of two,
+which rounds nothing. The scale's mantissa goes on the scores and on the weights.
 """
 
 from triton.experimental import gluon
@@ -83,13 +84,20 @@ def _hold_queries(buffers, query, query_token, corner, rows, layout: gl.constexp
 
 
 @gluon.jit
-def _score(buffers, query, lse, scale, query_token, corner, rows, position, start, end, HEADS: gl.constexpr):
+def _visible(row, position, key, end, HEADS: gl.constexpr):
+    """How many keys each row sees from `key` on. All of it depends on `key`, so that no part takes up a register."""
+    return gl.minimum(gl.maximum(row + (position + 1 - key) * HEADS, 0) // HEADS, end - key)
+
+
+@gluon.jit
+def _score(
+    buffers, query, lse, scale, query_token, corner, rows, position, start, end, HEADS: gl.constexpr, FP8: gl.constexpr
+):
     latents, ropes, query_rest, factors, full, scored, _ = buffers
     query_tail, query_rope = query_rest
     by_key: gl.constexpr = mma_layout(4, 1, KEYS)
     held = _hold_queries(buffers, query, query_token, corner, rows, by_key, HEADS)
     own = corner + gl.arange(0, ROWS, gl.SliceLayout(1, by_key))
-    visible = gl.minimum(position + own // HEADS + 1, end)
     seen_by_all = gl.minimum(position + 1, end)
     offsets = gl.arange(0, KEYS, gl.SliceLayout(0, by_key))
     row_max = gl.full((ROWS,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
@@ -110,13 +118,21 @@ def _score(buffers, query, lse, scale, query_token, corner, rows, position, star
         mbarrier.arrive(scored.index(previous_stage(stage, _STAGES)), pred=key > start)
         scores = warpgroup_mma_wait(0, (pending,))
         if key + KEYS > seen_by_all:
-            scores = gl.where(offsets[None, :] < (visible - key)[:, None], scores, -float("inf"))
+            scores = gl.where(
+                offsets[None, :] < _visible(own, position, key, end, HEADS)[:, None], scores, -float("inf")
+            )
+        if FP8:
+            scores *= factors.index(stage).load(offsets.type.layout)[None, :]
         weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         if key + KEYS >= seen_by_all:  # a query's last tile also divides by the sum
-            inverse = gl.where((key < visible) & (visible <= key + KEYS), 1 / row_sum, 1.0)
+            visible = _visible(own, position, key, end, HEADS)
+            inverse = gl.where((visible > 0) & (visible <= KEYS), 1 / row_sum, 1.0)
             weights *= inverse[:, None]
             decay *= inverse
-        barrier()  # every warp has read the rotated keys
+        if FP8:
+            barrier()  # or the compiler would keep them from the first load, in registers that it lacks
+            weights *= factors.index(stage).load(offsets.type.layout)[None, :]
+        barrier()  # every warp has read the rotated keys, and the factors
         rope.store(weights.to(ropes.dtype))
         factors.index(stage).store(decay)
         fence_async_shared()
@@ -140,18 +156,6 @@ def _fetch_entries(buffers, stage, cache, page, key, end, PAGE: gl.constexpr):
         fetch(latents.index(stage), rows, offsets < end - key)
         fetch(ropes.index(stage), rows + LATENT, offsets < end - key)
         async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-
-
-@gluon.jit
-def _prefetch_entries(cache, page, key, end, PAGE: gl.constexpr):
-    """Into the L2 cache. A tile's entries are one run of memory, of which each thread asks for a line at a time."""
-    per_line: gl.constexpr = 128 * 8 // cache.dtype.element_ty.primitive_bitwidth
-    first = cache + (page.to(gl.int64) * PAGE + key % PAGE) * (LATENT + ROPE)
-    offsets = gl.arange(0, _WEIGHING_THREADS, gl.BlockedLayout([1], [32], [8], [0])) * per_line
-    text: gl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
-    left = gl.minimum(end - key, KEYS) * (LATENT + ROPE) - offsets
-    for start in gl.static_range(0, KEYS * (LATENT + ROPE), _WEIGHING_THREADS * per_line):
-        gl.inline_asm_elementwise(text, "=r,l,r", [first + offsets + start, left - start], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -179,53 +183,43 @@ def _fetch_fp8(buffers, stage, cache, page, key, end, PAGE: gl.constexpr):
 
 @gluon.constexpr_function
 def _widening_layout():
-    """A thread has one entry, so one scale, and neighbouring threads meet in no bank."""
-    return gl.BlockedLayout([1, 16], [32, 1], [2, 4], [0, 1])
+    """A thread has one entry, and so one pair of scales."""
+    return gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0])
 
 
 @gluon.jit
 def _load_scales(scales, page, key, end, PAGE: gl.constexpr):
-    offsets = gl.arange(0, KEYS, gl.SliceLayout(1, _widening_layout()))[:, None]
+    offsets = gl.arange(0, KEYS, gl.SliceLayout(1, _widening_layout()))
     own = scales + (page.to(gl.int64) * PAGE + key % PAGE) * 2 + offsets * 2
     return gl.load(own, offsets < end - key, 0.0), gl.load(own + 1, offsets < end - key, 0.0)
 
 
 @gluon.jit
-def _scaled(entries, scale):
-    """Float16. Both factors are exact powers of two apart from what they were, so that a small scale keeps its bits."""
-    return entries.to(gl.float16) * 2.0**-8 * (scale * 2.0**8).to(gl.float16)
-
-
-@gluon.jit
-def _landed_piece(buffers, stage, dtype: gl.constexpr, PIECE: gl.constexpr):
-    latent, rope = _landing(buffers, stage, dtype)
-    return (latent.slice(PIECE * ROPE, ROPE, 1) if PIECE < 8 else rope.slice(0, ROPE, 1)).load(_widening_layout())
-
-
-@gluon.jit
-def _widen(buffers, stage, factors, dtype: gl.constexpr, wanted, FIRST: gl.constexpr = 0, LAST: gl.constexpr = 8):
-    """In place, in nine pieces of 64 columns. Each is read before anything is written over it."""
-    latents, ropes, _, _, full, _, _ = buffers
+def _widen(buffers, stage, scales, dtype: gl.constexpr, wanted):
+    """In place, 64 columns at a time. Each piece is read before anything is written over it."""
+    latents, ropes, _, factors, full, _, _ = buffers
     if wanted:
-        landed = _landed_piece(buffers, stage, dtype, FIRST)
-        for piece in gl.static_range(FIRST, LAST + 1):
-            values = _scaled(landed, factors[piece // 8])
-            if piece < LAST:
-                landed = _landed_piece(buffers, stage, dtype, piece + 1)
+        bits = scales[0].to(gl.int32, bitcast=True)
+        power = (bits & 0x7F800000).to(gl.float32, bitcast=True).to(gl.float16)
+        mantissa = (bits & 0x007FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+        rope_scale = scales[1] / mantissa
+        factors.index(stage).store(mantissa)
+        latent, rope = _landing(buffers, stage, dtype)
+        rotated = rope.slice(0, ROPE, 1).load(_widening_layout())
+        barrier()
+        ropes.index(stage).store((rotated.to(gl.float32) * rope_scale[:, None]).to(gl.float16))
+        for start in gl.static_range(0, LATENT, ROPE):
+            values = latent.slice(start, ROPE, 1).load(_widening_layout()).to(gl.float16) * power[:, None]
             barrier()
-            if piece < 8:
-                latents.index(stage).slice(piece * ROPE, ROPE, 1).store(values)
-            else:
-                ropes.index(stage).store(values)
-        if LAST == 8:
-            fence_async_shared()
-            release(full, stage)
+            latents.index(stage).slice(start, ROPE, 1).store(values)
+        fence_async_shared()
+        release(full, stage)
 
 
 @gluon.jit
 def _weigh(
     buffers, cache, scales, page_table, out, rows, start, end, first_page, second_page,
-    PAGE: gl.constexpr, FP8: gl.constexpr, AHEAD: gl.constexpr, EARLY: gl.constexpr,
+    PAGE: gl.constexpr, FP8: gl.constexpr,
 ):  # fmt: skip
     latents, ropes, _, factors, _, scored, query_read = buffers
     by_latent: gl.constexpr = mma_layout(4, 2, LATENT)
@@ -257,20 +251,13 @@ def _weigh(
         if FP8:
             own_scales = _load_scales(scales, page, key + 2 * KEYS, end, PAGE)
         page = _page_of(page_table, key + 3 * KEYS, end, PAGE)
-        if AHEAD:
-            _prefetch_entries(cache, page, key + 3 * KEYS, end, PAGE)
-        if EARLY:
-            async_copy.wait_group(0)
-            barrier()
-            _widen(buffers, previous_stage(stage, _STAGES), own_scales, stored, key + 2 * KEYS < end, 0, EARLY - 1)
         mbarrier.wait(scored.index(stage), phase)
         total *= factors.index(stage).load(gl.SliceLayout(1, by_latent))[:, None]
         pending = warpgroup_mma(ropes.index(stage), latents.index(stage), total, is_async=True)
-        if FP8 and EARLY < 9:
-            if not EARLY:
-                async_copy.wait_group(0)
-                barrier()
-            _widen(buffers, previous_stage(stage, _STAGES), own_scales, stored, key + 2 * KEYS < end, EARLY)
+        if FP8:  # while the tensor cores work
+            async_copy.wait_group(0)
+            barrier()
+            _widen(buffers, previous_stage(stage, _STAGES), own_scales, stored, key + 2 * KEYS < end)
         total = warpgroup_mma_wait(0, (pending,))
         barrier()
         if FP8:
@@ -291,7 +278,7 @@ def _weigh(
 def attend_wide(
     query, cache, scales, page_table, work, out, lse, part_out, part_lse, scale, query_token, table_row, first_pages,
     HEADS: gl.constexpr, BLOCK_TOKENS: gl.constexpr, PAGE: gl.constexpr, VALUE: gl.constexpr, KEY: gl.constexpr,
-    BLOCK_M: gl.constexpr, PDL: gl.constexpr, AHEAD: gl.constexpr = 0, EARLY: gl.constexpr = 0,
+    BLOCK_M: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(BLOCK_M == ROWS and VALUE == LATENT and KEY == ROPE)
     pdl_wait(PDL)
@@ -322,7 +309,7 @@ def attend_wide(
         shared_tiles((_STAGES, KEYS, LATENT), dtype),
         shared_tiles((_STAGES, KEYS, ROPE), dtype),
         (shared_tiles((ROWS, _TAIL), dtype), shared_tiles((ROWS, ROPE), dtype)),
-        # By what each tile shrinks the output so far.
+        # Until a tile is scored, its keys' mantissas. Then, by what it shrinks the output so far.
         gl.allocate_shared_memory(gl.float32, (_STAGES, ROWS), gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_barriers(_STAGES, 1 if FP8 else _WEIGHING_THREADS),  # a stage is full
         new_barriers(_STAGES, 1),  # its factors, and its weights, are there
@@ -334,9 +321,9 @@ def attend_wide(
     own_scales = scales if FP8 else lse  # a partition takes no None
     gl.warp_specialize(
         [
-            (_score, (buffers, query, own_lse, scale, query_token, corner, rows, position, start, end, HEADS)),
+            (_score, (buffers, query, own_lse, scale, query_token, corner, rows, position, start, end, HEADS, FP8)),
             (_weigh, (buffers, cache, own_scales, page_table, own_out + corner * LATENT, rows - corner, start, end,
-                      first_page, second_page, PAGE, FP8, AHEAD, EARLY)),
+                      first_page, second_page, PAGE, FP8)),
         ],
-        [8], [160],
+        [8], [160],  # ptxas needs 26 registers beside the output's 128
     )  # fmt: skip
