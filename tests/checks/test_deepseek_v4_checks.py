@@ -1,5 +1,7 @@
 """The self-check, `verify`, the sentinel and `tune` on DeepSeek-V4 and V4.1, and their state in another's hands."""
 
+import json
+
 import make_checkpoint as maker
 import pytest
 import torch
@@ -17,6 +19,7 @@ from mlaserve.server.tuning.jobs import find_jobs
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import DEVICE, kernel_ops
 from support.ranks import layout_flags
+from support.server import serve
 from support.stock import assert_matches
 from support.v4 import oracle, tiny
 
@@ -78,10 +81,18 @@ def test_tune_has_jobs_for_windowed_attention():
     assert case.error(*case.expected()) <= 1
 
 
-@pytest.mark.parametrize("preset", ["v4-slice", "v4-dspark-slice", "v41-slice"])
 @SLOW
-def test_a_preset_is_written_and_served(preset, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "method"), [("v4-slice", "mtp"), ("v4-dspark-slice", "dspark"), ("v41-slice", "dspark")]
+)
+def test_a_preset_is_written_and_served(preset, method, tmp_path):
     maker.make_checkpoint(tmp_path, maker.preset_config(preset, mtp=True, tiny=True), None)
-    engine = LocalEngine(tmp_path, dtype="bfloat16", num_speculative_tokens=2)
-    (reply,) = engine.generate(random_prompts([140]), max_tokens=3)
-    assert len(reply.tokens) == 3
+    flags = ["--device", "cpu", "-tp", 2, "--max-model-len", 256, "--max-num-seqs", 2, "--max-num-batched-tokens", 64]
+    drafts = json.dumps({"method": method, "num_speculative_tokens": 2})
+    with serve(tmp_path, *flags, "--speculative-config", drafts) as server:
+        chat = {"messages": [{"role": "user", "content": " a" * 140}], "max_tokens": 4, "ignore_eos": True}
+        for _ in range(2):
+            response = server.post("/v1/chat/completions", chat)
+            assert response.status_code == 200, response.text
+            assert response.json()["usage"]["completion_tokens"] == 4
+        assert server.metric("prefix_cache_hits_total") == 128 and server.metric("spec_decode_num_draft_tokens_total")

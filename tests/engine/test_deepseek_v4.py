@@ -146,7 +146,7 @@ def test_deterministic_bfloat16_ignores_chunks_neighbours_and_drafts(name):
     assert alone.logprobs == engine.generate(prompts, max_tokens=3)[1].logprobs
 
 
-@pytest.mark.parametrize("name", ["v4", "v41"])
+@pytest.mark.parametrize("name", ["v4", pytest.param("v41", marks=pytest.mark.slow)])
 def test_fp8_entries_stay_close(name):
     """All entries are chosen here, so that no rounding can tip a choice."""
     folder, plain = tiny(name, index_topk=64, **{"candidate_topk_blocks": 32} if name == "v41" else {})
