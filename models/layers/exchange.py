@@ -47,6 +47,7 @@ class Exchange:
         self.world = world
         self.experts = experts
         self.choices = choices
+        self.width = hidden
         self.capacity = capacity
         self._kernels: Callable[..., Tensor] | None = None
         shares = [share(experts, world.size, rank) for rank in range(world.size)]

@@ -107,10 +107,12 @@ class Contests:
 
     def exchange(self, exchange: Exchange, via: Links | dispatch.Library) -> Contest:
         parts = [layer.feed_forward for layer in self._layers]
-        forms = _distinct([part.gate_up.weight for part in parts if isinstance(part, Moe)])
+        forms = _distinct(
+            [part.gate_up.weight for part in parts if isinstance(part, Moe) and part.exchange is exchange]
+        )
 
         def message(tokens: int, form: int) -> tuple[Any, ...]:
-            x = self._rows(tokens)
+            x = self._integers(-_LARGEST, _LARGEST, tokens, exchange.width).to(self._model.dtype)
             x[:, ::16] = _LARGEST
             merits = torch.rand(tokens, exchange.experts, generator=self._generator, device=x.device)
             ids = merits.topk(exchange.choices).indices.int()

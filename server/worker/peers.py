@@ -120,7 +120,7 @@ def link_peers(model: Model, config: EngineConfig, agree: Agree, trial: Trial = 
     if all([linker.use_kernels(exchange, contests) for exchange in distinct]) and len(distinct) == 1:  # noqa: C419
         (exchange,) = distinct
         tokens = min(exchange.capacity, trial.sizes[-1])
-        row_bytes = model.config.hidden_size * model.dtype.itemsize
+        row_bytes = exchange.width * model.dtype.itemsize
         nbytes = dispatch.inbox_bytes(mesh.world.size, tokens, exchange.choices, row_bytes)
         members = range(mesh.world.size)
         linker.link("expert-parallel", mesh.world, members, nbytes, lambda links: [contests.exchange(exchange, links)])
