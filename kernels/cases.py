@@ -216,8 +216,8 @@ class Cases:
 
         return Case(
             run, lambda picked: attend_lists(query[picked], cache, lists[picked], None, SOFTMAX_SCALE), len(query),
-            lists.numel() * cache.data[0, 0].nbytes, 2 * lists.numel() * heads * (sum(dims) + dims[0]),
-            plan=lambda: out.fill_(torch.nan),
+            lists.numel() * (cache.data[0, 0].nbytes + 8 * fp8), 2 * lists.numel() * heads * (sum(dims) + dims[0]),
+            operands={"cache": cache}, plan=lambda: out.fill_(torch.nan),
         )  # fmt: skip
 
     def window(

@@ -19,6 +19,7 @@ from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Rule, Tuning, read_tuning
+from mlaserve.kernels.types import ExpertWeights, IndexCache, KVCache, Weight
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from emulator.costs import Costs
@@ -48,6 +49,17 @@ TITLES = [
 ]
 
 
+def resident_tensors(operand: object) -> list[torch.Tensor]:
+    """Those of a weight or a cache: what a decode step has to stream from memory."""
+    if isinstance(operand, ExpertWeights):
+        return resident_tensors(operand.gate_up) + resident_tensors(operand.down)
+    if isinstance(operand, Weight):
+        return [field for field in vars(operand).values() if isinstance(field, torch.Tensor)]
+    if isinstance(operand, KVCache | IndexCache):
+        return [field for field in operand if isinstance(field, torch.Tensor)]
+    return []
+
+
 def count(driver: Any, name: str, rules: list[Rule]) -> list[str]:
     """A row of the table."""
     torch.manual_seed(0)
@@ -55,7 +67,8 @@ def count(driver: Any, name: str, rules: list[Rule]) -> list[str]:
     ops = GpuOps(Runtime(TARGETS[driver.arch]._replace(processors=PROCESSORS), tuning))
     case = CASES[name](Cases(ops, torch.device("cpu")))
     rows, expected = case.expected()
-    costs = Costs()
+    streamed = [tensor for operand in case.operands.values() for tensor in resident_tensors(operand)]
+    costs = Costs(streamed)
     plan = case.plan
 
     def plan_then_watch() -> None:
@@ -72,8 +85,8 @@ def count(driver: Any, name: str, rules: list[Rule]) -> list[str]:
         name,
         f"{costs.matrix_operations / case.operations:.2f}",
         f"{costs.vector_instructions / costs.matrix_instructions:.1f}",
-        f"{costs.loaded_bytes / case.nbytes:.2f}",
-        f"{costs.bytes_by_width / costs.loaded_bytes:.1f}",
+        f"{costs.loaded_bytes / case.nbytes:.2f}" if streamed else "",
+        f"{costs.bytes_by_width / costs.loaded_bytes:.1f}" if streamed else "",
         f"{costs.lds_cycles / costs.least_lds_cycles:.2f}" if costs.lds_cycles else "",
         f"{fullest.registers}" + ", spills" * any(each.spilled_bytes for each in costs.residencies),
         f"{fullest.programs}",

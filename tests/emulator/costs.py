@@ -58,9 +58,10 @@ def lds_cycles(access, arch):
 
 
 class Costs(Observer):
-    """Over all launches that it sees."""
+    """Over all launches that it sees. Of the loads, it counts those from `tensors`."""
 
-    def __init__(self):
+    def __init__(self, tensors):
+        self._spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         self.matrix_instructions = 0
         self.matrix_operations = 0  # floating-point
         self.vector_instructions = 0
@@ -88,7 +89,8 @@ class Costs(Observer):
             self.lds_cycles += cycles
             self.least_lds_cycles += least
         elif (access.space, access.action) == ("global", "load"):
-            ordered = np.sort(np.where(access.mask, access.addresses, 0))
+            inside = sum((start <= access.addresses) & (access.addresses < end) for start, end in self._spans)
+            ordered = np.sort(np.where(access.mask & (inside > 0), access.addresses, 0))
             size = access.size * np.count_nonzero(np.diff(ordered, prepend=0))
             self.loaded_bytes += size
             self.bytes_by_width += size * access.size
