@@ -186,6 +186,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
                 return reason
         return None
 
+    def dcp_obstacle(self, drafting: bool) -> str | None:
+        return next(filter(None, (layer.mixer.dcp_obstacle() for layer in self.all_layers(drafting))), None)
+
+    def check_dcp(self, dcp: int, drafting: bool) -> None:
+        if dcp > 1 and (reason := self.dcp_obstacle(drafting)):
+            raise ConfigError(
+                f"--decode-context-parallel-size {dcp} is not supported for {self.model_type}: {reason}. "
+                "With --data-parallel-size, each replica has a cache of its own"
+            )
+
     def check_tp(self, tp: int) -> None:
         if reason := self.tp_obstacle(tp):
             sizes = [str(size) for size in range(1, _MOST_TP + 1) if not self.tp_obstacle(size)]

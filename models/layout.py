@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 SMALLEST_GROUP = 32  # no quantized matrix can be cut at a column that is not a multiple of this
+# Under context parallelism an absorbed token travels as all heads' queries and results, which is far more than its
+# latent. So a step absorbs only this many prompt tokens.
+MOST_GATHERED_TOKENS = 256
 
 
 class Layout(NamedTuple):
@@ -10,6 +13,7 @@ class Layout(NamedTuple):
     dp: int = 1
     expert_parallel: bool = False
     all_to_all: bool = False  # only with `expert_parallel`
+    dcp: int = 1  # so many neighbours among the `tp` ranks share out a request's cached tokens
 
     @property
     def world(self) -> int:

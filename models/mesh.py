@@ -123,8 +123,11 @@ class RankGroup:
         _reduce_scatter(out, x, group=self.handle)
         return out
 
-    def all_to_all(self, x: Tensor, out: Tensor) -> Tensor:
-        """Section i of `x` goes to rank i, and section i of `out` comes from it."""
+    def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Section i of `x` goes to rank i, and section i of the result comes from it. Only the library fills `out`."""
+        if out is None:
+            kernel = self.peer_kernel("all_to_all", x)
+            return kernel(x) if kernel else self.all_to_all(x, torch.empty_like(x))
         if self.handle is None:
             return out.copy_(x)
         dist.all_to_all_single(out, x, group=self.handle)
@@ -146,6 +149,11 @@ class Mesh(NamedTuple):
     tp: RankGroup
     dp: RankGroup  # the ranks that hold the same heads, one in each data-parallel replica
     world: RankGroup
+    dcp: RankGroup = RankGroup()  # the neighbours within `tp` that share out the cached tokens
+
+    @property
+    def groups(self) -> tuple[RankGroup, ...]:
+        return self.tp, self.dp, self.world, self.dcp
 
     def sum_for_replica(self, ops: Ops, everyone: Tensor, more: Tensor | None) -> Tensor:
         """A partial sum over `tp` for this replica's tokens, from a partial sum over `world` for all replicas' tokens.
@@ -165,7 +173,7 @@ class Mesh(NamedTuple):
     @contextmanager
     def disconnected(self) -> Iterator[None]:
         """Inside, no collective waits for another rank."""
-        handles = [(group, group.handle) for group in (self.tp, self.dp, self.world)]
+        handles = [(group, group.handle) for group in self.groups]
         for group, _ in handles:
             group.handle = None
         try:
@@ -177,7 +185,7 @@ class Mesh(NamedTuple):
     @contextmanager
     def summing_in_rank_order(self) -> Iterator[None]:
         """Call on every rank."""
-        orders = [(group, group.ordered) for group in (self.tp, self.dp, self.world)]
+        orders = [(group, group.ordered) for group in self.groups]
         for group, _ in orders:
             group.ordered = True
         try:
@@ -188,23 +196,24 @@ class Mesh(NamedTuple):
 
     def raise_if_stalled(self) -> None:
         """If a collective over peer memory has given up waiting, in any step that the device has finished."""
-        for group in (self.tp, self.dp, self.world):
+        for group in self.groups:
             if group.peers:
                 group.peers.raise_if_stalled()
 
     def end_step(self) -> None:
         """Call on every rank, after launching a step."""
-        for group in dict.fromkeys((self.tp, self.dp, self.world)):
+        for group in dict.fromkeys(self.groups):
             if group.peers and group.handle is not None:
                 group.peers.end_step()
 
     def open_communicators(self, device: torch.device) -> None:
         """Call on every rank. A library connects a group at its first use, and RCCL has hung there amid other work."""
-        for group in (self.tp, self.dp, self.world):
+        for group in self.groups:
             if group.handle is not None:
                 message = torch.zeros(group.size, device=device)
                 dist.all_reduce(message, group=group.handle)
-                if group.ordered or (group is self.world and self.layout.all_to_all):  # links of their own, by pairs
+                by_pairs = group.ordered or group is self.dcp or (group is self.world and self.layout.all_to_all)
+                if by_pairs:  # those have links of their own
                     message = group.all_to_all(message, torch.empty_like(message))
                 message.cpu()  # waits, so that no two communicators are set up at once
 
@@ -212,7 +221,7 @@ class Mesh(NamedTuple):
         """On GPUs: until no watchdog thread has a collective left to poll, which HIP forbids during a capture."""
         blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT") or "0"
         if blocking.lower() in ("0", "n", "no", "f", "false"):  # otherwise there is no watchdog, and no end to the wait
-            for handle in {self.tp.handle, self.dp.handle, self.world.handle} - {None}:
+            for handle in {group.handle for group in self.groups} - {None}:
                 handle._wait_for_pending_works()
 
 
@@ -220,7 +229,9 @@ def unconnected_mesh(layout: Layout | None = None, rank: int = 0) -> Mesh:
     """All that one rank needs, and enough to size or compile any rank of a larger layout."""
     layout = layout or Layout()
     dp_index, tp_index = divmod(rank, layout.tp)
-    return Mesh(layout, RankGroup(layout.tp, tp_index), RankGroup(layout.dp, dp_index), RankGroup(layout.world, rank))
+    tp = RankGroup(layout.tp, tp_index)
+    dcp = RankGroup(layout.dcp, rank % layout.dcp)
+    return Mesh(layout, tp, RankGroup(layout.dp, dp_index), RankGroup(layout.world, rank), dcp)
 
 
 def connected_mesh(layout: Layout, ordered: bool, **options: Any) -> Mesh:
@@ -237,5 +248,10 @@ def connected_mesh(layout: Layout, ordered: bool, **options: Any) -> Mesh:
             handle = dist.new_subgroups_by_enumeration(partition, **options)[0]
         return RankGroup(size, next(members.index(rank) for members in partition if rank in members), handle, ordered)
 
-    tp = group([ranks[start : start + layout.tp] for start in ranks[:: layout.tp]])
-    return Mesh(layout, tp, group([ranks[start :: layout.tp] for start in range(layout.tp)]), group([ranks]))
+    def neighbours(size: int) -> RankGroup:
+        return group([ranks[start : start + size] for start in ranks[::size]])
+
+    tp = neighbours(layout.tp)
+    dp = group([ranks[start :: layout.tp] for start in range(layout.tp)])
+    dcp = RankGroup(tp.size, tp.index, tp.handle, ordered) if 1 < layout.dcp == tp.size else neighbours(layout.dcp)
+    return Mesh(layout, tp, dp, group([ranks]), dcp)

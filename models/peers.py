@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-_MOVES = ("all_gather", "broadcast")  # these add nothing, so they take any dtype
+_MOVES = ("all_gather", "all_to_all", "broadcast")  # these add nothing, so they take any dtype
 _WORD_BYTES = 4
 
 # Round numbers have 32 bits. Starting afresh this often, a step could have 16,384 rounds before one came up twice.
@@ -43,7 +43,7 @@ class Peers:
         self._steps = 0
 
     def pick(self, operation: str, x: Tensor) -> Callable[..., Any] | None:
-        unit = _WORD_BYTES * (self._ranks if operation == "reduce_scatter" else 1)
+        unit = _WORD_BYTES * (self._ranks if operation in ("reduce_scatter", "all_to_all") else 1)
         if not x.nbytes or x.nbytes % unit or (operation not in _MOVES and x.dtype != self._dtype):
             return None
         return next((choice.kernel for choice in self.choices[operation] if x.nbytes <= choice.most_bytes), None)

@@ -37,6 +37,16 @@ class MixerSpec(Struct, frozen=True):
         """About the activations that a step of `tokens` holds at once, for `plan`."""
         raise NotImplementedError
 
+    def dcp_obstacle(self) -> str | None:
+        """Why it cannot run under context parallelism. That leaves state slots alone, so only pages need support."""
+        states = self.state(StateSettings(tp=1, dtype="float32", fp8_cache=False, page_size=256, drafts=0))
+        has_pages = any(isinstance(state, Paged | Shared) for state in states)
+        return f"only dense MLA can share out its cache, and {type(self).__name__} cannot" if has_pages else None
+
+    def gathered_elements(self, tokens: int, layout: Layout) -> int:
+        """What context parallelism adds to `working_elements`, if `tokens` attend through the pages."""
+        return 0
+
 
 class FeedForwardSpec(Struct, frozen=True):
     def working_elements(self, tokens: int, hidden: int, layout: Layout) -> int:

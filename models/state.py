@@ -49,6 +49,7 @@ class Paged(Struct, frozen=True):
 
     buffers: tuple[Buffer, ...]
     tokens_per_entry: int = 1  # an entry lies in the page of its last token. Shorter pages each have room for one
+    ranks: int = 1  # that take turns: entry i of a page is entry i // ranks on the rank i % ranks
 
 
 class Window(Struct, frozen=True):
@@ -84,6 +85,7 @@ class StateSettings(NamedTuple):
     page_size: int
     drafts: int
     wide_cache: bool = False  # --kv-cache-dtype names a 16-bit type
+    dcp: int = 1  # the ranks that are to share out a page
 
     @property
     def prefers_fp8(self) -> bool:
@@ -112,7 +114,7 @@ class StateLayout(NamedTuple):
                 f"this model keeps an entry for every {state.tokens_per_entry} tokens, "
                 f"so --block-size must be a multiple or a divisor of that, not {self.settings.page_size}"
             )
-        return entries, *buffer.shape
+        return entries // state.ranks, *buffer.shape
 
     @property
     def page_bytes(self) -> int:

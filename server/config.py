@@ -118,6 +118,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     tensor_parallel_size: Positive = 1
     data_parallel_size: Positive = 1
+    decode_context_parallel_size: Positive = 1
     enable_expert_parallel: bool = False
     all2all_backend: Literal["allgather_reducescatter", "all_to_all"] = "allgather_reducescatter"
     disable_custom_all_reduce: bool = False  # keeps every collective on RCCL or NCCL
@@ -142,6 +143,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise ConfigError("--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching ends")
         self._check_peers()
+        if self.tensor_parallel_size % self.decode_context_parallel_size:
+            raise ConfigError(
+                f"--decode-context-parallel-size {self.decode_context_parallel_size} must divide "
+                f"--tensor-parallel-size {self.tensor_parallel_size}, since it uses the same GPUs"
+            )
         if self.ranks.stop > self.world_size:
             raise ConfigError(f"this node would run ranks up to {self.ranks.stop - 1}, of {self.world_size} in all")
 
@@ -155,13 +161,24 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self.enable_prefix_caching or self.kv_transfer_config is not None
 
     @property
+    def page_size(self) -> int:
+        """In tokens. Under context parallelism, each rank holds `block_size` of them."""
+        return self.block_size * self.decode_context_parallel_size
+
+    @property
     def world_size(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
     def layout(self) -> Layout:
         all_to_all = self.enable_expert_parallel and self.all2all_backend == "all_to_all"
-        return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel, all_to_all)
+        return Layout(
+            tp=self.tensor_parallel_size,
+            dp=self.data_parallel_size,
+            expert_parallel=self.enable_expert_parallel,
+            all_to_all=all_to_all,
+            dcp=self.decode_context_parallel_size,
+        )
 
     @property
     def ranks(self) -> range:

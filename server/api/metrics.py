@@ -138,13 +138,13 @@ class Metrics(Collector):
 
     def describe_engine(self, config: EngineConfig, ready: Ready | None) -> None:
         settings = {
-            "block_size": config.block_size,
+            "block_size": config.page_size,
             "cache_dtype": config.kv_cache_dtype,
             "enable_prefix_caching": config.enable_prefix_caching,
             "gpu_memory_utilization": config.gpu_memory_utilization,
             "kv_cache_memory_bytes": config.kv_cache_memory_bytes,
             "kv_offloading_size": config.kv_offloading_size,
-            "num_gpu_blocks": ready and ready.kv_tokens // config.block_size,
+            "num_gpu_blocks": ready and ready.kv_tokens // config.page_size,
             "num_gpu_blocks_override": config.num_gpu_blocks_override,
         }
         self._cache_config = {name: str(value) for name, value in settings.items()}

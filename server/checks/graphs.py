@@ -84,7 +84,7 @@ class _RepeatableStep:
         self.halves = halves
         self.shape = shape
         room = runner.limits.pages // 3  # rows must not share a page here
-        lengths = [min(length, runner.limits.max_model_len - 2) for length in (runner.config.block_size + 3, 0, 5)]
+        lengths = [min(length, runner.limits.max_model_len - 2) for length in (runner.config.page_size + 3, 0, 5)]
         lengths = lengths[: max(min(_ROWS, room, runner.limits.state_slots or _ROWS), 1)]
         decoding, chunks = stage.filling(shape, len(lengths) - 1) if shape.mixed else (shape.size, [])
         short_chunks = [(start, min(size, 9)) for start, size in chunks]

@@ -110,7 +110,7 @@ def _longest_context(runner: Runner) -> int:
 def _few_steps(runner: Runner) -> Iterator[_StepShape]:
     """Enough to reach every operation, for the CPU's, which have no variants."""
     limits = runner.limits
-    start = min(runner.config.block_size + 3, limits.max_model_len // 2)
+    start = min(runner.config.page_size + 3, limits.max_model_len // 2)
     yield _StepShape(GraphShape(min(limits.max_seqs, 4)))
     if size := min(limits.max_tokens, limits.max_model_len - 1 - start, _CPU_TOKENS):
         yield _StepShape(chunks=((start, size),))
@@ -154,7 +154,7 @@ def _sampling_steps(runner: Runner) -> Iterator[_StepShape]:
 
 def _ragged(runner: Runner, count: int) -> list[int]:
     """Cached tokens for each row: the most that there can be, none, up to a page's edge, a few."""
-    page = runner.config.block_size
+    page = runner.config.page_size
     most = _longest_context(runner) - 2
     lengths = [most, 0, page - 1, page, *(row * 7 % 23 for row in range(count))][:count]
     return [min(length, most) for length in lengths]

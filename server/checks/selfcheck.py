@@ -108,7 +108,7 @@ class SelfCheck:
 
         runner = self.runner
         model = self.runner.model
-        scope = full_scope(runner.config.block_size)
+        scope = full_scope(runner.config.page_size)
         trace = trace_layers(runner, scope)
         with _borrowed_cache(runner):
             stored = StoredWeights(model)

@@ -118,7 +118,7 @@ class Stage:
         row writes to the highest address. A small pool's pages serve several rows.
         """
         limits = self.runner.limits
-        size = self.runner.config.block_size
+        size = self.runner.config.page_size
         counts = -(-np.minimum(ends, limits.max_model_len) // size)
         rows = np.repeat(np.arange(len(counts)), counts)
         places = counts[rows] - 1 - _counting(counts)
@@ -128,6 +128,9 @@ class Stage:
         filled = np.zeros(len(distinct), np.int64)  # slots of each page
         np.maximum.at(filled, inverse, np.minimum(cached[rows] - places * size, size))
         pages_on_device = self._take("pages", distinct)
+        # Under context parallelism every rank fills its turn of a round that has begun. A rank that is checked alone
+        # takes its own entries for the others'.
+        filled += -filled % self.runner.model.mesh.dcp.size
         entries: dict[int, Tensor] = {}  # those to fill, by the number in a page
         for allocation in self.runner.pools.allocations("pages", self._layers):
             allocation.raw.index_fill_(0, pages_on_device, _nan_byte(allocation))

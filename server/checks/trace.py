@@ -79,7 +79,7 @@ class Trace:
         """A first chunk, a long and a short one with context, then decoding, in the last places of the pools."""
         runner = self.runner
         limits = self.runner.limits
-        page = self.runner.config.block_size
+        page = self.runner.config.page_size
         decodes = min(max(3 // runner.decode_len, 1) if crowded else 1, (limits.max_model_len - 2) // runner.decode_len)
         length = max(min(len(prompt), limits.max_model_len - 1 - decodes * runner.decode_len), 1)
         count = -(-min(length + (decodes + 1) * runner.decode_len, limits.max_model_len) // page)

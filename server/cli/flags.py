@@ -71,6 +71,7 @@ ENGINE_FLAGS: Flags = {
     "parallelism": [
         ("--tensor-parallel-size -tp", _INT, "GPUs per attention replica (1)"),
         ("--data-parallel-size -dp", _INT, "attention replicas; experts are spread over all GPUs (1)"),
+        ("--decode-context-parallel-size -dcp", _INT, "GPUs of a replica that share out its MLA cache (1)"),
         ("--enable-expert-parallel -ep", _SWITCH, "give each GPU whole experts"),
         ("--all2all-backend", _NAME, "allgather_reducescatter (the default) or all_to_all"),
         ("--disable-custom-all-reduce", _SWITCH, "use only RCCL's or NCCL's collectives, never peer memory"),

@@ -27,6 +27,7 @@ class _Ignored(NamedTuple):
 _NO_BALANCING = "experts stay where they were loaded, with no redundant copies"
 _NO_RAY = "Ray is not used; start each machine yourself, with --nnodes and --node-rank"
 _PARTIAL_PREFILLS = "only --long-prefill-token-threshold limits how prompts share a step"
+_TURNS = "context-parallel ranks take turns token by token"
 # They change what vLLM does in a way that an operator or a client can see.
 _IGNORED = {
     "enable-eplb": _Ignored(_NO_BALANCING, (False,)),
@@ -53,6 +54,9 @@ _IGNORED = {
     "allowed-methods": _Ignored("the --allowed-origins may use every route"),
     "allowed-headers": _Ignored("the --allowed-origins may send any header"),
     "enable-mfu-metrics": _Ignored("/metrics has no estimates of FLOPs or bytes moved", (False,)),
+    "cp-kv-cache-interleave-size": _Ignored(_TURNS, ("1",)),
+    "dcp-kv-cache-interleave-size": _Ignored(_TURNS, ("1",)),
+    "dcp-comm-backend": _Ignored("context-parallel ranks merge their results through one all-to-all", ("a2a",)),
     "log-level": _Ignored("the log's level is always INFO", ("INFO", "info")),
     "uvicorn-log-level": _Ignored("uvicorn logs only warnings and errors", ("warning",)),
     "disable-uvicorn-access-log": _Ignored("only --enable-log-requests logs requests", (True,)),
@@ -66,7 +70,6 @@ _REFUSED_SWITCHES = """
 # With the values that ask for nothing.
 _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "pipeline-parallel-size,-pp": ("1",),
-    "decode-context-parallel-size,-dcp": ("1",),
     "prefill-context-parallel-size,-pcp": ("1",),
     "cpu-offload-gb": ("0", "0.0"),
     "kv-offloading-backend": ("native",),

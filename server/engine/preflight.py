@@ -23,6 +23,7 @@ def read_model(config: EngineConfig) -> tuple[Path, ModelConfig]:
             ", ".join(unknown),
         )
     model.check_tp(config.tensor_parallel_size)
+    model.check_dcp(config.decode_context_parallel_size, drafting=config.num_speculative_tokens > 0)
     if (config.max_model_len or 0) > model.max_positions:
         raise ConfigError(
             f"--max-model-len {config.max_model_len:,} exceeds the model's {model.max_positions:,} positions"

@@ -50,6 +50,7 @@ class Limits(Struct, frozen=True, tag=True):
     host_pages: int = 0  # blocks in host memory, like the next
     host_snapshots: int = 0
     step_loads: int = 0  # pages that can come from host memory beside one step; 0: any number
+    graph_tokens: int = 0  # no graph with chunks is to have more; 0: any number
 
 
 class Admit(Struct, array_like=True):

@@ -6,6 +6,7 @@ the host share the work.
 
 Which buffers tensor parallelism cuts follows from the declarations: those whose shape depends on it, along the axis
 that does. The ranks' entries of that axis, end to end, must cover the whole evenly, as copies of KV heads do.
+Under context parallelism the ranks take turns along a page's entries instead, which is declared.
 """
 
 import math
@@ -28,6 +29,7 @@ class Part(NamedTuple):
     entries: int
     inner: int
     own_entries: int | None = None  # those that a rank holds; None: every rank holds the same
+    interleaved: bool = False  # neighbouring ranks take turns, entry by entry. Otherwise each has a run of them
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +59,7 @@ def block_formats(model: ModelConfig, settings: StateSettings) -> dict[Pool, Blo
         for pool, part in _parts(layer, settings):
             parts[pool].append(part)
     formats = {pool: BlockFormat(tuple(parts[pool]), settings.tp) for pool in POOLS}
-    whole = model.state_layout(settings._replace(tp=1))
+    whole = model.state_layout(settings._replace(tp=1, dcp=1))
     assert (formats["pages"].nbytes, formats["state_slots"].nbytes) == (whole.page_bytes, whole.slot_bytes)
     return formats
 
@@ -68,6 +70,7 @@ class _Unit(NamedTuple):
     pool: Pool
     shape: tuple[int, ...]
     item_bytes: int
+    ranks: int  # that take turns along the first axis
 
 
 def _units(layer: LayerSpec, settings: StateSettings, tp: int) -> list[_Unit]:
@@ -76,7 +79,8 @@ def _units(layer: LayerSpec, settings: StateSettings, tp: int) -> list[_Unit]:
     units: list[_Unit] = []
     for state in layout.owned():
         pool: Pool = "pages" if isinstance(state, Paged) else "state_slots"
-        units += (_Unit(pool, layout.unit_shape(state, buffer), ITEM_BYTES[buffer.dtype]) for buffer in state.buffers)
+        ranks = state.ranks if isinstance(state, Paged) else 1
+        units += (_Unit(pool, layout.unit_shape(state, each), ITEM_BYTES[each.dtype], ranks) for each in state.buffers)
     return units
 
 
@@ -89,6 +93,11 @@ def _parts(layer: LayerSpec, settings: StateSettings) -> Iterator[tuple[Pool, Pa
     ):
         shape = whole.shape
         cut = {axis for unit in variants for axis, size in enumerate(unit.shape) if size != shape[axis]}
+        if own.ranks > 1:
+            assert not cut
+            inner = math.prod(shape[1:]) * whole.item_bytes
+            yield whole.pool, Part(1, shape[0] * own.ranks, inner, shape[0], interleaved=True)
+            continue
         if not cut or settings.tp == 1:
             yield whole.pool, Part(1, 1, math.prod(shape) * whole.item_bytes)
             continue

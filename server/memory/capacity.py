@@ -9,7 +9,7 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.models.builder import Builder
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.layout import Layout
+from mlaserve.models.layout import MOST_GATHERED_TOKENS, Layout
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
@@ -38,9 +38,12 @@ class Fit(NamedTuple):
 
 
 def layout_flags(layout: Layout, short: bool = False) -> str:
-    names = "--tensor-parallel-size", "--data-parallel-size", "--enable-expert-parallel"
-    tensor, data, expert = ("-tp", "-dp", "-ep") if short else names
-    flags = [f"{tensor} {layout.tp}"] + [f"{data} {layout.dp}"] * (layout.dp > 1) + [expert] * layout.expert_parallel
+    names = "--tensor-parallel-size", "--decode-context-parallel-size", "--data-parallel-size"
+    tensor, context, data = ("-tp", "-dcp", "-dp") if short else names
+    flags = [f"{tensor} {layout.tp}"]
+    flags += [f"{context} {layout.dcp}"] * (layout.dcp > 1)
+    flags += [f"{data} {layout.dp}"] * (layout.dp > 1)
+    flags += ["-ep" if short else "--enable-expert-parallel"] * layout.expert_parallel
     return " ".join(flags + ["--all2all-backend all_to_all"] * layout.all_to_all)
 
 
@@ -57,31 +60,37 @@ class Planner:
         self.kv_bytes = config.kv_cache_memory_bytes
         self.budget = memory if self.kv_bytes else int(memory * config.gpu_memory_utilization)
         named = config.max_model_len == limits.max_model_len
-        least = config.block_size if self.kv_bytes else _LEAST_CONTEXT
+        least = config.page_size if self.kv_bytes else _LEAST_CONTEXT
         self.context = limits.max_model_len if named else min(least, limits.max_model_len)
 
     def measure(self, layout: Layout) -> Fit:
         """By building the first rank, which is never smaller than another, without storage."""
         build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
         weights = Model(build, drafting=self.config.num_speculative_tokens > 0).weight_bytes
-        state = state_layout(self.config, self.model, self.dtype, layout.tp)
+        state = state_layout(self.config, self.model, self.dtype, layout.tp, layout.dcp)
         working = self._working_bytes(layout)
         spare = max(self.budget - weights - working, 0)
         if self.kv_bytes:
             spare = self.kv_bytes if self.kv_bytes <= spare else 0
         sizes = divide_memory(self.config, self.limits, state, spare)
-        page_size = self.config.block_size
+        page_size = state.settings.page_size
         per_token = -(-state.page_bytes // page_size)
         return Fit(layout, weights, working, per_token, state.slot_bytes, sizes.state_slots, sizes.pages * page_size)
 
     def fitting(self, most_gpus: int = _GPU_COUNTS[-1]) -> Iterator[Fit]:
-        """Fewest GPUs first, then the most tensor parallelism. That stays within a node of eight."""
+        """Fewest GPUs first, then the most tensor parallelism. That stays within a node of eight.
+
+        Where the model can have context parallelism, each layout is followed by the same with all of that.
+        """
+        shareable = not self.model.dcp_obstacle(drafting=self.config.num_speculative_tokens > 0)
         for gpus in (count for count in _GPU_COUNTS if count <= most_gpus):
             for tp in (tp for tp in (8, 4, 2, 1) if tp <= gpus and not self.model.tp_obstacle(tp)):
                 whole = gpus > 8 or (self.config.enable_expert_parallel and gpus > 1)
-                fit = self.measure(Layout(tp, gpus // tp, whole, whole and self.config.all2all_backend == "all_to_all"))
-                if fit.kv_tokens >= self.context:
-                    yield fit
+                layout = Layout(tp, gpus // tp, whole, whole and self.config.all2all_backend == "all_to_all")
+                for dcp in sorted({1, tp if shareable else 1}):
+                    fit = self.measure(layout._replace(dcp=dcp))
+                    if fit.kv_tokens >= self.context:
+                        yield fit
 
     def check(self) -> None:
         """Refuse a launch that cannot fit. Working memory is only an estimate, so it counts against no launch."""
@@ -114,7 +123,12 @@ class Planner:
         size = self.dtype.itemsize
         tokens = self.limits.max_tokens
         layers = set(model.all_layers())
-        mixer = max(layer.mixer.working_elements(tokens, layout.tp) for layer in layers)
+        absorbed = self.limits.max_seqs * (1 + self.config.num_speculative_tokens) + MOST_GATHERED_TOKENS
+        absorbed = tokens if self.config.deterministic else min(absorbed, tokens)
+        mixers = [layer.mixer for layer in layers]
+        mixer = max(
+            each.working_elements(tokens, layout.tp) + each.gathered_elements(absorbed, layout) for each in mixers
+        )
         feed_forward = max(layer.feed_forward.working_elements(tokens, model.hidden_size, layout) for layer in layers)
         streams = 4 * tokens * model.hidden_size
         per_logit = 2 * size + 4  # as computed, as a graph keeps it, and adjusted

@@ -20,11 +20,11 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def host_blocks(config: EngineConfig, limits: Limits, formats: dict[Pool, BlockFormat]) -> dict[Pool, int]:
     """A split gets a size of its own unless one is given, and must hold the longest prompt on each of its sides."""
     sides = config.kv_transfer_config.sides if config.kv_transfer_config else 0
-    context_pages = -(-limits.max_model_len // config.block_size)
+    context_pages = -(-limits.max_model_len // config.page_size)
     if sides and limits.state_slots == 1:
         raise ConfigError("--kv-transfer-config needs room for two state slots, to take snapshots; there is one")
     if not config.kv_offloading_size:
-        pages = max(context_pages, min(limits.pages, _SPLIT_TOKENS // config.block_size))
+        pages = max(context_pages, min(limits.pages, _SPLIT_TOKENS // config.page_size))
         snapshots = min(limits.max_seqs, _SPLIT_SNAPSHOTS) if limits.state_slots else 0
         return {"pages": sides * pages, "state_slots": sides * snapshots}
     nbytes = int(config.kv_offloading_size * GIB)

@@ -7,6 +7,7 @@ import torch
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.layout import MOST_GATHERED_TOKENS
 from mlaserve.models.state import Recurrent, StateLayout, StateSettings
 from mlaserve.server.config import FIT_MEMORY, EngineConfig
 from mlaserve.server.ipc.wire import Limits
@@ -35,14 +36,16 @@ class PoolSizes(NamedTuple):
     state_slots: int
 
 
-def state_layout(config: EngineConfig, model: ModelConfig, dtype: torch.dtype, tp: int) -> StateLayout:
+def state_layout(config: EngineConfig, model: ModelConfig, dtype: torch.dtype, tp: int, dcp: int = 1) -> StateLayout:
+    model.check_dcp(dcp, drafting=config.num_speculative_tokens > 0)
     settings = StateSettings(
         tp=tp,
         dtype=str(dtype).removeprefix("torch."),
         fp8_cache=config.kv_cache_dtype == "fp8",
-        page_size=config.block_size,
+        page_size=config.block_size * dcp,
         drafts=config.num_speculative_tokens,
         wide_cache=config.kv_cache_dtype in ("bfloat16", "float16"),
+        dcp=dcp,
     )
     layout = model.state_layout(settings)
     if any(isinstance(state, Recurrent) for layer in layout.layers[len(model.layers) :] for state in layer):
@@ -70,6 +73,7 @@ def batch_limits(config: EngineConfig, model: ModelConfig, gpu: bool) -> Limits:
         buckets=(),
         draft_lookahead=drafter.lookahead() if drafter else 0,
         draft_positions=drafter.positions_ahead(drafts) if drafter else 0,
+        graph_tokens=MOST_GATHERED_TOKENS if config.decode_context_parallel_size > 1 else 0,
     )
 
 
@@ -85,31 +89,31 @@ def divide_memory(config: EngineConfig, limits: Limits, state: StateLayout, nbyt
     if state.page_bytes:
         pages = max(nbytes - slots * state.slot_bytes, 0) // state.page_bytes
     else:  # pages then only name the prefixes of snapshots
-        pages = limits.max_seqs * _pages_per_request(config, limits)
+        pages = limits.max_seqs * _pages_per_request(limits, state)
     return PoolSizes(pages, slots)
 
 
 def settle_pages(config: EngineConfig, pages: int) -> int:
-    return min(config.num_gpu_blocks_override or pages, _MOST_KV_SLOTS // config.block_size)
+    return min(config.num_gpu_blocks_override or pages, _MOST_KV_SLOTS // config.page_size)
 
 
 def cpu_memory(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
     """What the flags could use, within the cap; but a context that was asked for by name gets its room."""
     if config.kv_cache_memory_bytes:
         return config.kv_cache_memory_bytes
-    per_request = _pages_per_request(config, limits) * state.page_bytes
+    per_request = _pages_per_request(limits, state) * state.page_bytes
     for_pages = max(min(limits.max_seqs * per_request, CPU_KV_BYTES), _least_page_bytes(config, limits, state))
     for_slots = min(_wanted_slots(config, limits, state) * state.slot_bytes, CPU_KV_BYTES)
     return max(for_pages, for_slots) + for_slots
 
 
-def _pages_per_request(config: EngineConfig, limits: Limits) -> int:
-    return -(-limits.max_model_len // config.block_size)
+def _pages_per_request(limits: Limits, state: StateLayout) -> int:
+    return -(-limits.max_model_len // state.settings.page_size)
 
 
 def _least_page_bytes(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
     named = config.max_model_len == limits.max_model_len
-    return (_pages_per_request(config, limits) if named else 1) * state.page_bytes
+    return (_pages_per_request(limits, state) if named else 1) * state.page_bytes
 
 
 def _wanted_slots(config: EngineConfig, limits: Limits, state: StateLayout) -> int:
@@ -119,7 +123,7 @@ def _wanted_slots(config: EngineConfig, limits: Limits, state: StateLayout) -> i
 
 def fit_context(config: EngineConfig, limits: Limits, pages: int) -> int:
     """One request of the longest context must fit the pool by itself, or it could never finish."""
-    tokens = max(pages, 0) * config.block_size
+    tokens = max(pages, 0) * config.page_size
     if tokens >= limits.max_model_len:
         return limits.max_model_len
     if not tokens or config.max_model_len == limits.max_model_len:

@@ -47,7 +47,7 @@ def _filling(tokens: int, start: int, longest: int) -> list[tuple[int, int]]:
 def every_variant(runner: Runner) -> Iterator[Plan]:
     """Kernels are chosen by counts rounded up to powers of two, so each kind of count takes each such value."""
     limits = runner.limits
-    page = runner.config.block_size
+    page = runner.config.page_size
     longest = limits.max_model_len - 1
     expanded_end = longest_expanded(runner.model)
     for rows in {*_powers_of_two(limits.max_seqs), *(max(2**e // runner.decode_len, 1) for e in range(14))}:

@@ -20,7 +20,7 @@ _TOKEN_BUCKETS = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
 def graph_shapes(limits: Limits) -> list[GraphShape]:
     """In each kind, ascending."""
     seqs = limits.max_seqs
-    tokens = min(limits.max_tokens, _TOKEN_BUCKETS[-1])
+    tokens = min(limits.max_tokens, limits.graph_tokens or _TOKEN_BUCKETS[-1])
     rows = [1, 2, 4, 8, 16, 24, 32, *range(48, 256, 16), *range(256, 512, 32), *range(512, seqs, 64)]
     shapes = [*(GraphShape(size) for size in rows if size < seqs), GraphShape(seqs)]
     return [*shapes, *(GraphShape(size, True) for size in _TOKEN_BUCKETS if size < tokens), GraphShape(tokens, True)]

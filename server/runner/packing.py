@@ -65,11 +65,17 @@ class Packer:
         assert part.own_entries
         size = self._group.size
         gathered = self._group.all_gather(own.view(torch.uint8)).view(own.dtype)
+        if part.interleaved:
+            turns = gathered.view(size, len(own), part.own_entries, -1)[: part.entries // part.own_entries]
+            return turns.permute(1, 2, 0, 3).flatten(1)
         entries = gathered.view(size, len(own), part.outer, part.own_entries, -1).permute(1, 2, 0, 3, 4).flatten(2, 3)
         return entries[:, :, :: size * part.own_entries // part.entries].flatten(1)
 
 
 def _own_entries(part: Part, group: RankGroup) -> list[int]:
     assert part.own_entries
+    if part.interleaved:
+        ranks = part.entries // part.own_entries
+        return list(range(group.index % ranks, part.entries, ranks))
     copies = group.size * part.own_entries // part.entries
     return [(group.index * part.own_entries + entry) // copies for entry in range(part.own_entries)]

@@ -52,22 +52,22 @@ class Runner:
         self.limits = limits
         self.replica = model.mesh.dp.index
         self.decode_len = 1 + config.num_speculative_tokens
-        pages_per_row = -(-limits.max_model_len // config.block_size)
+        pages_per_row = -(-limits.max_model_len // config.page_size)
         self.table = Table(limits.max_seqs, pages_per_row, self.decode_len, model.config.vocab_size, model.device)
         self.graphs: Graphs | None = None
         self.host: HostMemory | None = None
         self.start_transfer: Callable[[Transfer], None] | None = None
-        self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size)
+        self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size, model.mesh.dcp.size)
         self.allocate(limits.pages)
 
     def allocate(self, pages: int, state_slots: int = 1) -> None:
         """Whatever the layers kept so far is lost."""
         self.pools = StatePools(self.state_layout, pages, state_slots, self.model.device, self.model.ops.fp8_dtype)
         self.caches: list[Any] = self.model.bind_caches(self.pools)
-        self.step = StepFunction(self.model, self.caches, self.table.requests, self.config.block_size)
+        self.step = StepFunction(self.model, self.caches, self.table.requests, self.config.page_size)
 
     def inputs(self, plan: Plan, buffer: Tensor | None = None) -> StepInputs:
-        return step_inputs(plan, self.model, self.table, self.config.block_size, buffer)
+        return step_inputs(plan, self.model, self.table, self.config.page_size, buffer)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:

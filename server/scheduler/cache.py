@@ -44,7 +44,7 @@ class CacheManager:
     takes_snapshots = False
 
     def __init__(self, config: EngineConfig, limits: Limits) -> None:
-        self.page_size = config.block_size
+        self.page_size = config.page_size
         self.caching = config.caches_prefixes
         self.pages = PagePool(limits.pages)
         self.max_running = limits.max_seqs

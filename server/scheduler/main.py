@@ -70,7 +70,7 @@ class Service:
             replica.cache.report_to(publisher.log)
             publisher.log.cleared()  # a router may remember what an earlier server at this address held
         _log_limits(limits, scheduler.replicas[0].cache.max_running)
-        ready = Ready(limits.max_model_len, limits.pages * self.config.block_size, limits.fallbacks)
+        ready = Ready(limits.max_model_len, limits.pages * self.config.page_size, limits.fallbacks)
         ready.kv_port = peers.port if peers else 0
         self.events.send(msgspec.msgpack.encode(ready))
         calm_collector()

@@ -91,7 +91,7 @@ class Scheduler:
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
         sibling = self._latest if submit.same_prompt else None
         private = not self.config.enable_prefix_caching
-        request = Request(submit, seed, self.config.block_size, self.limits.draft_lookahead, sibling, private)
+        request = Request(submit, seed, self.config.page_size, self.limits.draft_lookahead, sibling, private)
         self._latest = request
         if not 0 < request.prompt_length < request.final_length <= self.limits.max_model_len:
             self._fail(request, "the request does not fit the context")
@@ -233,5 +233,5 @@ class Scheduler:
         lightest = by_load[0]
         pages = {replica: replica.cache.affinity(request) for replica in by_load}
         closest = max(by_load, key=pages.__getitem__)
-        slack = _SLACK_REQUESTS + pages[closest] * self.config.block_size // _TOKENS_PER_SLACK
+        slack = _SLACK_REQUESTS + pages[closest] * self.config.page_size // _TOKENS_PER_SLACK
         return closest if closest.load <= lightest.load + slack else lightest

@@ -20,7 +20,7 @@ def identity(runner: Runner) -> dict[str, str]:
     config = runner.config
     model = runner.model
     assert config.kv_transfer_config
-    layout = model.config.state_layout(runner.state_layout.settings._replace(tp=1))
+    layout = model.config.state_layout(runner.state_layout.settings._replace(tp=1, dcp=1))
     buffers = [(layout.unit_shape(state, each), each.dtype) for state in layout.owned() for each in state.buffers]
     has_fp8 = any(dtype == "fp8" for _, dtype in buffers)
     return {
@@ -30,7 +30,7 @@ def identity(runner: Runner) -> dict[str, str]:
         "--dtype": layout.settings.dtype,
         "--kv-cache-dtype": "fp8" if layout.settings.fp8_cache else "auto" if has_fp8 else layout.settings.dtype,
         "the chip's kind of FP8": str(model.ops.fp8_dtype) if has_fp8 else "unused",
-        "--block-size": str(config.block_size),
+        "--block-size times -dcp": str(config.page_size),
         "speculation": "on" if layout.settings.drafts else "off",
         "the digest of the state's shapes": _digest(msgspec.json.encode(buffers)),
     }

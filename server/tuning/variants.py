@@ -143,4 +143,4 @@ def most_pages(config: EngineConfig, model: ModelConfig, memory: int) -> int:
     if fit.kv_tokens < planner.context:
         logger.warning("this launch would not fit a GPU of %.0f GiB; `mlaserve plan` lists what does", memory / 2**30)
     spare = config.kv_cache_memory_bytes or max(planner.budget - fit.weights, 0)
-    return config.num_gpu_blocks_override or max(spare // (fit.per_token * config.block_size), 1)
+    return config.num_gpu_blocks_override or max(spare // (fit.per_token * config.page_size), 1)

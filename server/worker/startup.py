@@ -136,7 +136,7 @@ def _allocate_cache(runner: Runner, agree: Agree, free_at_start: int) -> None:
     max_model_len = sizing.fit_context(config, limits, pages)
     runner.limits = replace(limits, pages=pages, state_slots=slots, max_model_len=max_model_len)
     runner.allocate(pages, slots)
-    logger.info("KV cache: %s tokens, %.2f GiB", f"{pages * config.block_size:,}", pages * state.page_bytes / GIB)
+    logger.info("KV cache: %s tokens, %.2f GiB", f"{pages * config.page_size:,}", pages * state.page_bytes / GIB)
     if slots:
         logger.info("state slots: %d, %.2f GiB", slots, slots * state.slot_bytes / GIB)
 
@@ -154,7 +154,7 @@ def _allocate_host(runner: Runner, host: HostMemory, agree: Agree) -> None:
     )
     logger.info(
         "KV cache in host memory: %s tokens%s, %.2f GiB for each replica",
-        f"{blocks['pages'] * config.block_size:,}",
+        f"{blocks['pages'] * config.page_size:,}",
         f" and {blocks['state_slots']} snapshots" if blocks["state_slots"] else "",
         nbytes * config.tensor_parallel_size / GIB,
     )

@@ -147,7 +147,8 @@ def test_the_identity_tells_apart_all_that_changes_the_state_and_nothing_else(tm
 
     plain = of()
     assert of(layout="tp2", max_model_len=64, enable_prefix_caching=False) == plain
-    assert differences(of(dtype="bfloat16", block_size=32)) == {"--dtype", "--kv-cache-dtype", "--block-size"}
+    page = "--block-size times -dcp"
+    assert differences(of(dtype="bfloat16", block_size=32)) == {"--dtype", "--kv-cache-dtype", page}
     assert differences(of(num_speculative_tokens=1)) == {"speculation"}
     assert differences(of(kv_cache_dtype="fp8")) == {"--kv-cache-dtype", "the chip's kind of FP8"}
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

@@ -22,6 +22,7 @@ from support.graphs import capture_eager_graphs
 
 CPU = torch.device("cpu")
 _INTERPRETER = threading.Lock()
+_SIZE_FLAGS = {"tp": "tensor_parallel_size", "dp": "data_parallel_size", "dcp": "decode_context_parallel_size"}
 
 
 class Crew:
@@ -64,7 +65,8 @@ class Threads(Crew):
             replica, member = divmod(rank, layout.tp)
             tp, dp = group(f"tp{replica}", layout.tp, member), group(f"dp{member}", layout.dp, replica)
             world = tp if layout.dp == 1 else dp if layout.tp == 1 else group("world", layout.world, rank)
-            return Mesh(layout, tp, dp, world)
+            dcp = group(f"dcp{rank // layout.dcp}", layout.dcp, rank % layout.dcp)
+            return Mesh(layout, tp, dp, world, dcp)
 
         self.meshes = self.each(mesh)
 
@@ -112,7 +114,8 @@ def layout_flags(name):
         if word in ("ep", "a2a"):
             flags |= {"enable_expert_parallel": True} | ({"all2all_backend": "all_to_all"} if word == "a2a" else {})
         else:
-            flags[{"tp": "tensor_parallel_size", "dp": "data_parallel_size"}[word[:2]]] = int(word[2:])
+            kind = word.rstrip("0123456789")
+            flags[_SIZE_FLAGS[kind]] = int(word.removeprefix(kind))
     return flags
 
 
