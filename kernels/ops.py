@@ -14,6 +14,7 @@ from mlaserve.kernels.reference import (
     dense,
     moe,
     ngrams,
+    partials,
     rings,
     sampling,
     sparse,
@@ -42,6 +43,8 @@ class Ops:
     paged_attention = staticmethod(attention.paged_attention)
     expand_values = staticmethod(attention.expand_values)
     prefill_attention = staticmethod(attention.prefill_attention)
+    pack_partials = staticmethod(partials.pack_partials)
+    merge_partials = staticmethod(partials.merge_partials)
 
     store_index = staticmethod(sparse.store_index)
     score_index = staticmethod(sparse.score_index)

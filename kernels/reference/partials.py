@@ -1,0 +1,44 @@
+"""Attention under context parallelism: each rank's results over its own keys, on their way to the heads' owners.
+
+A message is [ranks, tokens, a rank's heads, row]. A row holds a result, and in its last four bytes the float32
+log-sum-exp. So one collective carries both.
+"""
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # of a row, in bytes
+
+
+def empty_message(out: Tensor, ranks: int) -> Tensor:
+    tokens, heads, value = out.shape
+    size = out.element_size()
+    row_bytes = -(-(value * size + torch.float32.itemsize) // _ALIGNMENT) * _ALIGNMENT
+    return out.new_empty(ranks, tokens, heads // ranks, row_bytes // size)
+
+
+def message_parts(message: Tensor, value: int) -> tuple[Tensor, Tensor]:
+    """Views of the results and of their log-sum-exps. What lies between them is undefined."""
+    return message[..., :value], message.view(torch.float32)[..., -1]
+
+
+def pack_partials(out: Tensor, lse: Tensor, positions: Tensor, rank: int, ranks: int) -> Tensor:
+    """The message for `out` [tokens, all ranks' heads, value] and its `lse`.
+
+    This rank holds no key of a token at a position below `rank`. That gets 0 and -inf, whatever its rows hold.
+    """
+    message = empty_message(out, ranks)
+    results, sums = message_parts(message, out.shape[2])
+    has_keys = (positions >= rank)[:, None]
+    results.copy_(torch.where(has_keys[..., None], out, 0).unflatten(1, (ranks, -1)).transpose(0, 1))
+    sums.copy_(torch.where(has_keys, lse, -torch.inf).unflatten(1, (ranks, -1)).transpose(0, 1))
+    return message
+
+
+def merge_partials(message: Tensor, out: Tensor) -> None:
+    """Fill `out` [tokens, heads, value] with the ranks' results, weighed by their log-sum-exps. Without keys, 0."""
+    results, sums = message_parts(message, out.shape[2])
+    top = sums.amax(0).clamp(min=torch.finfo(sums.dtype).min)
+    weights = (sums - top).exp()
+    total = (results.float() * weights[..., None]).sum(0)
+    out.copy_(total / weights.sum(0).clamp(min=1)[..., None])  # the top one alone gives 1
