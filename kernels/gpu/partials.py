@@ -18,9 +18,9 @@ def _lse_of(rows, ROW: tl.constexpr):
     return (rows + ROW).to(tl.pointer_type(tl.float32)) - 1
 
 
-@triton.jit(do_not_specialize=["tokens", "rank"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["tokens"])
 def _pack_partials(
-    out, lse, positions, message, tokens, rank,
+    out, lse, attended, message, tokens,
     RANKS: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr, ROW: tl.constexpr,
     TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -36,21 +36,20 @@ def _pack_partials(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)
     present = head < RANKS * HEADS
-    has_keys = present & (tl.load(positions + token) >= rank)
+    has_keys = present & (tl.load(attended + token) != 0)
     source = token * (RANKS * HEADS) + head
     rows = message + (((head // HEADS).to(tl.int64) * tokens + token) * HEADS + head % HEADS) * ROW
     store_columns(rows, present, load_columns(out + source * VALUE, has_keys, VALUE, PADDED), VALUE)
     tl.store(_lse_of(rows, ROW), tl.load(lse + source, has_keys, -float("inf")), present)
 
 
-def pack_partials(runtime: Runtime, out: Tensor, lse: Tensor, positions: Tensor, rank: int, ranks: int) -> Tensor:
+def pack_partials(runtime: Runtime, out: Tensor, lse: Tensor, attended: Tensor, ranks: int) -> Tensor:
     assert out.is_contiguous() and lse.is_contiguous()
     tokens, heads, value = out.shape
     message = empty_message(out, ranks)
     runtime.launch(
-        _pack_partials, (tokens, cdiv(heads, _HEADS_AT_ONCE)), Tiles(num_warps=4), out, lse, positions, message, tokens,
-        rank, RANKS=ranks, HEADS=heads // ranks, VALUE=value, PADDED=padded(value), ROW=message.shape[3],
-        TILE=_HEADS_AT_ONCE,
+        _pack_partials, (tokens, cdiv(heads, _HEADS_AT_ONCE)), Tiles(num_warps=4), out, lse, attended, message, tokens,
+        RANKS=ranks, HEADS=heads // ranks, VALUE=value, PADDED=padded(value), ROW=message.shape[3], TILE=_HEADS_AT_ONCE,
     )  # fmt: skip
     return message
 

@@ -22,14 +22,14 @@ def message_parts(message: Tensor, value: int) -> tuple[Tensor, Tensor]:
     return message[..., :value], message.view(torch.float32)[..., -1]
 
 
-def pack_partials(out: Tensor, lse: Tensor, positions: Tensor, rank: int, ranks: int) -> Tensor:
+def pack_partials(out: Tensor, lse: Tensor, attended: Tensor, ranks: int) -> Tensor:
     """The message for `out` [tokens, all ranks' heads, value] and its `lse`.
 
-    This rank holds no key of a token at a position below `rank`. That gets 0 and -inf, whatever its rows hold.
+    `attended` is int32 [tokens], and 0 where this rank has no key for a token. That gets 0 and -inf, whatever it holds.
     """
     message = empty_message(out, ranks)
     results, sums = message_parts(message, out.shape[2])
-    has_keys = (positions >= rank)[:, None]
+    has_keys = (attended != 0)[:, None]
     results.copy_(torch.where(has_keys[..., None], out, 0).unflatten(1, (ranks, -1)).transpose(0, 1))
     sums.copy_(torch.where(has_keys, lse, -torch.inf).unflatten(1, (ranks, -1)).transpose(0, 1))
     return message

@@ -13,8 +13,9 @@ def attention_in_turns(ops, scores, values, positions, ranks):
     for rank in range(ranks):
         own = scores[..., rank::ranks]
         out = (own.softmax(-1) @ values[rank::ranks].float()).to(values.dtype)
-        lse = torch.where(positions[:, None] >= rank, own.logsumexp(-1), torch.nan)
-        messages.append(ops.pack_partials(out, lse, positions, rank, ranks))
+        attended = positions >= rank
+        lse = torch.where(attended[:, None], own.logsumexp(-1), torch.nan)
+        messages.append(ops.pack_partials(out, lse, attended.int(), ranks))
     merged = [values.new_empty(len(scores), scores.shape[1] // ranks, values.shape[1]) for _ in range(ranks)]
     for received, out in zip(torch.stack(messages, 1), merged, strict=True):
         ops.merge_partials(received, out)
