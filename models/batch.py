@@ -63,7 +63,7 @@ class Batch(NamedTuple):
     expanded: Expanded | None = None
     carried: Carried | None = None  # set by whoever runs the layers
     page_size: int = 0
-    draft_block: int = 0  # if set, each row brings so many tokens, which all see each other and write no state
+    draft_block: int = 0  # if set, each row brings so many tokens, which all see each other and write no ring
 
     @property
     def places(self) -> TokenPlaces:

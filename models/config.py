@@ -1,14 +1,17 @@
 """What a model is, in our own terms. Holds no tensors and imports no torch."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.quantization import Quantization
 from mlaserve.models.specs import FeedForwardSpec, HyperConnections, MixerSpec, NgramMemory, ResidualSpec
 from mlaserve.models.state import State, StateLayout, StateSettings
 
+MOST_DRAFTS = 7  # a decode row has at most 8 tokens
+DRAFT_PREFIX = "draft."  # sets a draft checkpoint's tensors apart from the model's
 _MOST_TP = 256  # a refusal lists the sizes that work up to here
 
 
@@ -23,10 +26,29 @@ class LayerSpec(Struct, frozen=True):
         return self.mixer.state(settings) + ((self.memory.state(),) if self.memory else ())
 
 
-class DrafterSpec(Struct, frozen=True):
+class DraftCheckpoint(Struct, frozen=True):
+    """What a drafter that is published apart does not share with its model."""
+
+    norm_eps: float
+    quantization: Quantization
+
+
+class DrafterSpec(Struct, frozen=True, kw_only=True):
     """What proposes the tokens that the next step verifies."""
 
-    method: ClassVar[str] = "mtp"  # its name in --speculative-config
+    method: ClassVar[str]  # its name in --speculative-config
+    # Whether its layers run on a step's tokens. Otherwise they only `remember` those, and run on a proposal's rows.
+    runs_on_steps: ClassVar[bool] = False
+
+    most_drafts: int = MOST_DRAFTS
+    causal: bool = True  # where a pass has several rows a sequence, none sees a later one
+    checkpoint: DraftCheckpoint | None = None  # None: it is in the model's
+
+    @classmethod
+    def methods(cls) -> list[str]:
+        """Of all kinds of drafter."""
+        own = [cls.method] if hasattr(cls, "method") else []
+        return list(dict.fromkeys(own + [method for kind in cls.__subclasses__() for method in kind.methods()]))
 
     def layers(self) -> tuple[LayerSpec, ...]:
         """Those that it runs. They are numbered on from the model's, and declare their state like them."""
@@ -34,7 +56,8 @@ class DrafterSpec(Struct, frozen=True):
 
     def modules(self, config: "ModelConfig") -> tuple[str, ...]:
         """Its modules in the checkpoint. Speculation needs the first, and may leave the others unread."""
-        raise NotImplementedError
+        names = config.for_drafter().names
+        return tuple(names.layer(len(config.layers) + index) for index in range(len(self.layers())))
 
     def lookahead(self) -> int:
         """Its state at a position depends on this many following tokens, which a prefix hit must then match too."""
@@ -51,6 +74,9 @@ class DrafterSpec(Struct, frozen=True):
 
 class NextTokenLayer(DrafterSpec, frozen=True):
     """Multi-token prediction: one more layer, run once for each draft."""
+
+    method: ClassVar[str] = "mtp"
+    runs_on_steps: ClassVar[bool] = True
 
     layer: LayerSpec
     stored_layers: int  # of which only the first is used
@@ -85,6 +111,44 @@ class StreamMtp(NextTokenLayer, frozen=True):
         return (len(config.layers),)
 
 
+class Eagle3(DrafterSpec, frozen=True, kw_only=True):
+    """One layer, run once for each draft, from a token and the model's inner states before it."""
+
+    method: ClassVar[str] = "eagle3"
+
+    layer: LayerSpec
+    tapped: tuple[int, ...]
+    vocab_size: int  # of its head, which may leave tokens out
+    norms_taps: bool  # each before they are joined
+    normed_residual: bool  # the residual stream starts from the normed state
+    normed_feedback: bool  # the next draft starts from the normed output
+
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return (self.layer,)
+
+    def lookahead(self) -> int:
+        return 1
+
+    def positions_ahead(self, drafts: int) -> int:
+        return drafts - 1
+
+    def taps(self, config: "ModelConfig") -> tuple[int, ...]:
+        return self.tapped
+
+    def tap_norms(self) -> list[str]:
+        return [f"{DRAFT_PREFIX}fc_norm.{index}" for index in range(len(self.tapped) * self.norms_taps)]
+
+
+class DsparkNames(NamedTuple):
+    """Of the modules around its layers."""
+
+    context_proj: str
+    context_norm: str
+    final_norm: str
+    markov_head: str
+    unread: list[str]  # tensors
+
+
 class Dspark(DrafterSpec, frozen=True, kw_only=True):
     """A few layers that make all drafts in one pass, over a context from the model's inner states."""
 
@@ -96,12 +160,19 @@ class Dspark(DrafterSpec, frozen=True, kw_only=True):
     noise_token_id: int  # stands in for the drafts
     markov_rank: int
     markov_names: tuple[str, str]  # of the Markov head's embedding and its projection
+    causal: bool = False
 
     def layers(self) -> tuple[LayerSpec, ...]:
         return self.stages
 
-    def modules(self, config: "ModelConfig") -> tuple[str, ...]:
-        return tuple(config.names.layer(len(config.layers) + index) for index in range(len(self.stages)))
+    def names(self, config: "ModelConfig") -> DsparkNames:
+        modules = self.modules(config)
+        first = modules[0]
+        last = modules[-1]
+        unread = [
+            f"{module}.{name}.weight" for module in modules for name in ("confidence_head.proj", "emb.tok_emb", "head")
+        ]
+        return DsparkNames(f"{first}.main_proj", f"{first}.main_norm", f"{last}.norm", f"{last}.markov_head", unread)
 
     def lookahead(self) -> int:
         return 0
@@ -111,6 +182,18 @@ class Dspark(DrafterSpec, frozen=True, kw_only=True):
 
     def taps(self, config: "ModelConfig") -> tuple[int, ...]:
         return self.tapped
+
+
+class PagedDspark(Dspark, frozen=True):
+    """In a checkpoint of its own, with its context in pages. A block's keys lie there too, until the next step."""
+
+    def names(self, config: "ModelConfig") -> DsparkNames:
+        modules = (DRAFT_PREFIX + name for name in ("context_proj", "context_norm", "final_norm", "markov_head"))
+        unread = ("embed_tokens.weight", "lm_head.weight", "confidence_head.proj.weight", "confidence_head.proj.bias")
+        return DsparkNames._make([*modules, [DRAFT_PREFIX + name for name in unread]])
+
+    def positions_ahead(self, drafts: int) -> int:
+        return drafts
 
 
 class Names(Struct, frozen=True, kw_only=True):
@@ -158,7 +241,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     final_norm: ResidualSpec
-    drafter: DrafterSpec | None  # the checkpoint's own
+    drafter: DrafterSpec | None  # the checkpoint's own, unless the launch names a draft checkpoint
     norm_eps: float
     max_positions: int
     dtype: str
@@ -175,15 +258,30 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The model's, then the drafter's."""
         return self.layers + (self.drafter.layers() if drafting and self.drafter else ())
 
+    def for_drafter(self) -> "ModelConfig":
+        """As the drafter's parts are to see it: with the names and settings of its own checkpoint, if it has one."""
+        own = self.drafter.checkpoint if self.drafter else None
+        if own is None:
+            return self
+        names = Names(
+            embedding=f"{DRAFT_PREFIX}embed_tokens",
+            draft_layers=(f"{DRAFT_PREFIX}layers", len(self.layers)),
+            head=f"{DRAFT_PREFIX}lm_head",
+        )
+        return replace(self, names=names, norm_eps=own.norm_eps, quantization=own.quantization)
+
     def state_layout(self, settings: StateSettings) -> StateLayout:
         layers = self.all_layers(drafting=settings.drafts > 0)
         return StateLayout(tuple(layer.state(settings) for layer in layers), settings)
 
     def tp_obstacle(self, tp: int) -> str | None:
-        for index, layer in enumerate(self.layers):
-            output = f"{self.names.layer(index)}.{self.names.mixer}.o_proj"
-            if reason := layer.mixer.tp_obstacle(tp, quantized=self.quantization.format_of(output) != "dense"):
-                return reason
+        apart = bool(self.drafter and self.drafter.checkpoint)  # any other drafter has the model's heads
+        for index, layer in enumerate(self.all_layers(apart)):
+            drafts = index >= len(self.layers)
+            config = self.for_drafter() if drafts else self
+            output = f"{config.names.layer(index)}.{config.names.mixer}.o_proj"
+            if reason := layer.mixer.tp_obstacle(tp, quantized=config.quantization.format_of(output) != "dense"):
+                return f"in the draft checkpoint, {reason}" if drafts else reason
         return None
 
     def dcp_obstacle(self, drafting: bool) -> str | None:

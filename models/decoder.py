@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mlaserve.kernels.types import Activations
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import Builder
 from mlaserve.models.cache import StateTensors
@@ -27,7 +28,9 @@ def tap(batch: Batch, index: int, stream: Any) -> None:
 class Layer:
     """Shows "mlp", its partial output. Other points come under "memory.", "attention_norm." and "mlp_norm."."""
 
-    def __init__(self, build: Builder, spec: LayerSpec, index: int, tapped: bool = False) -> None:
+    def __init__(
+        self, build: Builder, spec: LayerSpec, index: int, tapped: bool = False, mixer_width: int | None = None
+    ) -> None:
         names = build.config.names
         module = names.layer(index)
         first_linear = len(build.linears)
@@ -40,7 +43,8 @@ class Layer:
         residual = RESIDUALS[type(spec.residual)]
         site = Site(f"{module}.{names.mixer_norm}", build.hooks.show_at(index, "attention_norm."))
         self.mixer_norm = residual(build, spec.residual, site)
-        self.mixer = MIXERS[type(spec.mixer)](build, spec.mixer, Site(f"{module}.{names.mixer}", self._show))
+        site = Site(f"{module}.{names.mixer}", self._show, mixer_width)
+        self.mixer = MIXERS[type(spec.mixer)](build, spec.mixer, site)
         site = Site(f"{module}.{names.feed_forward_norm}", build.hooks.show_at(index, "mlp_norm."))
         self.feed_forward_norm = residual(build, spec.residual, site)
         self.feed_forward = FEED_FORWARDS[type(spec.feed_forward)](build, spec.feed_forward, Site(module, self._show))
@@ -65,6 +69,10 @@ class Layer:
         x, stream = self.mixer_norm(partial, stream, self.mixer.first_weight)
         if self._tapped:
             tap(batch, self.index, stream)
+        return self.from_mixer(x, stream, batch, cache)
+
+    def from_mixer(self, x: Activations, stream: Any, batch: Batch, cache: Any) -> tuple[Tensor, Any]:
+        """The rest of the layer, given the mixer's input."""
         partial = self.mixer(x, batch, self.mixer_cache(cache))
         x, stream = self.feed_forward_norm(partial, stream, self.feed_forward.first_weight)
         partial = self.feed_forward(x, batch)

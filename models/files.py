@@ -17,8 +17,13 @@ _PROMPT_ENCODERS = ["encoding/encoding*.py", "encoding_*.py"]
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def locate(model: str, revision: str | None = None, cache: str | None = None, *, weights: bool = False) -> Path:
-    """The folder that holds `model`, downloading configuration and tokenizer, and the weights if asked."""
+def locate(
+    model: str, revision: str | None = None, cache: str | None = None, *, weights: bool = False, fetched: bool = False
+) -> Path:
+    """The folder that holds `model`, downloading configuration and tokenizer, and the weights if asked.
+
+    If it was `fetched` before, the hub is not asked again.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder.absolute()
@@ -37,7 +42,7 @@ def locate(model: str, revision: str | None = None, cache: str | None = None, *,
             cache_dir=cache,
             allow_patterns=[*patterns, *_PROMPT_ENCODERS],
             ignore_patterns=[f"*/{pattern}" for pattern in patterns],  # those in subfolders
-            local_files_only=constants.HF_HUB_OFFLINE,  # or some releases ask the hub for a commit's list of files
+            local_files_only=fetched or constants.HF_HUB_OFFLINE,  # or some releases still ask for a list of files
         )
     except Exception as error:  # among them those of an HTTP client, which differs between releases
         reason = " ".join(str(error).split())

@@ -1,5 +1,6 @@
 """From a folder to a model that is ready to run."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from mlaserve.kernels.ops import Ops
 from mlaserve.models.builder import Builder
 from mlaserve.models.checkpoint import Checkpoint, Header, Progress, draw_pieces
-from mlaserve.models.config import ModelConfig
+from mlaserve.models.config import DRAFT_PREFIX, ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats.base import ITEM_BYTES, Piece, Stored
 from mlaserve.models.mesh import unconnected_mesh
@@ -15,6 +16,7 @@ from mlaserve.models.model import Model
 from mlaserve.models.storage import Strategy
 
 META = torch.device("meta")
+_ONLY_LAYER = r"^midlayer\."  # as most EAGLE-3 checkpoints name it
 
 
 def expected_tensors(config: ModelConfig, draft: bool, headers: dict[str, Header] | None = None) -> dict[str, Stored]:
@@ -24,14 +26,28 @@ def expected_tensors(config: ModelConfig, draft: bool, headers: dict[str, Header
     return {piece.stored.name: piece.stored for piece in build.pieces()}
 
 
-def open_checkpoint(folder: Path, config: ModelConfig, draft: bool) -> Checkpoint:
-    """Raises `ConfigError` unless every file and tensor is as it should be."""
+def open_checkpoint(folder: Path, config: ModelConfig, draft: bool, draft_folder: Path | None = None) -> Checkpoint:
+    """Raises `ConfigError` unless every file and tensor is as it should be. It takes in those of a `draft_folder`."""
     checkpoint = Checkpoint(folder, config.names.prefix, config.names.foreign, config.names.bare)
+    if draft_folder:
+        return _with_draft_checkpoint(checkpoint, Checkpoint(draft_folder), config)
     drafts = [f"{module}." for module in config.drafter.modules(config)] if config.drafter else []
     if draft and not any(name.startswith(drafts[0]) for name in checkpoint.headers):
         raise ConfigError(f"speculation needs the draft layer {drafts[0]}*, which {folder} does not hold")
     unused = drafts[1:] if draft else drafts
     checkpoint.check(expected_tensors(config, draft, checkpoint.headers), unused=tuple(unused))
+    return checkpoint
+
+
+def _with_draft_checkpoint(checkpoint: Checkpoint, draft: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Each is checked alone, so that a fault names its own folder."""
+    draft.headers = {re.sub(_ONLY_LAYER, "layers.0.", name): header for name, header in draft.headers.items()}
+    headers = checkpoint.headers | {DRAFT_PREFIX + name: header for name, header in draft.headers.items()}
+    expected = expected_tensors(config, True, headers)
+    of_draft = [name for name in expected if name.startswith(DRAFT_PREFIX)]
+    draft.check({name.removeprefix(DRAFT_PREFIX): expected.pop(name) for name in of_draft}, unused=())
+    checkpoint.check(expected, unused=())
+    checkpoint.headers = headers
     return checkpoint
 
 

@@ -18,6 +18,11 @@ from mlaserve.models.layers.vocabulary import Vocabulary
 from mlaserve.models.parts import RESIDUALS
 
 
+def _by_paged_shape(layers: list[Layer]) -> dict[PagedShape, Layer]:
+    """For each shape of paged attention, a layer that has it."""
+    return {layer.mixer.paged_shape: layer for layer in layers if layer.mixer.paged_shape}
+
+
 class Model:
     """One rank's part. The final residual shows its points under "final_norm."."""
 
@@ -41,10 +46,9 @@ class Model:
             self.drafter = DRAFTERS[type(config.drafter)](build, config.drafter, self.vocabulary)
         self.draft_layers = self.drafter.layers if self.drafter else []
         self.active_layers = self.layers  # those that a forward pass runs
-        # For each shape of paged attention, a layer that has it.
-        self.paged_shapes = {
-            layer.mixer.paged_shape: layer for layer in self.layers + self.draft_layers if layer.mixer.paged_shape
-        }
+        on_steps = self.draft_layers if config.drafter and config.drafter.runs_on_steps else []
+        self.paged_shapes = _by_paged_shape(self.layers + on_steps)  # that attend from a step's tokens
+        self._draft_shapes = _by_paged_shape(self.draft_layers)  # from a proposal's rows
 
         self.weight_bytes = build.nbytes
         self.linears = build.linears  # with the next, every weight that this rank holds
@@ -68,12 +72,12 @@ class Model:
         return [layer.bind(pools.tensors(layer.index)) for layer in self.layers + self.draft_layers]
 
     def plan_attention(
-        self, page_table: Tensor, blocks: Tensor, block_tokens: int, caches: list[Any]
+        self, page_table: Tensor, blocks: Tensor, block_tokens: int, caches: list[Any], drafting: bool = False
     ) -> dict[PagedShape, PagedPlan]:
-        """Once a step, for all layers of each shape."""
+        """Once a step, for all layers of each shape. Once a pass for the drafter's alone, if `drafting`."""
         return {
             shape: layer.mixer.plan(page_table, blocks, block_tokens, layer.mixer_cache(caches[layer.index]))
-            for shape, layer in self.paged_shapes.items()
+            for shape, layer in (self._draft_shapes if drafting else self.paged_shapes).items()
         }
 
     def distinct_layers(self) -> list[Layer]:

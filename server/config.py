@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from mlaserve.models.config import MOST_DRAFTS
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import Layout
 from mlaserve.server.process.logs import LogFormat
@@ -130,8 +131,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     master_addr: str = "127.0.0.1"
     master_port: Annotated[int, Meta(ge=1, le=65535)] = 29501
 
-    num_speculative_tokens: Annotated[int, Meta(ge=0, le=7)] = 0
-    speculative_method: Literal["mtp", "dspark"] | None = None  # None: the checkpoint's own
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=MOST_DRAFTS)] = 0
+    speculative_method: str | None = None  # None: whichever the drafter has
+    speculative_model: str | None = None  # a draft checkpoint's folder or hub name. None: the model's own drafter
+    speculative_revision: str | None = None
     profile_dir: str | None = None
     log_format: LogFormat = "text"
     verify: bool = False  # before it reports ready, each rank compares the model with the reference

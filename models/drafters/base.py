@@ -20,14 +20,22 @@ class Proposal(Protocol):
     def choose(self, draft: int, logits: Tensor) -> Tensor:
         """Draw that draft of each sequence from [sequences, vocabulary], with the noise that will verify it."""
 
+    def last_kept(self) -> Batch:
+        """One row a sequence: that token again, whose keys are cached already. Its `ids` mean nothing."""
+
     def batch_of(self, draft: int) -> Batch:
         """One token a sequence: that draft, at the position of the token before it."""
 
-    def block(self, filler: int) -> Batch:
-        """For each sequence, a token before each of its drafts: its last sample, then fillers."""
+    def block(self, filler: int, paged: bool, causal: bool) -> Batch:
+        """For each sequence, a token before each of its drafts: its last sample, then fillers.
+
+        If `paged`, they attend through the pages, and so write their keys there.
+        """
 
 
 class Drafter(ABC):
+    """Unless its spec `runs_on_steps`, each layer shows the "context" that it remembers, and its rows' "positions"."""
+
     layers: list[Layer]  # as `DrafterSpec.layers`. The cache of each is `caches[layer.index]`
 
     @abstractmethod

@@ -17,6 +17,7 @@ class Site(NamedTuple):
 
     module: str  # its name in the checkpoint; for a feed-forward part, the layer's
     show: Show
+    width: int | None = None  # of a mixer's input, where that is not the hidden size
 
 
 class Residual(ABC):
@@ -45,7 +46,7 @@ class Mixer(ABC):
         return PagedPlan(page_table, blocks, block_tokens)
 
     def remember(self, x: Activations, batch: Batch, cache: Any) -> None:
-        """Only write the tokens' state. A drafter that works in blocks gives its layers their context this way."""
+        """Only write the tokens' state. A drafter that runs on rows of its own gets its context this way."""
         raise NotImplementedError
 
     @abstractmethod

@@ -20,6 +20,7 @@ class Gqa(Mixer):
     def __init__(self, build: Builder, spec: GroupedAttention, site: Site) -> None:
         module = site.module
         hidden = build.config.hidden_size
+        width = site.width or hidden
         dim = spec.head_dim
         tp = build.mesh.tp
         heads = share(spec.heads, tp.size, tp.index)
@@ -34,10 +35,10 @@ class Gqa(Mixer):
         self.paged_shape = PagedShape(len(heads), 2 * dim, self.ops.prompt_block_tokens(len(heads) // len(sources)))
 
         own = range(heads.start * dim, heads.stop * dim)
-        parts = [Matrix(f"{module}.q_proj", spec.heads * dim, hidden, own_rows=own)]
+        parts = [Matrix(f"{module}.q_proj", spec.heads * dim, width, own_rows=own)]
         for name in ("k_proj", "v_proj"):
             spans = (range(head * dim, (head + 1) * dim) for head in sources)
-            parts += (Matrix(f"{module}.{name}", spec.kv_heads * dim, hidden, own_rows=span) for span in spans)
+            parts += (Matrix(f"{module}.{name}", spec.kv_heads * dim, width, own_rows=span) for span in spans)
         self.projection = build.linear(*parts)
         self.norms = None
         if spec.qk_norm:
@@ -56,12 +57,19 @@ class Gqa(Mixer):
     def plan(self, page_table: Tensor, blocks: Tensor, block_tokens: int, cache: KVCache) -> PagedPlan:
         return self.ops.plan_paged(page_table, blocks, block_tokens, self.heads, cache)
 
+    def remember(self, x: Activations, batch: Batch, cache: KVCache) -> None:
+        self._store(x, batch, cache)
+
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
-        qkv = self.projection(x).unflatten(1, (-1, self.spec.head_dim))
-        self.ops.store_grouped(qkv, self.norms, self.eps, batch.positions, self.rotary, batch.slots, cache)
-        query = qkv[:, : self.heads]
+        query = self._store(x, batch, cache)
         out = query.new_empty(query.shape)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
         for plans in batch.paged:
             self.ops.paged_attention(query, cache, plans[self.paged_shape], self.spec.softmax_scale, out, lse)
         return self.output(Activations(out.flatten(1)))
+
+    def _store(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
+        """Caches keys and values, and returns the queries."""
+        qkv = self.projection(x).unflatten(1, (-1, self.spec.head_dim))
+        self.ops.store_grouped(qkv, self.norms, self.eps, batch.positions, self.rotary, batch.slots, cache)
+        return qkv[:, : self.heads]

@@ -7,6 +7,7 @@ from mlaserve.kernels.types import Activations
 from mlaserve.models.builder import Builder
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.hooks import ENDS
+from mlaserve.models.mesh import RankGroup
 
 
 class Vocabulary:
@@ -48,9 +49,15 @@ class Vocabulary:
         return logits
 
     def gathered(self, logits: Tensor) -> Tensor:
-        if self.tp.size == 1:
-            return logits
-        if len(self.own) < self.section:
-            logits = F.pad(logits, (0, self.section - len(self.own)))
-        sections = self.tp.all_gather(logits).view(self.tp.size, len(logits), self.section)
-        return sections.transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+        return gather_sections(self.tp, logits, self.config.vocab_size)
+
+
+def gather_sections(group: RankGroup, logits: Tensor, size: int) -> Tensor:
+    """[tokens, size], from each rank's section of that many logits."""
+    if group.size == 1:
+        return logits
+    section = -(-size // group.size)
+    if logits.shape[1] < section:
+        logits = F.pad(logits, (0, section - logits.shape[1]))
+    sections = group.all_gather(logits).view(group.size, len(logits), section)
+    return sections.transpose(0, 1).flatten(1)[:, :size]

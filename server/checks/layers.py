@@ -6,13 +6,13 @@ which is what shows that the ranks' parts add up to the checkpoint's model.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlaserve.models.config import Mtp, NextTokenLayer, StreamMtp
 from mlaserve.models.hooks import ENDS
 from mlaserve.models.specs import (
     Experts,
@@ -34,6 +34,7 @@ from mlaserve.server.checks.deviation import (
     row_errors,
     wrong_selections,
 )
+from mlaserve.server.checks.drafters import PLAIN_DRAFTERS, DraftLayer
 from mlaserve.server.checks.ngrams import plain_memory
 from mlaserve.server.checks.reference import Definition, Reference
 from mlaserve.server.checks.residuals import PLAIN_RESIDUALS, Points, joined_streams
@@ -70,8 +71,7 @@ START_SCOPE = Scope(False, 10, routed_tokens=4, logits=256, least_tolerance=0.02
 def trace_layers(runner: Runner, scope: Scope) -> Trace:
     """Call on every rank. Each data-parallel replica has tokens of its own."""
     model = runner.model
-    # Another kind of drafter runs its layers on other tokens than the sequence's.
-    draft_layers = model.draft_layers if isinstance(model.config.drafter, NextTokenLayer) else []
+    draft_layers = model.draft_layers if type(model.config.drafter) in PLAIN_DRAFTERS else []
     layers = [layer.index for layer in (model.layers if scope.every_layer else model.distinct_layers()) + draft_layers]
     windows = [state.tokens for state in runner.state_layout.owned() if isinstance(state, Window)]
     tokens = scope.prompt_tokens + max(windows, default=0)  # so that each window fills, and then slides
@@ -86,14 +86,26 @@ def trace_layers(runner: Runner, scope: Scope) -> Trace:
 
 @torch.inference_mode()
 def compare_layers(
-    trace: Trace, stored: StoredWeights, definition: Definition, scope: Scope, progress: Callable[[int], None]
+    trace: Trace,
+    stored: StoredWeights,
+    definition: Definition,
+    draft_definition: Definition,
+    scope: Scope,
+    progress: Callable[[int], None],
 ) -> list[Finding]:
     """This rank's share of the findings. `progress` is told each layer that is done."""
-    reference = Reference(trace.model, stored, definition, trace.runner.config.kv_cache_dtype == "fp8")
+    model = trace.model
+    fp8_cache = trace.runner.config.kv_cache_dtype == "fp8"
+    reference = Reference(model, stored, definition, fp8_cache)
     comparison = _Comparison(trace, reference, scope)
+    of_drafter = _Comparison(trace, Reference(model, stored, draft_definition, fp8_cache), scope)
+    of_drafter.reference.names = model.config.for_drafter().names
     findings = list[Finding]()
     for layer in trace.kept:
-        findings += comparison.ends() if layer == ENDS else comparison.layer(layer)
+        if layer >= len(model.layers):
+            findings += of_drafter.draft_layer(layer, reference)
+        else:
+            findings += comparison.ends() if layer == ENDS else comparison.layer(layer)
         progress(layer)
     return findings
 
@@ -118,20 +130,31 @@ class _Comparison:
             logits = logits[..., ids]
         yield self._judge("head", logits, reference.head(self._pair("head.input"), ids), by_position=False)
 
+    def draft_layer(self, index: int, model: Reference) -> Iterator[Finding]:
+        self.at = index
+        parts = partial(self.layer, index), self._from_mixer
+        layer = DraftLayer(index, self.config, self.reference, model, self._copies, self._judge, self._norm, *parts)
+        return PLAIN_DRAFTERS[type(self.config.drafter)](self.config.drafter, layer)
+
     def layer(self, index: int) -> Iterator[Finding]:
         self.at = index
-        reference = self.reference
-        names = reference.names
+        names = self.reference.names
         name = names.layer(index)
         spec = self.config.all_layers()[index]
-        drafter = self.config.drafter if index == len(self.config.layers) else None
-        if drafter:
-            yield self._stream_mtp_input(name) if isinstance(drafter, StreamMtp) else self._mtp_input(name)
         if spec.memory:
             yield self._memory(spec.memory, f"{name}.{names.memory}")
         yield self._norm("attention_norm", spec.residual, f"{name}.{names.mixer_norm}")
+        yield from self._from_mixer()
+
+    def _from_mixer(self) -> Iterator[Finding]:
+        reference = self.reference
+        names = reference.names
+        name = names.layer(self.at)
+        spec = self.config.all_layers()[self.at]
         x = self._pair("attention_norm.normed")
-        if isinstance(spec.mixer, WindowedAttention):
+        if self.at in self.trace.on_proposals:
+            yield self._attention_from_rows(x)
+        elif isinstance(spec.mixer, WindowedAttention):
             yield from self._windowed(spec.mixer, x)
         else:
             yield from self._attention(spec.mixer, x)
@@ -141,10 +164,18 @@ class _Comparison:
             yield from self._experts(name, x)
         else:
             yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.{names.mlp}", x))
-        if isinstance(drafter, Mtp):
-            yield self._norm("draft_norm", spec.residual, f"{name}.{drafter.norm}")
-        elif isinstance(drafter, StreamMtp):
-            yield self._norm("draft_norm", drafter.final_norm, f"{name}.norm")
+
+    def _attention_from_rows(self, rows: Tensor) -> Finding:
+        """A proposal's, which follow the context that the layer remembers. Those past the last position repeat it."""
+        positions = self._copies("positions")[0]
+        first = int(positions[0])
+        count = int(positions[-1]) + 1 - first
+        x = torch.cat([self._pair("context")[:, :first], rows[:, :count]], 1)
+        seen = torch.ones(first + count, first + count, dtype=torch.bool, device=x.device).tril()
+        assert self.config.drafter
+        seen[first:] |= not self.config.drafter.causal
+        wanted = self.reference.mixer(self.at, x, seen)[:, first:]
+        return self._judge("attention", self._sum("mlp_norm.partial")[:, :count], wanted)
 
     def _attention(self, spec: MixerSpec, x: Tensor) -> Iterator[Finding]:
         seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
@@ -192,21 +223,6 @@ class _Comparison:
         streams = joined_streams(spec.streams, self._served("memory"))
         wanted = plain_memory(spec, memory.hashing, self.reference, module, self._copies("memory.ids")[0], streams)
         return self._judge("memory", self._copies("attention_norm.given"), wanted)
-
-    def _stream_mtp_input(self, name: str) -> Finding:
-        reference = self.reference
-        token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
-        streams = reference.norm(f"{name}.hnorm", self._pair("states").unflatten(2, (-1, token.shape[1])))
-        from_token = reference.linear(f"{name}.e_proj", token.expand(2, -1, -1))
-        wanted = reference.linear(f"{name}.h_proj", streams) + from_token[:, :, None]
-        return self._judge("draft_input", self._copies("attention_norm.given"), wanted.flatten(2))
-
-    def _mtp_input(self, name: str) -> Finding:
-        reference = self.reference
-        token = reference.norm(f"{name}.enorm", reference.embed(self._copies("ids")[0].long()))
-        joined = torch.cat([token, reference.norm(f"{name}.hnorm", self._own("states"))], 1).expand(2, -1, -1)
-        wanted = reference.linear(f"{name}.eh_proj", joined)
-        return self._judge("draft_input", self._sum("attention_norm.partial"), wanted)
 
     def _selection(self, spec: SparseLatentAttention, module: str, x: Tensor, seen: Tensor) -> Iterator[Finding]:
         scores = None
@@ -292,6 +308,8 @@ class _Comparison:
             deviations.append(Deviation(abs(_gain(copies[0], exact) - _gain(rough, exact)), _GAIN_TOLERANCE + spread))
         position = len(self.trace.kinds) - len(errors) + int(errors.argmax())
         place = self._place(position) if by_position else "sampled positions"
+        if self.at in self.trace.on_proposals:
+            place = "the drafts after the prompt"
         return Finding(operation, place, max(deviations, key=lambda deviation: deviation.share), layer)
 
     def _place(self, position: int) -> str:

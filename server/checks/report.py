@@ -12,7 +12,7 @@ RANKS_FILE = "ranks.json"  # a list of `RankReport`, in the configuration's `rep
 _INSIDE_MIXER = "mixer"  # stands for whatever a kind of attention checks of its own, such as an indexer's scores
 _ORDER = (
     *("draft_input", "attention_norm", _INSIDE_MIXER, "attention", "mlp_norm", "mlp", "selection", "router", "experts"),
-    *("draft_norm", "final_norm", "head"),
+    *("draft_norm", "draft_head", "final_norm", "head"),
 )
 
 

@@ -18,6 +18,7 @@ from mlaserve.server.checks.stage import Stage
 from mlaserve.server.checks.stored import StoredWeights
 from mlaserve.server.checks.weights import check_weights
 from mlaserve.server.ipc.wire import Agree
+from mlaserve.server.process.checkpoints import draft_folder
 from mlaserve.server.process.child import EngineDied
 from mlaserve.server.runner.fallback import fall_back
 from mlaserve.server.runner.graphs import graph_shapes
@@ -99,12 +100,14 @@ class SelfCheck:
             return
         with self._timed("layers"):
             trace = trace_layers(self.runner, START_SCOPE)
-            findings = compare_layers(trace, stored, own_definition(model.config), START_SCOPE, lambda layer: None)
+            definitions = own_definition(model.config), own_definition(model.config.for_drafter())
+            findings = compare_layers(trace, stored, *definitions, START_SCOPE, lambda layer: None)
         self._accept("parts of layers", findings, _VERIFY)
 
     def whole_model(self, folder: Path, progress: Callable[[int], None]) -> list[Finding]:
         """For `verify`, in place of `checkpoint`. Before the graphs are captured: it borrows the KV cache's memory."""
-        from mlaserve.server.checks.oracle_definition import oracle_definition  # transformers takes seconds to import
+        from mlaserve.server.checks.draft_oracle import draft_definition  # transformers takes seconds to import
+        from mlaserve.server.checks.oracle_definition import oracle_definition
 
         runner = self.runner
         model = self.runner.model
@@ -115,7 +118,9 @@ class SelfCheck:
             with self._timed("weights"):
                 weights = check_weights(model, stored, every_expert=True)
             definition = oracle_definition(folder, runner.config.hf_overrides)
-            findings = compare_layers(trace, stored, definition, scope, progress)
+            draft = draft_folder(runner.config)
+            of_drafter = draft_definition(draft, definition, model.config.max_positions) if draft else definition
+            findings = compare_layers(trace, stored, definition, of_drafter, scope, progress)
             del stored  # with the random tensors that it keeps
         self._accept("weights", weights, _VERIFY)
         return findings

@@ -24,6 +24,9 @@ class Trace:
     `records[layer, point]`, for each point that the model's parts show, is [ranks of the group, tokens, ...], holding
     either partial sums or copies. The sequence is as much of `prompt` as fits, then a few decoded tokens. If
     `crowded`, its first chunk ends a step of the largest size.
+
+    Of the layers in `on_proposals`, only the context is kept by token. Their other points are those of the first pass
+    after the prompt.
     """
 
     def __init__(self, runner: Runner, layers: Sequence[int], prompt: np.ndarray, crowded: bool) -> None:
@@ -32,10 +35,13 @@ class Trace:
         self.tp = runner.model.mesh.tp
         self.kept = layers[self.tp.index :: self.tp.size]
         self.kinds: list[str] = []  # for each token, the kind of step that computed it
+        drafter = self.model.config.drafter
+        self.on_proposals = [layer.index for layer in self.model.draft_layers if drafter and not drafter.runs_on_steps]
         self._layers = layers
         self._parts: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
         self._seen: set[tuple[int, str]] = set()  # in this step, where the draft layer may run several times
         self._span = slice(0)  # the sequence's place among the step's tokens
+        self._decoding = False
         with torch.inference_mode(), self.model.hooks.watching(self._record):
             for kind, plan in self._steps(prompt, crowded):
                 self._run(kind, plan)
@@ -45,11 +51,14 @@ class Trace:
         if layer not in self._layers or (layer, point) in self._seen:
             return
         self._seen.add((layer, point))
+        of_rows = layer in self.on_proposals and not point.startswith("context")
+        if of_rows and self._decoding:
+            return
         if tensor.element_size() == 1:  # no collective takes FP8
             tensor = tensor.float()
         if point in _ROUTED:
             tensor = self._of_own_replica(tensor)
-        everyone = self.tp.all_gather(tensor[None] if point in _BY_SAMPLE else tensor[None, self._span])
+        everyone = self.tp.all_gather(tensor[None] if of_rows or point in _BY_SAMPLE else tensor[None, self._span])
         if layer in self.kept:
             self._parts[layer, point].append(everyone.to("cpu", copy=True))
 
@@ -72,6 +81,7 @@ class Trace:
         start, count = (inputs.offsets[-1], own.chunks[-1].size) if own.chunks else (0, tokens)
         self._span = slice(start, start + count)
         self._seen = set()
+        self._decoding = not own.chunks
         self.kinds += [f"{kind} in a step of {tokens} tokens"] * count
         runner.step(inputs)
 

@@ -12,10 +12,11 @@ from mlaserve.server.config import EngineConfig
 PULSE_SECONDS = 1
 SILENCE_SECONDS = 6
 _LEAST_START_SECONDS = 300  # a cold import of torch, or one large kernel's compilation, shows no progress for minutes
-# Places and roles differ between nodes. `hf_overrides` is compared by its effect on the model.
+# Places and roles differ between nodes. `hf_overrides` and a draft checkpoint are compared through the model.
 _PLACES = ("model", "download_dir", "tuning_file", "profile_dir", "report_dir", "master_addr", "master_port")
 _OWN_BUSINESS = (
     *_PLACES,
+    "speculative_model",
     "first_rank",
     "local_ranks",
     "hf_overrides",

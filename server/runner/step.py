@@ -68,10 +68,10 @@ class StepFunction:
             self.model.drafter(forward.states, batch, self.caches, proposal)
         return StepOutputs(kept, forward.logits, forward.states)
 
-    def gather(self, rows: Tensor, tokens: TokenInputs, draft: int = 0) -> _Plans:
-        """Fill `tokens` from the table, with the rows' pending tokens or one draft of each. Plans their attention."""
-        blocks = self.model.ops.gather(self.table, rows, self.page_size, draft, tokens)
-        return self.model.plan_attention(self.table.pages, blocks, 1 if draft else self.decode_len, self.caches)
+    def gather(self, rows: Tensor, tokens: TokenInputs) -> _Plans:
+        """Fill `tokens` from the table, with the rows' pending tokens. Plans their attention."""
+        blocks = self.model.ops.gather(self.table, rows, self.page_size, 0, tokens)
+        return self.model.plan_attention(self.table.pages, blocks, self.decode_len, self.caches)
 
     def batch(
         self, tokens: TokenInputs, valid: Tensor, plans: list[_Plans], paged: int, expanded: Expanded | None = None
@@ -169,16 +169,42 @@ class _Proposal:
         self._step.table.pending[:, draft][self._rows] = chosen
         return chosen
 
-    def batch_of(self, draft: int) -> Batch:
-        tokens = TokenInputs(*self._rows.new_empty(_FIELDS, len(self._rows)))
-        plans = [self._step.gather(self._rows, tokens, draft)]
-        return self._step.batch(tokens, self._inputs.valid_sequences, plans, len(self._rows))
+    def last_kept(self) -> Batch:
+        fields, blocks = self._gather(1)
+        blocks[:, t.END] = blocks[:, t.POSITION]  # the row's length, or 0 for padding
+        tokens = TokenInputs(*fields)
+        torch.sub(blocks[:, t.END], blocks[:, t.TOKENS], out=tokens.positions)
+        tokens.slots.fill_(-1)
+        return self._batch(fields, blocks, 1)
 
-    def block(self, filler: int) -> Batch:
-        step = self._step
-        pending = self._rows.new_empty(_FIELDS, len(self._rows), step.decode_len)
-        step.model.ops.gather(step.table, self._rows, step.page_size, 0, TokenInputs(*pending.flatten(1)))
-        fields = pending[..., : self.drafts].contiguous()
+    def batch_of(self, draft: int) -> Batch:
+        return self._batch(*self._gather(draft), 1)
+
+    def block(self, filler: int, paged: bool, causal: bool) -> Batch:
+        drafts = self.drafts
+        pending, blocks = self._gather(0)
+        fields = pending.unflatten(1, (-1, 1 + drafts))[..., :drafts].contiguous()
         TokenInputs(*fields).ids[:, 1:] = filler
-        batch = step.batch(TokenInputs(*fields.flatten(1)), self._inputs.valid_sequences * self.drafts, [], 0)
-        return batch._replace(draft_block=self.drafts)
+        if paged:  # each of `blocks` has one token too many
+            blocks[:, t.FIRST] -= torch.arange(len(blocks), dtype=blocks.dtype, device=blocks.device)
+            blocks[:, t.TOKENS].clamp_(max=drafts)
+            blocks[:, t.END].clamp_(max=blocks[:, t.POSITION] + drafts)
+            if not causal:
+                blocks[:, t.POSITION] = blocks[:, t.END]
+        batch = self._batch(fields.flatten(1), blocks if paged else None, drafts)
+        return batch._replace(draft_block=0 if causal else drafts)
+
+    def _gather(self, draft: int) -> tuple[Tensor, Tensor]:
+        """The fields of `TokenInputs` and the attention blocks: of that draft, or of all pending tokens."""
+        step = self._step
+        fields = self._rows.new_empty(_FIELDS, len(self._rows) * (1 if draft else step.decode_len))
+        return fields, step.model.ops.gather(step.table, self._rows, step.page_size, draft, TokenInputs(*fields))
+
+    def _batch(self, fields: Tensor, blocks: Tensor | None, width: int) -> Batch:
+        """Of `width` tokens a sequence."""
+        step = self._step
+        valid = self._inputs.valid_sequences * width if width > 1 else self._inputs.valid_sequences
+        if blocks is None:
+            return step.batch(TokenInputs(*fields), valid, [], 0)
+        plans = step.model.plan_attention(step.table.pages, blocks, width, step.caches, drafting=True)
+        return step.batch(TokenInputs(*fields), valid, [plans], fields.shape[1])

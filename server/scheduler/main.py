@@ -8,10 +8,10 @@ import msgspec
 import zmq
 
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import read_config
 from mlaserve.server.ipc.messages import Abort, Command, LoadTokenizer, Profile, Ready, Stop, Submit
 from mlaserve.server.ipc.sockets import front_address, open_socket, readable
 from mlaserve.server.ipc.wire import Leave, Limits, Report
+from mlaserve.server.process.checkpoints import served_model
 from mlaserve.server.process.child import EngineDied, Heartbeat, Launch, run_child, tell_parent
 from mlaserve.server.process.nodes import PULSE_SECONDS, shared_settings
 from mlaserve.server.scheduler.events import Publisher
@@ -31,7 +31,7 @@ class Service:
     def __init__(self, context: zmq.Context, launch: Launch) -> None:
         self.config = launch.config
         self.folder = Path(launch.model_folder)
-        self.model = read_config(self.folder, self.config.hf_overrides)
+        self.model = served_model(self.config, self.folder)
         self.commands = open_socket(context, zmq.PULL)
         self.events = open_socket(context, zmq.PUSH)
         self.commands.bind(front_address(launch.private_folder, "commands"))

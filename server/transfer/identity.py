@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from mlaserve.models.checkpoint import Header
+from mlaserve.models.config import DRAFT_PREFIX
 from mlaserve.server.runner.runner import Runner
 
 _SAMPLED_TENSORS = 2048
@@ -23,10 +24,14 @@ def identity(runner: Runner) -> dict[str, str]:
     layout = model.config.state_layout(runner.state_layout.settings._replace(tp=1, dcp=1))
     buffers = [(layout.unit_shape(state, each), each.dtype) for state in layout.owned() for each in state.buffers]
     has_fp8 = any(dtype == "fp8" for _, dtype in buffers)
+    headers = model.headers or {}
+    of_draft = {name: header for name, header in headers.items() if name.startswith(DRAFT_PREFIX)}
+    own = {name: header for name, header in headers.items() if name not in of_draft}
     return {
         "kv_connector": config.kv_transfer_config.kv_connector,
         "the digest of config.json": _digest(msgspec.json.encode(model.config)),
-        "the digest of the weights": _weights_digest(model.headers) if model.headers else "none: they are random",
+        "the digest of the weights": _weights_digest(own) if own else "none: they are random",
+        "the digest of the draft checkpoint's weights": _weights_digest(of_draft) if of_draft else "none",
         "--dtype": layout.settings.dtype,
         "--kv-cache-dtype": "fp8" if layout.settings.fp8_cache else "auto" if has_fp8 else layout.settings.dtype,
         "the chip's kind of FP8": str(model.ops.fp8_dtype) if has_fp8 else "unused",

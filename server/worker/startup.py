@@ -16,7 +16,6 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.models.builder import Builder
 from mlaserve.models.checkpoint import Progress
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import read_config
 from mlaserve.models.loader import fill, open_checkpoint
 from mlaserve.models.mesh import Mesh
 from mlaserve.models.model import Model
@@ -29,6 +28,7 @@ from mlaserve.server.memory.blocks import block_formats
 from mlaserve.server.memory.capacity import Planner
 from mlaserve.server.memory.host import check_host_memory, host_blocks
 from mlaserve.server.memory.sizing import GIB
+from mlaserve.server.process.checkpoints import draft_folder, served_model
 from mlaserve.server.runner import warmup
 from mlaserve.server.runner.fallback import fall_back
 from mlaserve.server.runner.graphs import Graphs
@@ -47,7 +47,7 @@ def load_model(
     config: EngineConfig, folder: Path, device: torch.device, mesh: Mesh, ops: Ops, announce: Announce = str
 ) -> tuple[Model, Limits]:
     """Whatever can be refused without reading a weight is refused first."""
-    spec = read_config(folder, config.hf_overrides)
+    spec = served_model(config, folder)
     gpu = device.type != "cpu"
     draft = config.num_speculative_tokens > 0
     dtype = sizing.choose_dtype(config, spec, gpu)
@@ -55,7 +55,7 @@ def load_model(
     if device.type == "cuda":
         Planner(config, spec, dtype, limits, torch.cuda.get_device_properties(device).total_memory).check()
     real = config.load_format != "dummy" and device.type != "meta"
-    checkpoint = open_checkpoint(folder, spec, draft) if real else None
+    checkpoint = open_checkpoint(folder, spec, draft, draft_folder(config)) if real else None
     started = time.monotonic()
     allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     headers = checkpoint.headers if checkpoint else None

@@ -1,0 +1,46 @@
+"""From the model's inner states to one vector a token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mlaserve.kernels.types import Activations
+from mlaserve.models.batch import Batch
+from mlaserve.models.builder import Builder
+from mlaserve.models.decoder import tap_name
+from mlaserve.models.formats.base import Matrix
+from mlaserve.models.hooks import Show
+
+
+class TapProjection:
+    """Joins the tapped states, each through its norm if `norms` names some, and projects. Shows "context.tap.N"."""
+
+    def __init__(
+        self, build: Builder, module: str, tapped: Sequence[int], show: Show, norms: Sequence[str] = ()
+    ) -> None:
+        self._ops = build.ops
+        self._tp = build.mesh.tp
+        self._eps = build.config.norm_eps
+        self._hidden = build.config.hidden_size
+        self._tapped = tapped
+        self._show = show
+        width = len(tapped) * self._hidden
+        columns = build.width_share(width, self._tp, module)
+        self._columns = slice(columns.start, columns.stop)
+        self.projection = build.linear(Matrix(module, self._hidden, width, own_columns=columns))
+        self.gains = [build.vector(f"{norm}.weight", self._hidden) for norm in norms]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """[tokens, hidden], the same on all ranks."""
+        assert batch.carried
+        states = [self._one_stream(batch.carried.tensors[tap_name(index)]) for index in self._tapped]
+        for index, state in enumerate(states):
+            self._show(f"context.tap.{index}", state)
+        if self.gains:
+            pairs = zip(states, self.gains, strict=True)
+            states = [self._ops.add_rmsnorm(state, None, gain, self._eps, 1.0, None)[0].values for state, gain in pairs]
+        return self._tp.all_reduce(self.projection(Activations(torch.cat(states, 1)[:, self._columns])))
+
+    def _one_stream(self, streams: Tensor) -> Tensor:
+        return streams if streams.shape[1] == self._hidden else streams.unflatten(1, (-1, self._hidden)).mean(1)
