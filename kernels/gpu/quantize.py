@@ -32,7 +32,10 @@ def quantize_fp8(x, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
         scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)
     if tl.float8e4b8 == DTYPE:  # e4m3fnuz reaches half as far
         scale *= 2
-    inverse = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+    if FORMAT.scale == "power_of_two":
+        inverse = ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    else:
+        inverse = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
     return (x * inverse[:, None]).to(DTYPE), scale
 
 

@@ -3,10 +3,11 @@
 Grid:   for the write, (tokens, rings). A token that a later one of its chunk would overwrite does nothing.
 Tile:   a whole row.
 Bound:  the latency of a few dependent loads: the row, its state slot, the values.
-Why:    a launch of its own, since all of a step's reads of a ring have to come first.
+Why:    all of a step's reads of a ring have to come first. So this is a launch of its own, or part of a later one.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -51,26 +52,42 @@ def _keep(
         tl.store(ring + place * WIDTH + columns, values, columns < WIDTH)
 
 
+@triton.jit
+def keep_in_ring(
+    number, places, first, first_stride, first_ring, second, second_stride, second_ring,
+    FIRST: tl.constexpr, SECOND: tl.constexpr,
+):  # fmt: skip
+    """Axis 0 of the grid is the tokens. FIRST and SECOND are a ring's length, its width, and that padded."""
+    if number == 0:
+        _keep(first, first_stride, first_ring, *places, FIRST[0], FIRST[1], FIRST[2])
+    elif second is not None:
+        _keep(second, second_stride, second_ring, *places, SECOND[0], SECOND[1], SECOND[2])
+
+
+def ring_arguments(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor | int | None], dict[str, Any]]:
+    """Those of `keep_in_ring`, from `first` on, for up to two pairs."""
+    assert len(pairs) <= 2 and all(ring.is_contiguous() for _, ring in pairs)
+    arguments: list[Tensor | int | None] = [None] * 6
+    sizes: dict[str, Any] = {"FIRST": None, "SECOND": None}
+    for number, (name, (current, ring)) in enumerate(zip(list(sizes), pairs, strict=False)):
+        arguments[3 * number : 3 * number + 3] = current, current.stride(0), ring
+        sizes[name] = ring.shape[1], ring.shape[2], padded(ring.shape[2])
+    return arguments, sizes
+
+
 @triton.jit(do_not_specialize_on_alignment=PLACES)
 def _keep_rows(
     positions, slots, rows, state_slots, state_stride,
     first, first_stride, first_ring, second, second_stride, second_ring,
     FIRST: tl.constexpr, SECOND: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """FIRST and SECOND are a ring's length, its width, and that padded."""
     pdl_wait(PDL)
     places = positions, slots, rows, state_slots, state_stride
-    if tl.program_id(1) == 0:
-        _keep(first, first_stride, first_ring, *places, FIRST[0], FIRST[1], FIRST[2])
-    elif second is not None:
-        _keep(second, second_stride, second_ring, *places, SECOND[0], SECOND[1], SECOND[2])
+    keep_in_ring(
+        tl.program_id(1), places, first, first_stride, first_ring, second, second_stride, second_ring, FIRST, SECOND
+    )
 
 
 def keep_rows(runtime: Runtime, places: TokenPlaces, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    assert len(pairs) in (1, 2) and all(ring.is_contiguous() for _, ring in pairs)
-    tensors = [(current, current.stride(0), ring) for current, ring in pairs]
-    sizes = [(ring.shape[1], ring.shape[2], padded(ring.shape[2])) for _, ring in pairs]
-    runtime.launch(
-        _keep_rows, (len(places.rows), len(pairs)), Tiles(), *place_arguments(places),
-        *tensors[0], *(tensors[1] if len(pairs) > 1 else (None,) * 3), FIRST=sizes[0], SECOND=sizes[-1],
-    )  # fmt: skip
+    arguments, sizes = ring_arguments(pairs)
+    runtime.launch(_keep_rows, (len(places.rows), len(pairs)), Tiles(), *place_arguments(places), *arguments, **sizes)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.gpu.gemv_fp8 import feeds_a_gemv
 from mlaserve.kernels.gpu.norm import normalize, row_tiles
 from mlaserve.kernels.gpu.quantize import quantized_for_next, store_quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, pdl_wait
@@ -88,16 +89,15 @@ def _update_streams(
 
 @triton.jit
 def _logits(
-    parts, scale, base, norm_eps, STREAMS: tl.constexpr, WIDTH: tl.constexpr, LOGITS: tl.constexpr,
-    PART: tl.constexpr, SPANS: tl.constexpr, PADDED_SPANS: tl.constexpr,
+    parts, slope, base, norm_eps, WIDTH: tl.constexpr, LOGITS: tl.constexpr, SPANS: tl.constexpr,
+    PADDED_SPANS: tl.constexpr,
 ):  # fmt: skip
     """[PART] of one token, from its parts, which every program adds in one order."""
-    logit = tl.arange(0, PART)
+    logit = tl.arange(0, slope.shape[0])
     span = tl.arange(0, PADDED_SPANS)[:, None]
-    sums = tl.sum(tl.load(parts + span * PART + logit[None, :], span < SPANS, 0.0), 0)
+    sums = tl.sum(tl.load(parts + span * slope.shape[0] + logit[None, :], span < SPANS, 0.0), 0)
     inverse_size = tl.rsqrt(tl.sum(tl.where(logit == LOGITS, sums, 0.0)) / WIDTH + norm_eps)
-    slope = tl.load(scale + tl.minimum(logit // STREAMS, 2), logit < LOGITS, 0.0)
-    return sums * inverse_size * slope + tl.load(base + logit, logit < LOGITS, 0.0)
+    return sums * inverse_size * slope + base
 
 
 @triton.jit
@@ -119,32 +119,45 @@ def _mix_streams(
     magnitude, eps, post_eps, norm_eps, iterations,
     HIDDEN: tl.constexpr, PADDED: tl.constexpr, STREAMS: tl.constexpr, DELAYED: tl.constexpr, OLD_WEIGHTS: tl.constexpr,
     LOGITS: tl.constexpr, PART: tl.constexpr, SPANS: tl.constexpr, PADDED_SPANS: tl.constexpr,
-    GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATIONS: tl.constexpr, FEW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    pdl_wait(PDL)
+    """With FEW tokens the gain is loaded before the wait. With many, its registers would cost a second program."""
     token = tl.program_id(0).to(tl.int64)
     logit = tl.arange(0, PART)
     if LOGITS > 0:
-        own_parts = parts + token * (SPANS * PART)
-        logits = _logits(own_parts, scale, base, norm_eps, STREAMS, STREAMS * HIDDEN, LOGITS, PART, SPANS, PADDED_SPANS)
-        gates = tl.where(logit < STREAMS, tl.sigmoid(logits) + eps, magnitude * tl.sigmoid(logits) + post_eps)
+        slope = tl.load(scale + tl.minimum(logit // STREAMS, 2), logit < LOGITS, 0.0)
+        projection = parts + token * (SPANS * PART), slope, tl.load(base + logit, logit < LOGITS, 0.0), norm_eps
         if tl.program_id(1) == 1:
+            pdl_wait(PDL)
+            own = _logits(*projection, STREAMS * HIDDEN, LOGITS, SPANS, PADDED_SPANS)
+            gates = tl.where(logit < STREAMS, tl.sigmoid(own) + eps, magnitude * tl.sigmoid(own) + post_eps)
             tl.store(weights + token * LOGITS + logit, gates, (logit < LOGITS) & (logit < 2 * STREAMS))
             if 2 * STREAMS < LOGITS:
-                _store_carry(weights + token * LOGITS, logits, eps, iterations, STREAMS)
+                _store_carry(weights + token * LOGITS, own, eps, iterations, STREAMS)
             return
 
     columns = tl.arange(0, PADDED)
     inside = columns < HIDDEN
-    total = tl.zeros((PADDED,), tl.float32)
+    if FEW:
+        gains = tl.load(gain + columns, inside, 0.0)
+    pdl_wait(PDL)
+    values = ()
     for stream in tl.static_range(1 if DELAYED and old_weights is None else STREAMS):
-        values = tl.load(streams + (token * STREAMS + stream) * HIDDEN + columns, inside, 0.0).to(tl.float32)
+        row = tl.load(streams + (token * STREAMS + stream) * HIDDEN + columns, inside, 0.0)
+        values += (row,)  # type: ignore[assignment]
+    if not DELAYED:
+        pre = tl.sigmoid(_logits(*projection, STREAMS * HIDDEN, LOGITS, SPANS, PADDED_SPANS)) + eps
+    total = tl.zeros((PADDED,), tl.float32)
+    for stream in tl.static_range(len(values)):
+        term = values[stream].to(tl.float32)
         if not DELAYED:
-            values *= tl.sum(tl.where(logit == stream, gates, 0.0))
+            term *= tl.sum(tl.where(logit == stream, pre, 0.0))
         elif old_weights is not None:
-            values *= tl.load(old_weights + token * OLD_WEIGHTS + stream)
-        total += values
-    normed = normalize(total.to(out.dtype.element_ty), tl.load(gain + columns, inside, 0.0), norm_eps, HIDDEN)
+            term *= tl.load(old_weights + token * OLD_WEIGHTS + stream)
+        total += term
+    if not FEW:
+        gains = tl.load(gain + columns, inside, 0.0)
+    normed = normalize(total.to(out.dtype.element_ty), gains, norm_eps, HIDDEN)
     tl.store(out + token * HIDDEN + columns, normed, inside)
     if ACTIVATIONS.quantized:
         store_quantized(normed, data, scales, token, 0, HIDDEN, GROUP, ACTIVATIONS)
@@ -174,7 +187,8 @@ def mix_streams(
     parts = weights.new_empty(tokens, spans, part) if logits else None
     sizes = {"HIDDEN": hidden, "STREAMS": count, "LOGITS": logits, "PART": part}
     sizes["OLD_WEIGHTS"] = 0 if old_weights is None else old_weights.shape[1]
-    tiles = 1 if runtime.bucket(tokens) <= _FEW_TOKENS else 4
+    few = runtime.bucket(tokens) <= _FEW_TOKENS
+    tiles = 1 if few else 4
     runtime.launch(
         _update_streams, (cdiv(tokens, tiles * _BLOCK_M), spans), Tiles(num_stages=1),
         update, old, old_weights, matrix, values, parts, tokens,
@@ -188,6 +202,6 @@ def mix_streams(
         values, old_weights, parts, scale, base, gain, weights if logits else None, normed.values, *buffers,
         mixing.magnitude, mixing.eps, mixing.post_eps, mixing.norm_eps, mixing.sinkhorn_iterations,
         PADDED=padded(hidden, group), DELAYED=mixing.delayed, SPANS=spans, PADDED_SPANS=padded(spans),
-        GROUP=group, ACTIVATIONS=activations, launch_next_early=tokens == 1 and not activations.quantized, **sizes,
+        GROUP=group, ACTIVATIONS=activations, FEW=few, launch_next_early=feeds_a_gemv(tokens, activations), **sizes,
     )  # fmt: skip
     return normed, Streams(values, weights)

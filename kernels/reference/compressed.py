@@ -4,6 +4,8 @@ One vector is both key and value, for all heads. Entry j of ratio r closes at po
 the entries that have closed. An entry lies in the page of that position.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +14,7 @@ from mlaserve.kernels import types as t
 from mlaserve.kernels.packing import FP8_MAX, SMALLEST_AMAX
 from mlaserve.kernels.reference.cache import rotate
 from mlaserve.kernels.reference.dense import gemm, rmsnorm
-from mlaserve.kernels.reference.rings import recall
+from mlaserve.kernels.reference.rings import keep_rows, recall
 from mlaserve.kernels.reference.sparse import quantize_vectors, read_index_keys
 from mlaserve.kernels.types import (
     Activations,
@@ -184,14 +186,17 @@ def window_attention(
     entries: Entries | None,
     settings: WindowSettings,
     rotary: Rotary,
+    kept: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
     """[tokens, heads, dim]: one softmax over a token's window, its `entries` and the head's sink.
 
     `query` is rotated on the way in, and the result is rotated back. `current` holds the step's own window entries.
+    Afterwards, `keep_rows` of the pairs in `kept`.
     """
     out = query.new_empty(query.shape)
     for tokens in attention_batches(query, places, entries, settings):
         out[tokens] = attend_window(query, current, ring, places, entries, settings, rotary, tokens).to(out.dtype)
+    keep_rows(places, kept)
     return out
 
 

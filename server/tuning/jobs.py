@@ -105,6 +105,7 @@ class _Describer:
         entries: Entries | None,
         settings: WindowSettings,
         rotary: Rotary,
+        *_: Any,
     ) -> KernelCall:
         """Layers of all ratios share their tiles, so each is timed with as many entries."""
         tokens, heads, dim = query.shape

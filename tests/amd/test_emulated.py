@@ -52,6 +52,7 @@ SELECTION = [
     f"{KERNELS}/test_windowed.py::test_plans_in_terms_of_entries[2-candidates1]",
     f"{KERNELS}/test_windowed.py::test_block_maxima",
     f"{KERNELS}/test_windowed.py::test_a_matrix_for_each_group[native-fp8_power_of_two-1]",
+    f"{KERNELS}/test_windowed.py::test_a_gemv_for_each_group[fp8_channel-6]",
     f"{KERNELS}/test_windowed.py::test_hashing_ngrams",
     f"{KERNELS}/test_windowed.py::test_reading_rows_of_a_table[True]",
     f"{KERNELS}/test_windowed.py::test_adding_a_memory",

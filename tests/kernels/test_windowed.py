@@ -8,9 +8,10 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import fake_quantize
 from mlaserve.kernels.reference.sparse import read_index_keys
 from mlaserve.kernels.samples import random_index, random_weight
+from mlaserve.kernels.tuning import Rule, Tiles
 from mlaserve.kernels.types import Activations, IndexCache, PagedPlan, Rotary, Routing, Streams, TokenPlaces
 from support.compare import BF16, assert_rows_close, ints, slow_on_cpu
-from support.interpreter import DEVICE
+from support.interpreter import DEVICE, kernel_ops
 
 PAGE = 16
 PAGES = 40  # of a row
@@ -134,9 +135,17 @@ def check_attention(ops, runs, kind, fp8=False, dtype=BF16, heads=3, dim=96, win
         entries = t.Entries(cache, ratio, PAGE, table, lists)
     settings = t.WindowSettings(window, 2 * torch.randn(heads), 2 * dim**-0.5, None if block else 1e-6, block)
     states = torch.randn(tokens, dim, dtype=dtype), torch.randn(len(runs), window + 4, dim, dtype=dtype)
-    arguments = query, *states, places, entries, settings, rotary(16)
-    real = places.rows >= 0
-    assert_rows_close(ops.window_attention(*arguments)[real], Ops.window_attention(*arguments)[real])
+    pooled = torch.randn(tokens, 56)[:, :40], torch.randn(len(runs), 6, 40)
+    angles = rotary(16)
+    results = []
+    for implementation in (ops, Ops):
+        pairs = [(rows, ring.clone()) for rows, ring in (states, pooled)]
+        kept = [] if block else pairs[: 1 + bool(kind)]
+        out = implementation.window_attention(query, *pairs[0], places, entries, settings, angles, kept)
+        results.append((out[places.rows >= 0], [ring for _, ring in pairs]))
+    (out, rings), (wanted, wanted_rings) = results
+    assert_rows_close(out, wanted)
+    assert all(map(torch.equal, rings, wanted_rings)) and torch.equal(rings[0], states[1]) == bool(block)
 
 
 @pytest.mark.parametrize(("kind", "fp8"), [("listed", True), ("all", False)])
@@ -198,6 +207,14 @@ def test_a_matrix_for_each_group(each_chip, form, tokens):
     assert_rows_close(out.values, Ops.grouped_matmul(x, weight).values)
     if out.quantized:
         assert_quantized_for(out, feeds)
+
+
+@pytest.mark.parametrize(("form", "rows"), [("fp8_power_of_two", 132), ("fp8_channel", 6)])
+def test_a_gemv_for_each_group(form, rows):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_n=16, block_k=256, num_warps=1, variant="gemv"))])
+    weight = weight_of(ops, form, 2, rows, 416)
+    x = torch.randn(2, 2, 416, dtype=BF16) * torch.logspace(-1, 1, 416, dtype=BF16)
+    assert_rows_close(ops.grouped_matmul(x, weight).values, Ops.grouped_matmul(x, weight).values)
 
 
 def test_groups_of_several_token_tiles(ops):

@@ -1,6 +1,7 @@
 """One softmax over a token's window, its entries and a sink, for decode and prefill alike.
 
 Grid:   tokens, by tiles of their heads, by splits of their keys. Few tokens are split to fill the chip, then merged.
+        Further programs of the merge write the rings.
 Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first. They are narrow, since each has two sources.
 Layout: a key is also the value, so it is loaded once for both GEMMs. FP8 entries have a scale each.
 Bound:  the gather: 128 window entries, and `index_topk` or context / 128 others.
@@ -9,6 +10,7 @@ Why:    the query's norm and both rotations are done here, which saves two passe
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -16,15 +18,17 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.compressed.entries import rotated_tail
-from mlaserve.kernels.gpu.rings import PLACES, in_step, place_arguments
+from mlaserve.kernels.gpu.rings import PLACES, in_step, keep_in_ring, keep_rows, place_arguments, ring_arguments
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
-from mlaserve.kernels.gpu.sparse.attention import MOST_SPLITS, merge_splits
-from mlaserve.kernels.tuning import padded
+from mlaserve.kernels.gpu.sparse.attention import merged
+from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Entries, Rotary, TokenPlaces, WindowSettings
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _WIDEST_WINDOW_TILE = 16
+_MOST_SPLITS = 64
+_MERGED_ELEMENTS = 4096  # in a program
 
 
 @triton.jit
@@ -128,6 +132,29 @@ def _attend_window(
         store_columns(out + (token * HEADS + head) * DIM, present, mixed, DIM)
 
 
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=PLACES)
+def _merge_and_keep(
+    positions, slots, rows, state_slots, state_stride, part_out, part_lse, out, splits,
+    first, first_stride, first_ring, second, second_stride, second_ring,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A token has a program for each BLOCK_N columns of each head, and then one for each ring."""
+    pdl_wait(PDL)
+    spans: tl.constexpr = (DIM + BLOCK_N - 1) // BLOCK_N
+    job = tl.program_id(1)
+    if job < HEADS * spans:
+        head = tl.program_id(0).to(tl.int64) * HEADS + job // spans
+        columns = job % spans * BLOCK_N + tl.arange(0, BLOCK_N)
+        split = tl.arange(0, SPLITS)
+        mixed = merged(part_out, part_lse, head * splits + split, split < splits, columns, DIM)
+        tl.store(out + head * DIM + columns, mixed, columns < DIM)
+    elif first is not None:
+        places = positions, slots, rows, state_slots, state_stride
+        number = job - HEADS * spans
+        keep_in_ring(number, places, first, first_stride, first_ring, second, second_stride, second_ring, FIRST, SECOND)
+
+
 def window_attention(
     runtime: Runtime,
     query: Tensor,
@@ -137,6 +164,7 @@ def window_attention(
     entries: Entries | None,
     settings: WindowSettings,
     rotary: Rotary,
+    kept: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
     tokens, heads, dim = query.shape
     assert query.stride(1) == dim and current.is_contiguous() and ring.is_contiguous() and rotary.adjacent_pairs
@@ -160,7 +188,7 @@ def window_attention(
 
     head_tiles = cdiv(heads, tiles.block_m)
     filling = int(tiles.split_programs * runtime.target.processors) // (bucket * head_tiles)
-    splits = max(min(filling, most_tiles, MOST_SPLITS), 1)
+    splits = max(min(filling, most_tiles, _MOST_SPLITS), 1)
     parts = tokens * heads * splits if splits > 1 else 1
     out = query.new_empty(query.shape)
     part_out = out.new_empty(parts, dim)
@@ -174,6 +202,16 @@ def window_attention(
         BLOCK_M=tiles.block_m, BLOCK_W=block_w, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
         launch_next_early=False, **sizes,
     )  # fmt: skip
-    if splits > 1:
-        merge_splits(runtime, None, part_out, part_lse, out, splits)
+    if splits == 1:
+        keep_rows(runtime, places, kept)
+        return out
+
+    padded_splits = 8 if splits <= 8 else _MOST_SPLITS
+    columns = min(_MERGED_ELEMENTS // padded_splits, padded(dim))
+    rings, ring_sizes = ring_arguments(kept)
+    runtime.launch(
+        _merge_and_keep, (tokens, heads * cdiv(dim, columns) + len(kept)), Tiles(), *place_arguments(places),
+        part_out, part_lse, out, splits, *rings,
+        HEADS=heads, DIM=dim, SPLITS=padded_splits, BLOCK_N=columns, launch_next_early=tokens == 1, **ring_sizes,
+    )  # fmt: skip
     return out

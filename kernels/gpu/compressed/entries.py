@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.formats import FP8_POWER_OF_TWO
+from mlaserve.kernels.gpu.gemv_fp8 import feeds_a_gemv
 from mlaserve.kernels.gpu.norm import normalize
 from mlaserve.kernels.gpu.quantize import quantize_fp8, quantized_for_next, store_quantized
 from mlaserve.kernels.gpu.rings import PLACES, in_step, place_arguments
@@ -77,7 +78,7 @@ def normalize_latents(
         _normalize_latents, (tokens, 2), Tiles(),
         projected, *gains, positions, rotary.table, latents.values, *buffers, entries, eps,
         RANK=rank, DIM=dim, ROPE=rotary.table.shape[1], PADDED_RANK=padded(rank, group), PADDED_DIM=padded(dim),
-        GROUP=group, ACTIVATIONS=activations,
+        GROUP=group, ACTIVATIONS=activations, launch_next_early=feeds_a_gemv(tokens, activations),
     )  # fmt: skip
     return latents, entries
 

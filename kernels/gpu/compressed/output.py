@@ -2,6 +2,7 @@
 
 It is the experts' GEMM, with a group for an expert. One launch before it sorts the rows by group, quantizes them and
 writes the tile table. One after it adds the split-K parts, restores the order and quantizes for the next GEMM.
+A GEMV needs neither.
 Grid:   (tokens, groups) before, and (tokens, spans of columns) after.
 Bound:  launch latency in decode, and memory in prefill.
 """
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from mlaserve.kernels.gpu.gemm import launch_gemm, weight_key
 from mlaserve.kernels.gpu.gemv import launch_gemv
+from mlaserve.kernels.gpu.gemv_fp8 import launch_gemv_fp8
 from mlaserve.kernels.gpu.jobs import TILE_FIELDS, TILE_HIGH, TILE_LOW, TILE_MATRIX, Pairs
 from mlaserve.kernels.gpu.matmul import MAX_SPLIT_K, choose_split_k, sum_split_k
 from mlaserve.kernels.gpu.norm import row_tiles
@@ -78,7 +80,11 @@ def grouped_matmul(runtime: Runtime, x: Tensor, weight: Weight, feeds: Weight | 
     tiles = runtime.tuning.pick("matmul", **key, tokens=bucket, gated=0, library=0)
     out = x.new_empty(tokens, width)
     if tiles.variant == "gemv":
-        launch_gemv(runtime, x, weight.data, out.view(tokens, groups, -1), tiles)
+        by_group = out.view(tokens, groups, -1)
+        if weight.format.quantized:
+            launch_gemv_fp8(runtime, Activations(x.view(-1, columns)), weight, by_group, tiles)
+        else:
+            launch_gemv(runtime, x, weight.data, by_group, tiles)
         return Activations(out)
 
     rows = x.view(-1, columns)  # if they are quantized, only that form is read

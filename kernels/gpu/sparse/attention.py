@@ -20,7 +20,7 @@ from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, PagedPlan
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-MOST_SPLITS = 32
+_MOST_SPLITS = 32
 _MERGED_COLUMNS = 128  # in a program
 
 
@@ -88,29 +88,31 @@ def _attend_list(
         store_columns(out + (token * HEADS + head) * VALUE, present, mixed.to(out.dtype.element_ty), VALUE)
 
 
+@triton.jit
+def merged(part_out, part_lse, place, used, columns, VALUE: tl.constexpr):
+    """From the splits at `place` that are `used`. One that saw no entry has weight 0 and holds zeros."""
+    lse = tl.load(part_lse + place, used, -float("inf"))
+    parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], used[:, None] & (columns < VALUE), 0.0)
+    weights = tl.exp(lse - tl.max(lse))
+    return tl.sum(parts.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
+
+
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
     blocks, part_out, part_lse, out, splits,
     HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, VALUE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK_N columns of one head of one token. A split that saw no entry has weight 0 and holds zeros."""
+    """BLOCK_N columns of one head of one token."""
     pdl_wait(PDL)
     row = tl.program_id(0) // HEADS
-    real = row >= 0
-    token = row.to(tl.int64)
-    if blocks is not None:
-        block = blocks + row // BLOCK_TOKENS * t.BLOCK_FIELDS
-        real = row % BLOCK_TOKENS < tl.load(block + t.TOKENS)
-        token = (tl.load(block + t.FIRST) + row % BLOCK_TOKENS).to(tl.int64)
+    block = blocks + row // BLOCK_TOKENS * t.BLOCK_FIELDS
+    real = row % BLOCK_TOKENS < tl.load(block + t.TOKENS)
+    token = (tl.load(block + t.FIRST) + row % BLOCK_TOKENS).to(tl.int64)
     split = tl.arange(0, SPLITS)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     place = tl.program_id(0).to(tl.int64) * splits + split
-    used = real & (split < splits)
-    lse = tl.load(part_lse + place, used, -float("inf"))
-    parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], used[:, None] & (columns < VALUE), 0.0)
-    weights = tl.exp(lse - tl.max(lse))
-    mixed = tl.sum(parts.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
+    mixed = merged(part_out, part_lse, place, real & (split < splits), columns, VALUE)
     tl.store(out + (token * HEADS + tl.program_id(0) % HEADS) * VALUE + columns, mixed, real & (columns < VALUE))
 
 
@@ -136,7 +138,7 @@ def sparse_attention(
     )  # fmt: skip
     head_tiles = cdiv(heads, tiles.block_m)
     filling = int(tiles.split_programs * runtime.target.processors) // (tokens * head_tiles)
-    splits = max(min(filling, top_k // tiles.block_n, MOST_SPLITS), 1)
+    splits = max(min(filling, top_k // tiles.block_n, _MOST_SPLITS), 1)
     parts = rows * heads * splits if splits > 1 else 1
     part_out = out.new_empty(parts, value)
     part_lse = out.new_empty(parts, dtype=torch.float32)
@@ -148,22 +150,13 @@ def sparse_attention(
         BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
     )  # fmt: skip
     if splits > 1:
-        merge_splits(runtime, plan, part_out, part_lse, out, splits)
-
-
-def merge_splits(
-    runtime: Runtime, plan: PagedPlan | None, part_out: Tensor, part_lse: Tensor, out: Tensor, splits: int
-) -> None:
-    """The parts are [rows, heads, splits, ...], with a row for each token of the plan's blocks, or else of `out`."""
-    _, heads, value = out.shape
-    rows = len(part_lse) // (heads * splits)
-    columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
-    runtime.launch(
-        _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(num_warps=1),
-        plan and plan.blocks, part_out, part_lse, out, splits,
-        HEADS=heads, BLOCK_TOKENS=plan.block_tokens if plan else 1, VALUE=value,
-        SPLITS=MOST_SPLITS if splits > 8 else 8, BLOCK_N=columns, launch_next_early=rows == 1,
-    )  # fmt: skip
+        columns = min(_MERGED_COLUMNS if splits > 8 else 4 * _MERGED_COLUMNS, padded(value))
+        runtime.launch(
+            _merge_splits, (rows * heads, cdiv(value, columns)), Tiles(num_warps=1),
+            plan.blocks, part_out, part_lse, out, splits,
+            HEADS=heads, BLOCK_TOKENS=plan.block_tokens, VALUE=value, SPLITS=_MOST_SPLITS if splits > 8 else 8,
+            BLOCK_N=columns, launch_next_early=rows == 1,
+        )  # fmt: skip
 
 
 @triton.jit
