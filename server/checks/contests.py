@@ -102,6 +102,12 @@ class Contests:
         scatter = scatter._replace(message=lambda tokens, _: (self._rows(group.size * tokens),))
         return [self._plain(group, links, "all_gather", "all_gather"), scatter]
 
+    def context_parallel(self, links: Links) -> list[Contest]:
+        group = self._model.mesh.dcp
+        exchange = self._plain(group, links, "all_to_all", "all_to_all")
+        exchange = exchange._replace(message=lambda tokens, _: (self._rows(group.size * tokens),))
+        return [self._plain(group, links, "all_gather", "all_gather"), exchange]
+
     def world(self, links: Links) -> list[Contest]:
         return [self._plain(self._model.mesh.world, links, "all_reduce", "one_shot", "two_shot")]
 

@@ -108,6 +108,9 @@ def link_peers(model: Model, config: EngineConfig, agree: Agree, trial: Trial = 
     first = mesh.world.index - mesh.tp.index
     members = range(first, first + mesh.tp.size)
     linker.link("tensor-parallel", mesh.tp, members, collectives.INBOX_BYTES, contests.tensor_parallel)
+    first = mesh.world.index - mesh.dcp.index
+    members = range(first, first + mesh.dcp.size)
+    linker.link("context-parallel", mesh.dcp, members, collectives.INBOX_BYTES, contests.context_parallel)
     parts = [layer.feed_forward for layer in model.layers + model.draft_layers]
     exchanges = [part.exchange for part in parts if isinstance(part, Moe) and part.exchange]
     if not exchanges:

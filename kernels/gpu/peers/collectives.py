@@ -1,4 +1,4 @@
-"""All-reduce, all-gather, reduce-scatter and broadcast in one launch each. Sums are in float32, in rank order.
+"""All-reduce, all-gather, reduce-scatter, all-to-all and broadcast, a launch each. Sums are in float32, in rank order.
 
 A packet is 64 bits, which a store moves whole: a word of data and the number of its round. The receiver polls the
 packets themselves. That doubles the bytes, which costs little where latency is the bound.
@@ -211,6 +211,11 @@ def all_gather(links: Links, x: Tensor) -> Tensor:
 
 def reduce_scatter(links: Links, x: Tensor) -> Tensor:
     return _launch_exchange(links, x, x.new_empty(len(x) // links.ranks, *x.shape[1:]), scatter=True, add=True)
+
+
+def all_to_all(links: Links, x: Tensor) -> Tensor:
+    """Section i of `x` goes to rank i, and section i of the result comes from it."""
+    return _launch_exchange(links, x, x.new_empty(x.shape), scatter=True, gather=True)
 
 
 def broadcast(links: Links, x: Tensor) -> Tensor:
