@@ -3,7 +3,8 @@
     python scripts/bench_scheduler.py
 
 Requests are of all ages, so steps mix decoding with new pages, endings, admissions and prompt chunks.
-Times are the CPU's. "plan" includes encoding the message; "update" takes in the results and encodes the outputs.
+Times are the CPU's. "plan" includes encoding the message; "update" takes in the results and encodes the outputs,
+which the front end unpacks.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import msgspec
 import numpy as np
 
 from mlaserve.server.config import make_config
-from mlaserve.server.ipc.messages import Sampling, Submit
+from mlaserve.server.ipc.messages import Output, Sampling, Submit
 from mlaserve.server.ipc.wire import Limits, Plan, Result
 from mlaserve.server.scheduler.scheduler import Scheduler, calm_collector
 
@@ -27,7 +28,7 @@ PAGE = 64
 
 def results_of(plan: Plan) -> list[Result]:
     """Every sequence keeps one token, and it is always the same one."""
-    sample = np.array([1, 0, 7], np.int32).tobytes()
+    sample = np.array([1, 0, 7000], np.int32).tobytes()
     return [
         Result(index, sample * plan.sequences[index], [], [[] for _ in replica.chunks], [False] * len(replica.chunks))
         for index, replica in enumerate(plan.replicas)
@@ -70,8 +71,8 @@ def measure(requests: int, replicas: int, steps: int) -> dict[str, np.ndarray]:
         updating = time.process_time() - started
         if records or sum(plan.sequences) >= 0.98 * requests:
             records.append((1000 * planning, 1000 * updating, sum(plan.sequences)))
-        for output in update.outputs:
-            if output.finish:
+        for output in update.packed:
+            if isinstance(output, Output) and output.finish:
                 submit()
     return dict(zip(("plan", "update", "running"), np.array(records).T, strict=True))
 

@@ -229,12 +229,13 @@ class Metrics(Collector):
         yield from (waiting, accepted, cache)
 
     def _server_metrics(self) -> Iterator[Metric]:
-        """The front end's figures, which carry engine="0"."""
+        """The figures of the whole server, which carry engine="0"."""
         front = [self._model_name, "0"]
         for name, meaning, count in (
             ("vllm:prompt_tokens", "Prompt tokens read", self.prompt_tokens),
             ("vllm:prompt_tokens_cached", "Prompt tokens that were not computed again", self.cached_tokens),
             ("vllm:generation_tokens", "Tokens generated", self.generation_tokens),
+            ("mlaserve:expert_moves", "Experts sent to another rank", self.replicas[0].expert_moves),
         ):
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             counter.add_metric(front, count)
@@ -259,6 +260,11 @@ class Metrics(Collector):
         for kind in get_args(Fallback):
             fallback.add_metric([*front, kind], int(kind in self._fallbacks))
         yield fallback
+        imbalance = GaugeMetricFamily(
+            "mlaserve:expert_imbalance", "The busiest rank's load over the mean; 0 if not measured", labels=_LABELS
+        )
+        imbalance.add_metric(front, self.replicas[0].expert_imbalance)
+        yield imbalance
         for histogram in vars(self).values():
             for name in histogram.names if isinstance(histogram, Histogram) else ():
                 buckets = HistogramMetricFamily(f"vllm:{name}", histogram.meaning, labels=_LABELS)

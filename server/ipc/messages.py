@@ -1,5 +1,8 @@
 """What a front end (HTTP or `LLM`) and the scheduler say to each other. Token ids only, never text."""
 
+from array import array
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal
 
 from msgspec import Struct
@@ -121,7 +124,7 @@ class Start(Struct, array_like=True):
     external_tokens: int = 0  # those of `cached_tokens` that came by way of host memory
 
 
-class Output(Struct, array_like=True, gc=False):
+class Output(Struct, array_like=True, tag=0, gc=False):
     """One request's progress in one step."""
 
     id: int
@@ -132,6 +135,22 @@ class Output(Struct, array_like=True, gc=False):
     error: str | None = None
     # Very many prompt logprobs come ahead of `start`, in outputs without tokens: one message would stall its readers.
     prompt_logprobs: list[TokenLogprob] | None = None
+
+
+class PlainOutputs(Struct, array_like=True, tag=1, gc=False):
+    """A step's outputs that hold only tokens, as nearly all do. An object for each would be most of a step's cost."""
+
+    ids: bytes  # int64
+    counts: bytes  # int32, like the next
+    tokens: bytes
+
+    def unpacked(self) -> list[Output]:
+        tokens = array("i", self.tokens).tolist()
+        spans = pairwise(accumulate(array("i", self.counts), initial=0))
+        return list(map(Output, array("q", self.ids), [tokens[start:stop] for start, stop in spans]))
+
+
+Outputs = list[Output | PlainOutputs]
 
 
 class ReplicaStats(Struct, array_like=True):
@@ -163,13 +182,22 @@ class ReplicaStats(Struct, array_like=True):
     transferred_bytes: int = 0
     transfer_seconds: float = 0.0
     transfer_failures: int = 0
+    expert_moves: int = 0  # of all ranks, and with the first replica, like the next
+    expert_imbalance: float = 0.0  # a gauge: the busiest rank's load over the mean; 0: not measured
 
 
-class Update(Struct, tag=True):
+class Update(Struct, tag=True, dict=True):
     """Sent after every step, and whenever the statistics change without one."""
 
-    outputs: list[Output]
+    packed: Outputs
     stats: list[ReplicaStats]
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        outputs: list[Output] = []
+        for part in self.packed:
+            outputs += [part] if isinstance(part, Output) else part.unpacked()
+        return outputs
 
 
 class Ready(Struct, tag=True):

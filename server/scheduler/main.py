@@ -114,14 +114,14 @@ class Service:
                 earlier = figures
                 figures = msgspec.msgpack.encode(update.stats)
                 changed |= figures != earlier
-            if changed or update.outputs:
+            if changed or update.packed:
                 self.events.send(msgspec.msgpack.encode(update))
             idle = not changed and not scheduler.in_flight and not any(stats.running for stats in update.stats)
             if idle_checks and (recheck := idle_checks.due(time.monotonic(), idle)):
                 self.ranks.send(recheck)
             self.ranks.watch_nodes()
             # An output may have freed something without leaving a step in flight to wake us.
-            stalled = update.outputs and not scheduler.in_flight
+            stalled = update.packed and not scheduler.in_flight
             backlog = self._wait(_COMPILING_MS if scheduler.compiling or stalled else _IDLE_MS)
 
     def _wait(self, milliseconds: int) -> list[Command]:

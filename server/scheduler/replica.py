@@ -14,7 +14,7 @@ A step is planned while the one before it still runs, so a plan knows only bound
 from collections import deque
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Output, ReplicaStats
+from mlaserve.server.ipc.messages import Outputs, ReplicaStats
 from mlaserve.server.ipc.wire import Limits, Result, RowMask
 from mlaserve.server.scheduler.masks import decode_masks
 from mlaserve.server.scheduler.planning import PlannedStep, StepPlanner
@@ -24,7 +24,7 @@ from mlaserve.server.scheduler.stateful import cache_manager
 
 
 class Replica:
-    def __init__(self, config: EngineConfig, limits: Limits, outputs: list[Output]) -> None:
+    def __init__(self, config: EngineConfig, limits: Limits, outputs: Outputs) -> None:
         self.cache = cache_manager(config, limits)
         self.roster = Roster(config, limits, self.cache, outputs)
         self.running = self.roster.running

@@ -1,13 +1,11 @@
 """Takes in a step's result: extends the requests, ends them, and commits what they wrote to the cache."""
 
-from array import array
-from collections import deque
 from operator import getitem
 from typing import Literal
 
 import numpy as np
 
-from mlaserve.server.ipc.messages import Output, Start, TokenLogprob
+from mlaserve.server.ipc.messages import Output, PlainOutputs, Start, TokenLogprob
 from mlaserve.server.ipc.wire import KEPT_COUNT, KEPT_TOKENS, SAMPLE, Result
 from mlaserve.server.scheduler.planning import PlannedStep
 from mlaserve.server.scheduler.request import Request
@@ -33,6 +31,7 @@ class ResultReader:
         self._outputs = roster.outputs
         self._page_size = roster.cache.page_size
         self._decode_len = decode_len
+        self._offsets = np.arange(decode_len)
 
     def read(self, step: PlannedStep, result: Result) -> None:
         self._read_chunks(step, result)
@@ -56,16 +55,19 @@ class ResultReader:
         """Whether each row's tokens only have to be noted and sent on, as nearly all do."""
         notable = (tokens < 0) | self._roster.is_stop.take(tokens, mode="clip")
         if self._decode_len > 1:
-            notable &= np.arange(self._decode_len) < kept[:, None]
+            notable &= self._offsets < kept[:, None]
         return (kept < self._roster.columns.until_event[rows]) & ~notable.any(1)
 
     def _append(self, rows: np.ndarray, kept: np.ndarray, tokens: np.ndarray) -> None:
         """What `_extend` would do for uneventful rows. With thousands of them, a Python loop would outlast a step."""
         columns = self._roster.columns
         columns.until_event[rows] -= kept
-        lists = _kept_lists(kept, tokens)
-        deque(map(array.fromlist, columns.tokens[rows], lists), maxlen=0)
-        self._outputs += map(Output, columns.request_id[rows].tolist(), lists)
+        counts = columns.recent_count[rows]
+        columns.recent[rows[:, None], counts[:, None] + self._offsets] = tokens  # the next overwrite rejected drafts
+        columns.recent_count[rows] = counts + kept
+        if len(rows):
+            flat = tokens[self._offsets < kept[:, None]]
+            self._outputs.append(PlainOutputs(columns.request_id[rows].tobytes(), kept.tobytes(), flat.tobytes()))
 
     def _read_chunks(self, step: PlannedStep, result: Result) -> None:
         roster = self._roster
@@ -102,6 +104,7 @@ class ResultReader:
             stats.accepted_by_position[position] += int(np.count_nonzero(accepted > position))
 
     def _extend(self, request: Request, tokens: list[int], logprobs: list[TokenLogprob] | None) -> None:
+        self._roster.catch_up(request)
         known = request.tokens
         start = None
         if len(known) == request.prompt_length:

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Output, ReplicaStats
+from mlaserve.server.ipc.messages import Output, Outputs, ReplicaStats
 from mlaserve.server.ipc.wire import Limits
 from mlaserve.server.scheduler.cache import CacheManager, PrefixMatch
 from mlaserve.server.scheduler.policy import Policy
@@ -19,7 +19,7 @@ NO_LOGPROBS = -1
 class RowColumns:
     """What a step needs to know of each row, as arrays, so that planning it takes no loop over the decode rows."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, most_recent: int) -> None:
         self.ticket = np.zeros(rows, np.int64)  # new with each admission; 0: the row is free
         self.decoding = np.zeros(rows, bool)  # all its known tokens are planned
         self.min_length = np.zeros(rows, np.int64)  # bounds on the device's length, once the plans so far have run
@@ -28,12 +28,13 @@ class RowColumns:
         self.room = np.zeros(rows, np.int64)  # positions that its pages hold
         self.alternatives = np.full(rows, NO_LOGPROBS, np.int64)  # to report beside each token
         self.request_id = np.zeros(rows, np.int64)
-        self.tokens = np.empty(rows, object)  # its `Request.tokens`
         self.until_event = np.zeros(rows, np.int64)  # fewer tokens than these neither end it nor complete a page
+        self.recent = np.zeros((rows, most_recent), np.int32)  # those since its last event, which its request lacks
+        self.recent_count = np.zeros(rows, np.int64)
 
 
 class Roster:
-    def __init__(self, config: EngineConfig, limits: Limits, cache: CacheManager, outputs: list[Output]) -> None:
+    def __init__(self, config: EngineConfig, limits: Limits, cache: CacheManager, outputs: Outputs) -> None:
         self.cache = cache
         self.outputs = outputs
         self.stats = ReplicaStats(accepted_by_position=[0] * config.num_speculative_tokens)
@@ -43,7 +44,7 @@ class Roster:
         self.guided: dict[int, Request] = {}  # running, and in need of a mask for each step
         self.is_stop = np.zeros(1, bool)  # by token: any request so far would stop on it; past the end, none
         self.free_rows = list(range(cache.max_running - 1, -1, -1))
-        self.columns = RowColumns(cache.max_running)
+        self.columns = RowColumns(cache.max_running, cache.page_size + config.num_speculative_tokens)
         self.policy = Policy(config, limits, self.running)
         self._tickets = itertools.count(1)
         self._arrivals = itertools.count()
@@ -77,7 +78,6 @@ class Roster:
         self.columns.room[row] = len(request.pages) * self.cache.page_size
         self.columns.alternatives[row] = NO_LOGPROBS if logprobs is None else logprobs
         self.columns.request_id[row] = request.id
-        self.columns.tokens[row] = request.tokens
         self.columns.until_event[row] = 0  # its first token is one
         self._note_stops(request)
 
@@ -88,6 +88,13 @@ class Roster:
         self.columns.decoding[row] = True
         self.columns.min_length[row] = len(request.tokens)
         self.columns.max_length[row] = len(request.tokens)
+
+    def catch_up(self, request: Request) -> None:
+        """Complete a running request's tokens."""
+        columns = self.columns
+        row = request.row
+        request.tokens.frombytes(columns.recent[row, : columns.recent_count[row]].tobytes())
+        columns.recent_count[row] = 0
 
     def preempt(self, request: Request) -> None:
         self.vacate(request)
@@ -106,6 +113,7 @@ class Roster:
 
     def vacate(self, request: Request) -> None:
         """Its results from the steps in flight will be dropped, by their ticket."""
+        self.catch_up(request)
         row = request.row
         request.row = -1
         del self.running[row]
@@ -115,7 +123,6 @@ class Roster:
         self.cache.release(request)
         self.columns.ticket[row] = 0
         self.columns.decoding[row] = False
-        self.columns.tokens[row] = None
         self.free_rows.append(row)
 
     def _count_hit(self, request: Request, match: PrefixMatch) -> None:

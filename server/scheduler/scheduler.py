@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from mlaserve.server.config import EngineConfig
-from mlaserve.server.ipc.messages import Constraint, Output, Sampling, Submit, Update
+from mlaserve.server.ipc.messages import Constraint, Output, Outputs, Sampling, Submit, Update
 from mlaserve.server.ipc.wire import (
     GRAPH_CHUNKS,
     Copies,
@@ -58,7 +58,7 @@ class Scheduler:
         self.config = config
         self.limits = limits
         self._start_guide = start_guide
-        self._outputs: list[Output] = []
+        self._outputs: Outputs = []
         self.replicas = [Replica(config, limits, self._outputs) for _ in range(config.data_parallel_size)]
         self.compiling: dict[int, tuple[Request, Future[Guide]]] = {}
         self._placed: dict[int, tuple[Request, Replica]] = {}
@@ -194,7 +194,7 @@ class Scheduler:
         return GraphShape(sizes[bisect.bisect_left(sizes, size)], mixed)
 
     def _forget_finished(self) -> None:
-        for output in filter(attrgetter("finish"), self._outputs):
+        for output in (output for output in self._outputs if isinstance(output, Output) and output.finish):
             self._placed.pop(output.id, None)
             if self._split:
                 self._split.leases.finish(output.id, sound=output.finish != "error")

@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 
 from engine.world import World
-from mlaserve.server.ipc.messages import Handoff
+from mlaserve.server.ipc.messages import Handoff, Update
 from mlaserve.server.ipc.wire import Contact, Copies, Reachable, Report, Seal
 from mlaserve.server.scheduler.split.protocol import Answer, Question
 
@@ -73,7 +73,8 @@ class Server(World):
         self.split.take(Report(order.id, 0, error=None if sound else "damaged"))
 
     def collect(self):
-        self.errors |= {output.id: output.error for output in self.scheduler._outputs if output.error}
+        outputs = Update(self.scheduler._outputs, []).outputs
+        self.errors |= {output.id: output.error for output in outputs if output.error}
         super().collect()
 
     def kill(self):
