@@ -14,10 +14,26 @@ class Layout(NamedTuple):
     expert_parallel: bool = False
     all_to_all: bool = False  # only with `expert_parallel`
     dcp: int = 1  # so many neighbours among the `tp` ranks share out a request's cached tokens
+    balanced: bool = False  # experts move between the ranks; only with `expert_parallel`, on several
+    redundant_experts: int = 0  # of each layer; only if `balanced`
 
     @property
     def world(self) -> int:
         return self.tp * self.dp
+
+
+class Move(NamedTuple):
+    """Of an expert: slot `target` gets that of slot `source`. Its own goes the other way, or loses that copy."""
+
+    layer: int  # among those that have experts
+    target: int
+    source: int
+    swap: bool
+
+    @property
+    def transfers(self) -> list[tuple[int, int]]:
+        """(from, to), which happen at once."""
+        return [(self.source, self.target), (self.target, self.source)][: 1 + self.swap]
 
 
 def share(size: int, parts: int, index: int, step: int = 1) -> range:

@@ -133,6 +133,10 @@ class RankGroup:
         dist.all_to_all_single(out, x, group=self.handle)
         return out
 
+    def send_sections(self, x: Tensor, sizes: list[int], out: Tensor, out_sizes: list[int]) -> None:
+        """An all-to-all with a size for each section, which may be 0. Only the library runs it."""
+        dist.all_to_all_single(out, x, out_sizes, sizes, group=self.handle)
+
     def broadcast(self, x: Tensor) -> Tensor:
         """The first member's `x`. May overwrite `x`."""
         if kernel := self.peer_kernel("broadcast", x):
@@ -212,7 +216,8 @@ class Mesh(NamedTuple):
             if group.handle is not None:
                 message = torch.zeros(group.size, device=device)
                 dist.all_reduce(message, group=group.handle)
-                by_pairs = group.ordered or group is self.dcp or (group is self.world and self.layout.all_to_all)
+                exchanges_experts = group is self.world and (self.layout.all_to_all or self.layout.balanced)
+                by_pairs = group.ordered or group is self.dcp or exchanges_experts
                 if by_pairs:  # those have links of their own
                     message = group.all_to_all(message, torch.empty_like(message))
                 message.cpu()  # waits, so that no two communicators are set up at once

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from mlaserve.models.layout import Move
 from mlaserve.server.ipc.messages import Fallback, Profile, Sampling, Stop, TokenLogprob
 
 SAMPLE = -1  # as `Chunk.following`: the next token is not known, so sample it
@@ -51,6 +52,7 @@ class Limits(Struct, frozen=True, tag=True):
     host_snapshots: int = 0
     step_loads: int = 0  # pages that can come from host memory beside one step; 0: any number
     graph_tokens: int = 0  # no graph with chunks is to have more; 0: any number
+    balanced_layers: tuple[int, ...] = ()  # under --enable-eplb, the experts of each layer that has any
 
 
 class Admit(Struct, array_like=True):
@@ -135,6 +137,12 @@ class ReplicaPlan(Struct, array_like=True):
     transfers: list[Transfer] = []  # they follow the copies, and run beside the steps. Each rank sends a `Report`
 
 
+class Balancing(Struct):
+    """Move these experts before a step, in their order, and report the experts' load after it."""
+
+    moves: list[Move]
+
+
 class Plan(Struct, tag=True):
     """One step, the same to every worker, so that ranks never have to agree on anything."""
 
@@ -143,6 +151,7 @@ class Plan(Struct, tag=True):
     sequences: list[int]
     graph: GraphShape | None  # the one to replay; None: run eagerly
     awaits_masks: bool = False  # run its forward pass, and sample only once `Masks` has come
+    balancing: Balancing | None = None
 
 
 class Copies(Struct, tag=True):
@@ -165,6 +174,7 @@ class Result(Struct, tag=True):
     logprobs: list[list[TokenLogprob]]  # as `ReplicaPlan.logprobs`, one for each token kept
     prompt_logprobs: list[list[TokenLogprob]]  # per chunk
     faulty: list[bool]  # per chunk: some state was not finite
+    expert_load: bytes = b""  # after a `Balancing`: int64, each layer's `SlotTable.load` of all ranks since the last
 
 
 class Report(Struct, tag=True):
