@@ -27,7 +27,6 @@ from mlaserve.kernels.gpu.peers.links import (
     Links,
     all_inboxes,
     as_words,
-    inbox_of,
     judge,
     pack,
     patience,
@@ -59,6 +58,12 @@ class Library(NamedTuple):
 @triton.jit
 def _wire(words):
     return tl.where(words == -1, 1, ~words)
+
+
+@triton.jit
+def _inbox(addresses, rank):
+    """The compiler cannot see that a loaded address is aligned, and would move one word a thread at a time."""
+    return tl.multiple_of(tl.load(addresses + rank).to(tl.pointer_type(tl.int32)), 16)
 
 
 @triton.jit
@@ -100,7 +105,7 @@ def _choices_of(ids, token, CHOICES: tl.constexpr, PADDED: tl.constexpr):
     return tl.load(ids + token * CHOICES + choices, choices < CHOICES, -1)
 
 
-@triton.jit(do_not_specialize=["tokens", "rank"], do_not_specialize_on_alignment=["x", "x_scales", "ids", "weights"])
+@triton.jit(do_not_specialize=["tokens", "rank"], do_not_specialize_on_alignment=["x_scales", "ids", "weights"])
 def _dispatch(
     x, x_scales, ids, weights, rows, scales, their_ids, their_weights, elements, values, tokens,
     buffer, addresses, state, alarm, rank,
@@ -120,7 +125,7 @@ def _dispatch(
     lanes = tl.arange(0, TILE)
     is_row = lanes < WORDS
     is_scale = ~is_row & (lanes < WORDS + SCALES)
-    inbox = inbox_of(addresses, rank, tl.int32) if LINKED else buffer
+    inbox = _inbox(addresses, rank) if LINKED else buffer
     if LINKED:
         inboxes = all_inboxes(addresses, RANKS, tl.int32)
 
@@ -137,7 +142,7 @@ def _dispatch(
             for peer in tl.static_range(RANKS):
                 held = owners == peer
                 if LINKED:
-                    slot = inboxes[peer] + (rank * tokens + token) * SLOT
+                    slot = tl.multiple_of(inboxes[peer] + (rank * tokens + token) * SLOT, 16)
                 else:
                     slot = buffer + tl.cast(peer * tokens + token, tl.int64) * SLOT
                 post(slot + choices, _wire(tl.where(held, chosen + 1, 0)), choices < CHOICES)
@@ -194,17 +199,17 @@ def _combine(
     LINKED: tl.constexpr = buffer is None
     lanes = tl.arange(0, TILE)
     inside = lanes < WORDS
-    inbox = inbox_of(addresses, rank, tl.int32) + BANK if LINKED else buffer
+    inbox = _inbox(addresses, rank) + BANK if LINKED else buffer
 
     pdl_wait(PDL)
     if LINKED:
         for other in range(tl.program_id(0), RANKS, tl.num_programs(0)):
-            post(inbox_of(addresses, other, tl.int32) + BANK - RANKS + rank, 1)
+            post(_inbox(addresses, other) + BANK - RANKS + rank, 1)
     if SEND:
         for index in range(tl.program_id(0), RANKS * tokens, tl.num_programs(0)):
             job = tl.cast(index, tl.int64)
             if LINKED:
-                slot = inbox_of(addresses, index // tokens, tl.int32) + BANK + (rank * tokens + index % tokens) * SLOT
+                slot = _inbox(addresses, index // tokens) + BANK + (rank * tokens + index % tokens) * SLOT
             else:
                 slot = buffer + job * SLOT
             if _any(_choices_of(their_ids, job, CHOICES, PADDED_CHOICES) >= 0):
@@ -277,7 +282,7 @@ def dispatch(
     arrived = Activations(x.new_empty(jobs, x.shape[1]))
     their_ids = ids.new_empty(jobs, choices)
     their_weights = weights.new_empty(jobs, choices)
-    sent: _Pair = as_words(x), None
+    sent: _Pair = as_words(x, alignment=16), None
     received: _Pair = as_words(arrived.values), None
     dequantizing: tuple[Tensor | None, ...] = None, None
     groups = 0

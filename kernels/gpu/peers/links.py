@@ -164,9 +164,9 @@ def pack(low, high, DTYPE: tl.constexpr):
 FLOATS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-def as_words(x: torch.Tensor) -> torch.Tensor:
-    """Flat int32. A view, if `x` is contiguous and starts at a word."""
+def as_words(x: torch.Tensor, alignment: int = 4) -> torch.Tensor:
+    """Flat int32. A view, if `x` is contiguous and starts at a multiple of `alignment` bytes."""
     flat = x.contiguous().view(-1)
-    if flat.storage_offset() * flat.element_size() % 4:
+    if flat.storage_offset() * flat.element_size() % alignment:
         flat = flat.clone()
     return flat.view(torch.int32)
