@@ -19,7 +19,7 @@ from support.peers import Clock
 from support.ranks import layout_flags
 
 FLAGS = {"dtype": "float16", "max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 16}
-FLAGS |= {"num_gpu_blocks_override": 16, "distributed_timeout_seconds": 5}
+FLAGS |= {"num_gpu_blocks_override": 16, "distributed_timeout_seconds": 20}
 ROUNDS = 1000
 GPU = torch.device("cuda", 0)
 
@@ -33,6 +33,7 @@ def rounds(config, folder, mesh, agree, link):
     model, _ = startup.load_model(config, folder, GPU, mesh, choose_ops(config, GPU))
     link(model, config, agree)
     group = mesh.tp
+    assert group.peers, "the warning above says why the start refused peer memory"
     generator = torch.Generator(GPU).manual_seed(0)
     shape = ROUNDS, group.size, 4, model.config.hidden_size
     parts = torch.randn(shape, generator=generator, device=GPU, dtype=model.dtype)

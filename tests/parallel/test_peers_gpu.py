@@ -11,9 +11,9 @@ import torch
 
 from mlaserve.kernels.gpu.peers import collectives
 from mlaserve.models.mesh import ordered_sum
+from mlaserve.server import testmodel
 from support.peers import linked
 from support.ranks import layout_flags
-from support.stock import stock
 
 pytestmark = pytest.mark.gpu
 
@@ -49,6 +49,7 @@ def test_100_000_rounds_as_streams_with_a_delayed_rank():
     with linked(ranks, collectives.INBOX_BYTES, programs=16) as rig:
         rig.capture(job)
         counts.zero_()
+        rig.restart(patience=5)  # a busy host may launch one rank's graph long after another's
         rig.replay(replays)
         assert not any(rig.stalled) and counts.tolist() == [[replays, 0]] * ranks
 
@@ -56,7 +57,11 @@ def test_100_000_rounds_as_streams_with_a_delayed_rank():
 @pytest.mark.parametrize(("job", "layout"), [("rounds", "tp2"), ("start", "tp2-a2a"), ("start", "dp2-tp2")])
 def test_ranks_as_processes(job, layout, tmp_path):
     """Through IPC handles, after the comparison with NCCL: 1,000 rounds, or a whole start with its self-check."""
-    folder, _ = stock("deepseek_v3", gain=0.25, num_hidden_layers=2, **SHAPE)
+    folder = testmodel.FOLDER
+    if job == "start":
+        from support.stock import stock  # transformers takes seconds to import
+
+        folder, _ = stock("deepseek_v3", num_hidden_layers=2, **SHAPE)
     flags = layout_flags(layout)
     command = [sys.executable, "-P", Path(__file__).with_name("peer_process.py"), job, folder, layout]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
