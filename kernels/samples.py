@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels import types as t
-from mlaserve.kernels.formats import FP8, NUMBER_FORMATS, UNQUANTIZED, NumberFormat
+from mlaserve.kernels.formats import FP8, FP8_POWER_OF_TWO, NUMBER_FORMATS, UNQUANTIZED, NumberFormat
 from mlaserve.kernels.packing import FP8_MAX
 from mlaserve.kernels.types import IndexCache, IndexQueries, KVCache, Weight
 
-# A weight's form is the name of its number format, or for FP8 blocks that of its activations, or this:
+# A weight's form is the name of its number format, or for FP8 blocks that of its activations, or one of these:
 FP8_BY_ROW = "fp8_channel"
-FORMS = (*NUMBER_FORMATS, FP8_BY_ROW)
+FP8_SMALL_BLOCKS = "fp8_g32"  # with scales that are powers of two
+FORMS = (*NUMBER_FORMATS, FP8_BY_ROW, FP8_SMALL_BLOCKS)
+_FP8_FORMS = {FP8_BY_ROW: FP8, FP8_SMALL_BLOCKS: FP8_POWER_OF_TWO}
+_SMALL_BLOCK = 32
 _FP8_DEVIATION = 50
 
 
 def form_of(weight: Weight) -> str:
     if weight.format.bits != 8:
         return weight.format.name
+    if weight.column_group == _SMALL_BLOCK and weight.activations == FP8_POWER_OF_TWO:
+        return FP8_SMALL_BLOCKS
     return weight.activations.name if weight.column_group else FP8_BY_ROW
 
 
@@ -24,7 +29,7 @@ def random_weight(form: str, shape: tuple[int, int, int], dtype: torch.dtype, de
     """As stored, so still to go through `Ops.prepare`. A GEMM with it about keeps its input's size."""
     stack, rows, columns = shape
     size = columns**-0.5
-    format = FP8 if form == FP8_BY_ROW else NUMBER_FORMATS[form]
+    format = _FP8_FORMS.get(form) or NUMBER_FORMATS[form]
     if not format.quantized:
         return Weight(format, _normal(shape, size, dtype, device))
     if format.bits == 4:
@@ -32,7 +37,7 @@ def random_weight(form: str, shape: tuple[int, int, int], dtype: torch.dtype, de
     if form == FP8_BY_ROW:
         data = _normal(shape, _FP8_DEVIATION, torch.float8_e4m3fn, device)
         return Weight(FP8, data, _around(size / _FP8_DEVIATION, (stack, rows, 1), device), activations=FP8)
-    block = format.group
+    block = _SMALL_BLOCK if form == FP8_SMALL_BLOCKS else format.group
     scale = _around(size / _FP8_DEVIATION, (stack, -(-rows // block), -(-columns // block)), device)
     return Weight(FP8, _normal(shape, _FP8_DEVIATION, torch.float8_e4m3fn, device), scale, block, block, format)
 
