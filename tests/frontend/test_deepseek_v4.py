@@ -222,6 +222,20 @@ def test_every_api_gives_reasoning_content_and_calls(mode, server, route):
 
 
 @pytest.mark.parametrize("route", BODIES)
+def test_every_api_asks_for_an_effort(mode, server, route):
+    server.say("Hm.</think>No.")
+    for level, openings in (("max", {V4: "Hardest. ", V41: "Effort 100. "}), ("low", {V4: "\n", V41: "Effort 50. "})):
+        fields = {
+            "chat/completions": {"reasoning_effort": level},
+            "messages": {"output_config": {"effort": level}},
+            "responses": {"reasoning": {"effort": level}},
+        }
+        assert post(server, route, **fields[route]).status_code == 200
+        shown = server.tokenizer.decode(server.engine.submits[-1].prompt)
+        assert shown.removeprefix(BOS).removeprefix(SYSTEM).startswith(openings[mode])
+
+
+@pytest.mark.parametrize("route", BODIES)
 def test_a_half_received_closing_tag_never_reaches_the_arguments(mode, server, route):
     """As in vllm-project/vllm#53227. The reply is cut off at each token of the tag that closes the first value."""
     markup = "</think>" + MARKUP[mode]

@@ -179,6 +179,29 @@ def test_index_queries(each_chip):
     assert_rows_close(got.values.float().flatten(1), wanted.values.float().flatten(1), 1e-2)
 
 
+def test_an_entry_past_4000_tokens_is_retrieved():
+    """vllm-project/vllm#52109: on gfx942 it was not. From a token's projections to its list, in that chip's FP8."""
+    ops = kernel_ops("gfx942")
+    ratio, page, needle, last = 4, 256, 1100, 4500
+    pages = torch.randperm(18).int()
+    angles = torch.arange(last + 1)[:, None] * torch.logspace(0, -3, 8)
+    table = Rotary(torch.cat([angles.cos(), angles.sin()], 1), True)
+    _, keys = random_index(1, 1, 64, (len(pages), page // ratio), ops.fp8_dtype, DEVICE)
+    closing = ints([(needle + 1) * ratio - 1])
+    slot = pages[closing // page] * page + closing % page
+    key = torch.randn(1, 64)
+    pooling = t.Pooling(ratio, 1, None, torch.ones(64), 1e-6)
+    ops.pool_entries(key, None, TokenPlaces(closing, slot, ints([0]), ints([0])), pooling, table, keys, page)
+
+    query = key.to(BF16).repeat(1, 16).view(1, 16, 64)
+    queries = ops.index_queries(query, torch.ones(1, 16), 1.0, ints([last]), table, keys)
+    plan = ops.plan_entries(PagedPlan(pages[None], ints([[0, 0, 1, last, last + 1, 0, 0, 0]]), 1), ratio, None)
+    chosen = ints([[-1] * 16])
+    scores = ops.score_index(queries, keys, plan, 16)
+    ops.select_top(scores, plan._replace(blocks=plan.by_token[t.SEEN_ENTRIES]), page // ratio, chosen)
+    assert scores[0, : last // ratio].argmax() == needle and slot // ratio in chosen
+
+
 @pytest.mark.parametrize(("ratio", "candidates"), [(4, None), (2, (4, 3))])
 def test_plans_in_terms_of_entries(ops, ratio, candidates):
     blocks = torch.zeros(4, t.BLOCK_FIELDS, dtype=torch.int32)
