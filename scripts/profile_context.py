@@ -1,28 +1,73 @@
 """How a step's time grows with the context, on one GPU, for a model with random weights.
 
     python scripts/profile_context.py v4-slice [--contexts 4096 500000] [--prefills 12000 120000] [--drafts 3]
+    python scripts/profile_context.py v4-slice --count   # only the launches in each decode layer, which needs no GPU
 
-It also counts a decode step's launches, and sets its time against that of reading its weights once.
+It also sets a decode step's time against that of reading its weights once.
 A decode step's context holds random entries. With drafts, this is a step's cost and says nothing of its yield.
 """
 
 import argparse
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import make_checkpoint
 import torch
 from profile_step import kernel_times, milliseconds, start
 
+from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.gpu.runtime import Runtime
+from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Tuning
+from mlaserve.models.hooks import ENDS
 from mlaserve.models.layers.moe import Moe
+from mlaserve.models.loader import META
+from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
 from mlaserve.server.checks.stage import Stage
+from mlaserve.server.config import make_config
 from mlaserve.server.ipc.messages import Sampling, Submit
 from mlaserve.server.ipc.wire import GraphShape
+from mlaserve.server.runner.dummy import dummy_plan
 from mlaserve.server.runner.runner import Runner
 from mlaserve.server.scheduler.scheduler import Scheduler
+from mlaserve.server.worker.startup import load_model
 
 PAGE = 256
+GIB = 2**30
+
+
+class _Counting(Runtime):
+    """Launches nothing. A launch belongs to the layer that last showed a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__(TARGETS["sm90"], Tuning("sm90"))
+        self.layer = ENDS
+        self.launches = Counter[int]()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        self.launches[self.layer] += 0 not in grid
+
+    def watch(self, layer: int, point: str, tensor: torch.Tensor) -> None:
+        self.layer = layer
+
+
+def layer_launches(preset: str, max_model_len: int) -> list[int]:
+    """In each layer of a decode step of one row, on an H100."""
+    runtime = _Counting()
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = make_checkpoint.preset_config(preset, None, False, False)
+        make_checkpoint.write_config(Path(folder), sizes, make_checkpoint.PRESETS[preset][1])
+        config = make_config(model=folder, max_model_len=max_model_len, max_num_seqs=1, block_size=PAGE)
+        model, limits = load_model(config, Path(folder), META, unconnected_mesh(), GpuOps(runtime))
+    runner = Runner(model, config, limits)
+    with model.hooks.watching(runtime.watch):
+        runner.step(runner.inputs(dummy_plan(runner, 1)))
+    return [runtime.launches[layer.index] for layer in model.layers]
 
 
 def bytes_read(model: Model) -> float:
@@ -48,6 +93,7 @@ def decode_step(stage: Stage, context: int) -> Callable[[], object]:
         runner.launch(plan)
 
     plan.replicas[0].admits = []
+    plan.replicas[0].copies = []  # a made-up step has some, and a running request's has none
     return step
 
 
@@ -61,21 +107,31 @@ def prefill_seconds(runner: Runner, tokens: int) -> float:
     return time.perf_counter() - started
 
 
+def memory_use() -> str:
+    """Torch keeps freed blocks until memory runs out, so the process holds more than its tensors."""
+    tensors = f"{torch.cuda.memory_allocated() / GIB:.1f} GiB of tensors"
+    peak = f"at most {torch.cuda.max_memory_allocated() / GIB:.1f} since the cache was sized"
+    return f"{tensors}, {peak}; torch holds {torch.cuda.memory_reserved() / GIB:.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("preset", choices=make_checkpoint.PRESETS)
     parser.add_argument("--contexts", type=int, nargs="*", default=[4096, 500_000], metavar="TOKENS")
     parser.add_argument("--prefills", type=int, nargs="*", default=[12_000, 120_000], metavar="TOKENS")
     parser.add_argument("--drafts", type=int, default=0)
-    parser.add_argument("--bandwidth", type=float, default=3.35, help="of the GPU's memory, in TB/s (3.35, an H100's)")
+    parser.add_argument("--bandwidth", type=float, default=3.06, help="in TB/s (3.06, as measured on an H100)")
     parser.add_argument("--kernels", action="store_true", help="list each decode step's kernels")
+    parser.add_argument("--count", action="store_true", help="count each layer's launches, and time nothing")
     args = parser.parse_args()
+    longest = max([PAGE, *args.contexts, *args.prefills]) + PAGE
+    if args.count:
+        return print("launches in each decode layer:", *layer_launches(args.preset, longest))
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    longest = max([PAGE, *args.contexts, *args.prefills]) + PAGE
     limits = {"max_model_len": longest, "max_num_seqs": 1, "num_gpu_blocks_override": longest // PAGE + 8}
     runner = start(args.preset, num_speculative_tokens=args.drafts, block_size=PAGE, **limits)
-    layers = len(runner.model.layers)
+    print(f"after the start: {memory_use()}")
     floor = bytes_read(runner.model) / args.bandwidth / 1e9
 
     stage = Stage(runner)
@@ -86,11 +142,12 @@ def main() -> None:
         launches = sum(int(line.split("=")[1].split("x")[0]) for line in kernels)
         line = f"decode after {context:,} tokens: {whole:.3f} ms, {launches} launches"
         if not args.drafts:
-            line += f", {launches / layers:.1f} a layer; {whole / floor:.2f} times the {floor:.3f} ms for its weights"
+            line += f"; {whole / floor:.2f} times the {floor:.3f} ms for its weights"
         print(line, *(kernels if args.kernels else ()), sep="\n", flush=True)
         stage.clear()
     for tokens in args.prefills:
         print(f"prefill of {tokens:,} tokens: {min(prefill_seconds(runner, tokens) for _ in range(2)):.3f} s")
+    print(f"at the end: {memory_use()}")
 
 
 if __name__ == "__main__":
