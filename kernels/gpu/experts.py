@@ -3,6 +3,7 @@
 No launch waits for the host or walks over spare rows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from mlaserve.kernels.gpu.gemm import launch_gemm, weight_key
 from mlaserve.kernels.gpu.jobs import TILE_FIELDS, TILE_HIGH, TILE_LOW, TILE_MATRIX, Pairs
 from mlaserve.kernels.gpu.matmul import choose_split_k, split_k_gemm
+from mlaserve.kernels.gpu.norm import add
 from mlaserve.kernels.gpu.quantize import quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
@@ -115,10 +117,10 @@ def _has_silent_expert(results, places, x, ids, live, token, choice, first, stac
 
 @triton.jit(do_not_specialize=["tokens", "first"], do_not_specialize_on_alignment=["valid"])
 def _combine(
-    results, places, x, ids, weights, live, valid, out, tokens, first, stack, width,
+    results, places, x, ids, weights, live, valid, addend, out, tokens, first, stack, width,
     CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each token's weighted sum over those of its experts that are held here.
+    """Each token's weighted sum over those of its experts that are held here, plus any `addend`.
 
     Grid:   a program for each span of each token, up to 32 a processor; further spans are looped over.
     Tile:   SPAN columns of all of one token's choices.
@@ -144,6 +146,9 @@ def _combine(
             values = tl.load(row + columns, held & (columns < width), 0.0).to(tl.float32)
             total += tl.where(held, tl.load(weights + pair), 0.0) * values
             suspect |= tl.load(row, held, 1.0) == 0
+        if addend is not None:  # rounded as by a launch of its own
+            more = tl.load(addend + token * width + columns, columns < width, 0.0)
+            total = total.to(more.dtype).to(tl.float32) + more.to(tl.float32)
         tl.store(out + token * width + columns, total, columns < width)
         if suspect:
             silent = _has_silent_expert(results, places, x, ids, live, token, choices, first, stack, width, CHOICES)
@@ -189,7 +194,7 @@ class _Round:
             few = _SMALL_LOAD * self.stack
             self.regimes = [_Regime(_SMALL_BATCH, _ANY_COUNT[:few]), _Regime(self.bucket, _ANY_COUNT[few:])]
 
-    def run(self, x: Activations, weights: Tensor) -> None:
+    def run(self, x: Activations, weights: Tensor, addend: Callable[[], Tensor] | None = None) -> None:
         hidden = self._gate_up(x) if len(self.regimes) == 1 else self._gate_up_in_each_regime(x)
         if self.held.observe:
             self.held.observe(hidden.values, self.places)
@@ -197,7 +202,7 @@ class _Round:
         for regime in self.regimes:
             tiles, pairs = self._plan_gemm("down", self.held.down, regime)
             launch_gemm(self.runtime, hidden, self.held.down, results, tiles, False, pairs, self.place_count)
-        self._sum_choices(results, x.values, weights)
+        self._sum_choices(results, x.values, weights, addend() if addend else None)
 
     def _sort(self) -> _SortedPairs:
         ids = self.ids
@@ -257,33 +262,40 @@ class _Round:
             launch_gemm(self.runtime, x, held.gate_up, hidden[None], tiles, True, pairs, swiglu_limit=held.swiglu_limit)
         return quantized(self.runtime, Activations(hidden), held.down, self.place_count)
 
-    def _sum_choices(self, results: Tensor, x: Tensor, weights: Tensor) -> None:
+    def _sum_choices(self, results: Tensor, x: Tensor, weights: Tensor, addend: Tensor | None) -> None:
+        assert addend is None or addend.is_contiguous()
         width = self.out.shape[1]
         span = 512
         programs = min(self.tokens * cdiv(width, span), 32 * self.runtime.target.processors)
         self.runtime.launch(
             _combine, (programs,), Tiles(num_warps=4 if self.bucket <= 16 else 1),
-            results, self.places, x, self.ids, weights, self.held.live, self.valid, self.out,
+            results, self.places, x, self.ids, weights, self.held.live, self.valid, addend, self.out,
             self.tokens, self.held.first, self.stack, width,
             CHOICES=self.choices, PADDED_CHOICES=padded(self.choices), SPAN=span, launch_next_early=self.tokens == 1,
         )  # fmt: skip
 
 
 def experts(
-    runtime: Runtime, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None
+    runtime: Runtime,
+    x: Activations,
+    ids: Tensor,
+    weights: Tensor,
+    held: ExpertWeights,
+    valid: Tensor | None = None,
+    addend: Callable[[], Tensor] | None = None,
 ) -> Tensor:
     values = x.values
     assert values.is_contiguous() and ids.is_contiguous() and weights.is_contiguous()
     if not held.down.data.numel():
-        return torch.zeros_like(values)
+        return addend().clone() if addend else torch.zeros_like(values)
     out = torch.empty_like(values)
     token_bytes = ids.shape[1] * values.shape[1] * values.element_size()
     round_tokens = padded(SCRATCH_BYTES // token_bytes + 1) // 2  # the largest power of two that fits
     if len(ids) <= round_tokens:
-        _Round(runtime, ids, held, valid, out).run(x, weights)
+        _Round(runtime, ids, held, valid, out).run(x, weights, addend)
         return out
     for start in range(0, len(ids), round_tokens):
         part = slice(start, start + round_tokens)
         still_valid = None if valid is None else valid - start
         _Round(runtime, ids[part], held, still_valid, out[part]).run(x.rows(part), weights[part])
-    return out
+    return add(runtime, out, addend()) if addend else out

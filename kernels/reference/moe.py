@@ -1,10 +1,12 @@
 """Routing and the experts."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlaserve.kernels.reference.dense import gemm
+from mlaserve.kernels.reference.dense import add, gemm
 from mlaserve.kernels.types import Activations, ExpertWeights, HashedChoice, Routing, Weight
 
 
@@ -48,11 +50,19 @@ def _best_first(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)  # a tie goes to the lower index
 
 
-def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None) -> Tensor:
+def experts(
+    x: Activations,
+    ids: Tensor,
+    weights: Tensor,
+    held: ExpertWeights,
+    valid: Tensor | None = None,
+    addend: Callable[[], Tensor] | None = None,
+) -> Tensor:
     """[tokens, hidden]: the weighted sum over those of a token's experts that are held here.
 
     Other ids add exactly zero. Rows from valid[0] on are not read, and their results are undefined.
     The sentinel: if an expert answers with nothing but zeros, and underflow cannot be why, the token becomes NaN.
+    What `addend` returns is added to the rounded sum. It is called last, so it may wait for a side stream.
     """
     rows = len(ids) if valid is None else int(valid[0])
     local = ids[:rows].long() - held.first
@@ -65,4 +75,5 @@ def experts(x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, v
         if not result[:, 0].all():
             result[~result.any(-1) & (inputs.abs().amax(-1).float() > held.live[expert])] = torch.nan
         out.index_add_(0, token, result * weights[token, choice, None])
-    return out.to(x.values.dtype)
+    rounded = out.to(x.values.dtype)
+    return add(rounded, addend()) if addend else rounded
