@@ -56,3 +56,14 @@ def int4_format(group: int, zero_points: bool) -> NumberFormat:
 
 _INT4_FORMATS = [int4_format(group, zero_points) for group in INT4_GROUPS for zero_points in (False, True)]
 NUMBER_FORMATS = {each.name: each for each in (UNQUANTIZED, FP8, FP8_POWER_OF_TWO, MXFP4, NVFP4, *_INT4_FORMATS)}
+
+
+@dataclass(frozen=True)
+class Situ:
+    """SwiGLU with soft bounds: gate * tanh(g / gate) * sigmoid(g), times up * tanh(u / up)."""
+
+    gate: float
+    up: float
+
+
+Limit = float | Situ | None  # on SwiGLU's values. A number L means silu(min(g, L)) * clamp(u, -L, L)

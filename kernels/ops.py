@@ -9,9 +9,11 @@ from torch import Tensor
 from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.reference import (
     attention,
+    blocks,
     cache,
     compressed,
     dense,
+    kda,
     moe,
     ngrams,
     partials,
@@ -31,6 +33,7 @@ class Ops:
     add = staticmethod(dense.add)
     add_rmsnorm = staticmethod(dense.add_rmsnorm)
     mix_streams = staticmethod(streams.mix_streams)
+    mix_blocks = staticmethod(blocks.mix_blocks)
     matmul = staticmethod(dense.matmul)
 
     rotate = staticmethod(cache.rotate)
@@ -60,6 +63,12 @@ class Ops:
     window_attention = staticmethod(compressed.window_attention)
     grouped_matmul = staticmethod(compressed.grouped_matmul)
     keep_rows = staticmethod(rings.keep_rows)
+
+    plan_sequences = staticmethod(kda.plan_sequences)
+    short_conv = staticmethod(kda.short_conv)
+    kda_prefill = staticmethod(kda.kda_prefill)
+    kda_decode = staticmethod(kda.kda_decode)
+    gated_norm = staticmethod(kda.gated_norm)
 
     hash_ngrams = staticmethod(ngrams.hash_ngrams)
     read_rows = staticmethod(ngrams.read_rows)

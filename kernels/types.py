@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from mlaserve.kernels.formats import UNQUANTIZED, NumberFormat
+from mlaserve.kernels.formats import UNQUANTIZED, Limit, NumberFormat
 
 FP8_GROUP = 128  # activation channels that share a scale
 
@@ -74,7 +74,7 @@ class ExpertWeights(NamedTuple):
     # For the self-check. A kernel calls it for each run of tokens, in order, with the values between its two GEMMs
     # [rows, width], and with the row there of each (token, choice), or None where they lie in that order.
     observe: Callable[[Tensor, Tensor | None], None] | None = None
-    swiglu_limit: float | None = None  # L in silu(min(gate, L)) * clamp(up, -L, L)
+    swiglu_limit: Limit = None
 
 
 class HashedChoice(NamedTuple):
@@ -238,6 +238,16 @@ class StreamMixing(NamedTuple):
     norm_eps: float
     sinkhorn_iterations: int = 0
     delayed: bool = False  # an input is mixed with the last part's `pre`. The first is the first stream
+
+
+class BlockMixing(NamedTuple):
+    """Of an attention residual."""
+
+    query: Tensor  # float32 [hidden]. A vector's score is this times its RMSNorm without a gain
+    gain: Tensor  # of the mean's RMSNorm
+    eps: float
+    filled: int  # how many blocks are closed
+    closes: bool  # the open block's sum becomes one more of those
 
 
 class NgramHashing(NamedTuple):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mlaserve.kernels.reference.kda import Sequences
 from mlaserve.kernels.types import PagedPlan, TokenPlaces
 
 ANY_LENGTH = 2**31
@@ -64,6 +65,7 @@ class Batch(NamedTuple):
     carried: Carried | None = None  # set by whoever runs the layers
     page_size: int = 0
     draft_block: int = 0  # if set, each row brings so many tokens, which all see each other and write no ring
+    sequences: tuple[Sequences, ...] = ()  # for recurrent layers: the decode rows, then the chunks, where there are any
 
     @property
     def places(self) -> TokenPlaces:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.types import Activations, Weight
@@ -40,7 +41,7 @@ class Linear:
         self.parts_of = parts_of  # for each matrix of the stack, where its rows come from
 
     def __call__(
-        self, x: Activations, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+        self, x: Activations, gated: bool = False, float32: bool = False, swiglu_limit: Limit = None
     ) -> Tensor:
         return self.ops.matmul(x, self.weight, gated, float32, swiglu_limit)
 

@@ -196,6 +196,12 @@ class PagedDspark(Dspark, frozen=True):
         return drafts
 
 
+class MlpNames(NamedTuple):
+    gate: str
+    up: str
+    down: str
+
+
 class Names(Struct, frozen=True, kw_only=True):
     """A publisher's names of modules. Those inside a mixer are the mixer's own business."""
 
@@ -226,6 +232,15 @@ class Names(Struct, frozen=True, kw_only=True):
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+    expert_matrices: MlpNames | None = None  # where routed experts have other names for those
+
+    @property
+    def in_mlp(self) -> MlpNames:
+        return MlpNames(self.gate, self.up, self.down)
+
+    @property
+    def in_expert(self) -> MlpNames:
+        return self.expert_matrices or self.in_mlp
 
     def layer(self, index: int) -> str:
         if self.draft_layers:

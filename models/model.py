@@ -45,6 +45,7 @@ class Model:
         if drafting and config.drafter:
             self.drafter = DRAFTERS[type(config.drafter)](build, config.drafter, self.vocabulary)
         self.draft_layers = self.drafter.layers if self.drafter else []
+        self.recurrent = any(layer.mixer.recurrent for layer in self.layers)
         self.active_layers = self.layers  # those that a forward pass runs
         on_steps = self.draft_layers if config.drafter and config.drafter.runs_on_steps else []
         self.paged_shapes = _by_paged_shape(self.layers + on_steps)  # that attend from a step's tokens

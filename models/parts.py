@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from mlaserve.models import specs
+from mlaserve.models import hybrid_specs, specs
 from mlaserve.models.builder import Builder
 from mlaserve.models.layers.base import FeedForward, Mixer, Residual, Site
+from mlaserve.models.layers.blocks import BlockNorm
 from mlaserve.models.layers.gqa import Gqa
 from mlaserve.models.layers.hyper import HyperNorm
+from mlaserve.models.layers.kda import Kda
+from mlaserve.models.layers.latent_moe import LatentMoe
 from mlaserve.models.layers.mla import Mla
 from mlaserve.models.layers.mlp import dense_mlp
 from mlaserve.models.layers.moe import Moe
@@ -18,14 +21,17 @@ from mlaserve.models.layers.windowed import Windowed
 RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
     specs.PreNorm: AddNorm,
     specs.HyperConnections: HyperNorm,
+    hybrid_specs.AttentionResiduals: BlockNorm,
 }
 MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
     specs.LatentAttention: Mla,
     specs.SparseLatentAttention: SparseMla,
     specs.WindowedAttention: Windowed,
     specs.GroupedAttention: Gqa,
+    hybrid_specs.DeltaAttention: Kda,
 }
 FEED_FORWARDS: dict[type, Callable[[Builder, Any, Site], FeedForward]] = {
     specs.DenseMlp: dense_mlp,
     specs.Experts: Moe,
+    specs.LatentExperts: LatentMoe,
 }

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mlaserve.kernels.formats import INT4_GROUPS, NVFP4, int4_format
+from mlaserve.kernels.formats import INT4_GROUPS, MXFP4, NVFP4, int4_format
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
@@ -16,7 +16,7 @@ from mlaserve.models.keys import Keys
 FormatName = str  # a key of `formats.FORMATS`
 Rule = tuple[str, FormatName]  # a regex on a whole module name, and the format of those that it matches
 _SUPPORTED = (
-    "fp8 (128x128 blocks), compressed-tensors (INT4, FP8, NVFP4), quark (MXFP4, FP8), modelopt (NVFP4, FP8) "
+    "fp8 (128x128 blocks), compressed-tensors (INT4, FP8, MXFP4, NVFP4), quark (MXFP4, FP8), modelopt (NVFP4, FP8) "
     "and awq (INT4)"
 )
 
@@ -177,6 +177,14 @@ def _compressed_tensors_format(keys: Keys, group: Keys) -> FormatName:
         weights.require("strategy", "group")
         name = int4_format(_int4_group(weights), zero_points=not weights.get(bool, "symmetric")).name
         containers = ("pack-quantized",)
+    elif "mxfp4-pack-quantized" in (keys.values.get("format"), group.values.get("format")):
+        weights.require("num_bits", 4)
+        weights.require("symmetric", True)
+        weights.require("group_size", MXFP4.group)
+        weights.require("strategy", "group")
+        inputs.ignore("num_bits", "type")  # activations stay unquantized
+        name = "mxfp4_packed"
+        containers = ("mxfp4-pack-quantized",)
     elif weights.get(int, "num_bits") == 4:
         weights.require("symmetric", True)
         weights.require("group_size", NVFP4.group)

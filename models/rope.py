@@ -15,6 +15,15 @@ class Rope(Struct, frozen=True):
     divisors: tuple[float, ...]  # per pair: what context extension divides its frequency by
     magnitude: float  # multiplies cos and sin
 
+    @property
+    def rotates(self) -> bool:
+        return any(map(math.isfinite, self.divisors))
+
+
+def no_rope(dim: int) -> Rope:
+    """For a model that has `dim` such channels and leaves them as they are (NoPE): every frequency is 0."""
+    return Rope(dim, 1.0, True, (math.inf,) * (dim // 2), 1.0)
+
 
 def read_rope(
     keys: Keys, dim: int, adjacent_pairs: bool, theta_key: str = "rope_theta", gains: bool = True

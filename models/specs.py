@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.layout import SMALLEST_GROUP, Layout
 from mlaserve.models.rope import Rope
@@ -20,6 +21,10 @@ _EXPERT_SCRATCH_ELEMENTS = 2**31  # the fused experts take a larger step in seve
 
 class ResidualSpec(Struct, frozen=True):
     """How a part's output joins the residual stream, and how the next part's input is made from that."""
+
+    def held_rows(self) -> int:
+        """About how many vectors of the hidden size a token has at once, for `plan`."""
+        return 4
 
 
 class MixerSpec(Struct, frozen=True):
@@ -99,7 +104,7 @@ class NgramMemory(Struct, frozen=True, kw_only=True):
         return Window((Buffer((1,), "float32"),), self.longest)
 
 
-class LatentAttention(MixerSpec, frozen=True):
+class LatentAttention(MixerSpec, frozen=True, kw_only=True):
     heads: int
     query_rank: int | None
     kv_rank: int
@@ -107,13 +112,15 @@ class LatentAttention(MixerSpec, frozen=True):
     value_dim: int
     rope: Rope
     softmax_scale: float
+    norm_eps: float = 1e-6  # of the two latents' norms, to which DeepSeek's code does not pass rms_norm_eps
+    gate: str = ""  # the name of a projection of the input, whose sigmoid scales the heads' outputs
 
     def state(self, settings: StateSettings) -> tuple[State, ...]:
         """Every rank keeps the whole latent."""
         return (_kv_pages(1, self.kv_rank + self.rope.dim, settings),)
 
     def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
-        return _heads_obstacle(self.heads, self.value_dim, tp, quantized)
+        return heads_obstacle(self.heads, self.value_dim, tp, quantized)
 
     def working_elements(self, tokens: int, tp: int) -> int:
         queries = tokens * (self.nope_dim + self.rope.dim + self.value_dim)
@@ -141,14 +148,13 @@ class SparseLatentAttention(LatentAttention, frozen=True):
     top_k: int
     indexer: IndexerSpec | None  # None: it takes the positions that the nearest indexer below chose
     sinks: bool = False  # each head's softmax has one more, learned score, with no value
-    gated: bool = False  # a sigmoid of the input scales the heads' outputs
 
     def state(self, settings: StateSettings) -> tuple[State, ...]:
         """Every rank keeps all index keys. They are in FP8, as the publishers' are, unless all is in float32."""
         latents = super().state(settings)
         if self.indexer is None:
             return latents
-        return *latents, _vector_pages(self.indexer.dim, settings, settings.prefers_fp8)
+        return *latents, vector_pages(self.indexer.dim, settings, settings.prefers_fp8)
 
     def working_elements(self, tokens: int, tp: int) -> int:
         absorbed = tokens * self.heads // tp * (2 * self.kv_rank + self.rope.dim)
@@ -220,10 +226,10 @@ class WindowedAttention(MixerSpec, frozen=True, kw_only=True):
 
         ratio = compression.ratio
         states: list[State] = [window]
-        states.append(_vector_pages(self.dim, settings, settings.prefers_fp8 and not settings.wide_cache, ratio))
+        states.append(vector_pages(self.dim, settings, settings.prefers_fp8 and not settings.wide_cache, ratio))
         pooled = self.dim
         if self.indexer:
-            states.append(_vector_pages(self.indexer.dim, settings, settings.prefers_fp8, ratio))
+            states.append(vector_pages(self.indexer.dim, settings, settings.prefers_fp8, ratio))
             pooled += 0 if compression.keys_from_entries else self.indexer.dim
         if compression.span > 1:
             states.append(Window((Buffer((2 * pooled * compression.span // ratio,), "float32"),), compression.span))
@@ -232,7 +238,7 @@ class WindowedAttention(MixerSpec, frozen=True, kw_only=True):
     def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
         if self.output_groups % tp:
             return f"it does not divide the model's {self.output_groups} groups of attention heads"
-        return _heads_obstacle(self.output_groups, self.output_rank, tp, quantized)
+        return heads_obstacle(self.output_groups, self.output_rank, tp, quantized)
 
     def working_elements(self, tokens: int, tp: int) -> int:
         heads = 3 * tokens * self.heads // tp * self.dim
@@ -242,7 +248,7 @@ class WindowedAttention(MixerSpec, frozen=True, kw_only=True):
         return heads + pooled + lists + scoring
 
 
-def _vector_pages(dim: int, settings: StateSettings, fp8: bool, tokens_per_entry: int = 1) -> Paged:
+def vector_pages(dim: int, settings: StateSettings, fp8: bool, tokens_per_entry: int = 1) -> Paged:
     """The tensors of the kernels' `IndexCache`."""
     if fp8:
         return Paged((Buffer((dim,), "fp8"), Buffer((1,), "float32", scales=True)), tokens_per_entry)
@@ -269,7 +275,7 @@ class GroupedAttention(MixerSpec, frozen=True):
         return (_kv_pages(copies, 2 * self.head_dim, settings),)
 
     def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
-        return _heads_obstacle(self.heads, self.head_dim, tp, quantized)
+        return heads_obstacle(self.heads, self.head_dim, tp, quantized)
 
     def working_elements(self, tokens: int, tp: int) -> int:
         return 3 * tokens * self.head_dim * self.heads // tp
@@ -282,7 +288,7 @@ def _kv_pages(kv_heads: int, width: int, settings: StateSettings) -> Paged:
     return Paged((Buffer((kv_heads, width), settings.dtype),))
 
 
-def _heads_obstacle(heads: int, value_dim: int, tp: int, quantized: bool) -> str | None:
+def heads_obstacle(heads: int, value_dim: int, tp: int, quantized: bool) -> str | None:
     if heads % tp:
         return f"it does not divide the model's {heads} attention heads"
     columns = heads // tp * value_dim
@@ -293,6 +299,7 @@ def _heads_obstacle(heads: int, value_dim: int, tp: int, quantized: bool) -> str
 
 class DenseMlp(FeedForwardSpec, frozen=True):
     width: int
+    swiglu_limit: Limit = None
 
     def working_elements(self, tokens: int, hidden: int, layout: Layout) -> int:
         return 3 * tokens * self.width // layout.tp
@@ -309,9 +316,10 @@ class Experts(FeedForwardSpec, frozen=True):
     scaling: float
     groups: int = 1
     top_groups: int = 1
-    swiglu_limit: float | None = None  # clamps the gate and up values of the routed experts
+    swiglu_limit: Limit = None  # bounds the gate and up values of the routed experts
     clamps_shared: bool = False  # and those of the shared ones
     hashed: bool = False  # a table gives each token id its experts, and the scores only weigh them
+    latent: int = 0  # the width of the routed experts' inputs and outputs, in `LatentExperts`
 
     def __post_init__(self) -> None:
         per_group, spare = divmod(self.count, self.groups)
@@ -326,3 +334,12 @@ class Experts(FeedForwardSpec, frozen=True):
         width = self.width // (1 if layout.expert_parallel else layout.world)
         pairs = min(gathered * (self.top_k + self.shared), _EXPERT_SCRATCH_ELEMENTS // hidden)
         return pairs * (hidden + 2 * width) + gathered * hidden * (5 if layout.all_to_all else 3)
+
+
+class LatentExperts(Experts, frozen=True):
+    """The routed experts stand between a projection down to `latent`, and an RMSNorm with a projection back."""
+
+    def modules(self, experts_module: str) -> tuple[str, ...]:
+        """Those three, which lie beside the experts."""
+        parent = experts_module.rpartition(".")[0]
+        return tuple(f"{parent}.routed_expert_{name}" for name in ("down_proj", "norm", "up_proj"))

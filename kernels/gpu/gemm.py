@@ -24,6 +24,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.gpu.gemv import launch_gemv
 from mlaserve.kernels.gpu.jobs import (
     GemmSchedule,
@@ -39,7 +40,7 @@ from mlaserve.kernels.gpu.jobs import (
 from mlaserve.kernels.gpu.nibbles import load_groups, scaled_sums, unpack
 from mlaserve.kernels.gpu.quantize import quantize_fp8, quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, pdl_wait, program_number
-from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
+from mlaserve.kernels.gpu.swiglu import activate, clamp_up
 from mlaserve.kernels.tuning import KeyFields, Tiles, format_field, padded
 from mlaserve.kernels.types import Activations, Weight
 
@@ -241,7 +242,7 @@ def _gemm(
                     if GATED:
                         up *= tl.load(global_scales + stack_row + rows + tile_rows)
                 if GATED:
-                    total = silu(clamp_gate(total, SWIGLU_LIMIT)) * clamp_up(up, SWIGLU_LIMIT)
+                    total = activate(total, SWIGLU_LIMIT) * clamp_up(up, SWIGLU_LIMIT)
                 features = first_row + tl.arange(0, BLOCK_N)[None, :]
                 tl.store(out_rows + features, total.to(out.dtype.element_ty).T, present[:, None] & (features < rows))
 
@@ -299,7 +300,7 @@ def launch_gemm(
     gated: bool,
     pairs: Pairs | None = None,
     valid_inputs: Tensor | None = None,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
 ) -> None:
     """Fill `out` [split-K parts, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
     assert weight.shuffled == (weight.format.bits == 4 and not weight.activations.quantized)

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
-from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
+from mlaserve.kernels.gpu.swiglu import activate, clamp_up
 from mlaserve.kernels.tuning import Tiles, padded
 
 
@@ -62,7 +63,7 @@ def _gemv(
     values = _load_pieces(x_rows, COLUMNS, BLOCK_K)
     total = _row_dots(gate, values)
     if GATED:
-        total = silu(clamp_gate(total, SWIGLU_LIMIT)) * clamp_up(_row_dots(up, values), SWIGLU_LIMIT)
+        total = activate(total, SWIGLU_LIMIT) * clamp_up(_row_dots(up, values), SWIGLU_LIMIT)
     tl.store(out + (token * tl.num_programs(1) + head) * rows + row, total, row < rows)
 
 
@@ -73,7 +74,7 @@ def launch_gemv(
     out: Tensor,
     tiles: Tiles,
     gated: bool = False,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
     launch_next_early: bool = False,
 ) -> None:
     """Fill `out` [tokens, heads, rows] from `x` [tokens, heads, columns] and `weights` [heads, rows, columns]."""

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.gpu.gemm import block_k_for, launch_gemm, row_runs, weight_key
 from mlaserve.kernels.gpu.jobs import Pairs
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
-from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
+from mlaserve.kernels.gpu.swiglu import activate, clamp_up
 from mlaserve.kernels.tuning import Tiles
 from mlaserve.kernels.types import Activations, Weight
 
@@ -49,15 +50,13 @@ def _reduce_split_k(
     parts += token * stride + columns
     total = sum_split_k(parts, columns < width, split_k, tokens * stride, MAX_PARTS)
     if GATED:
-        gate = silu(clamp_gate(total, SWIGLU_LIMIT))
+        gate = activate(total, SWIGLU_LIMIT)
         up = sum_split_k(parts + width, columns < width, split_k, tokens * stride, MAX_PARTS)
         total = gate * clamp_up(up, SWIGLU_LIMIT)
     tl.store(out + token * width + columns, total, columns < width)
 
 
-def _reduced(
-    runtime: Runtime, parts: Tensor, gated: bool, dtype: torch.dtype, swiglu_limit: float | None = None
-) -> Tensor:
+def _reduced(runtime: Runtime, parts: Tensor, gated: bool, dtype: torch.dtype, swiglu_limit: Limit = None) -> Tensor:
     split_k, tokens, rows = parts.shape
     width = rows // 2 if gated else rows
     out = parts.new_empty((tokens, width), dtype=dtype)
@@ -106,7 +105,7 @@ def split_k_gemm(
     gated: bool,
     dtype: torch.dtype,
     pairs: Pairs | None = None,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
 ) -> Tensor:
     """[tokens or pairs, rows], as the sum of `split_k` parts."""
     count = pairs.ids.numel() if pairs else len(x.values)
@@ -126,7 +125,7 @@ def matmul(
     weight: Weight,
     gated: bool = False,
     float32: bool = False,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
 ) -> Tensor:
     dtype = torch.float32 if float32 else x.values.dtype
     tiles, split_k = _choose(runtime, x.values, weight, gated, float32)

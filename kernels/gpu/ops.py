@@ -12,6 +12,7 @@ from torch import Tensor
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import (
     absorb,
+    blocks,
     cache,
     experts,
     matmul,
@@ -29,6 +30,11 @@ from mlaserve.kernels.gpu import (
 from mlaserve.kernels.gpu.compressed import entries, output, selection
 from mlaserve.kernels.gpu.compressed.attention import window_attention
 from mlaserve.kernels.gpu.gemm import fits_hopper
+from mlaserve.kernels.gpu.kda.conv import short_conv
+from mlaserve.kernels.gpu.kda.decode import kda_decode
+from mlaserve.kernels.gpu.kda.norm import gated_norm
+from mlaserve.kernels.gpu.kda.prefill import kda_prefill
+from mlaserve.kernels.gpu.kda.sequences import plan_sequences
 from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.gpu.sparse import attention, keys, scores, top_k
 from mlaserve.kernels.ops import Ops
@@ -67,6 +73,12 @@ _KERNELS = (
     ngrams.read_rows,
     ngrams.add_memory,
     streams.mix_streams,
+    blocks.mix_blocks,
+    plan_sequences,
+    short_conv,
+    kda_prefill,
+    kda_decode,
+    gated_norm,
     router.route,
     experts.experts,
     step.gather,

@@ -69,6 +69,7 @@ class Runtime:
         """
         if 0 in grid:
             return
+        constants.setdefault("enable_fp_fusion", True)  # the default only up to Triton 3.9
         if self.pdl:
             constants["launch_pdl"] = True
         compiled = kernel.run(
@@ -77,7 +78,6 @@ class Runtime:
             warmup=self._pending is not None,
             num_warps=tiles.num_warps,
             num_stages=tiles.num_stages,
-            enable_fp_fusion=True,  # the default only up to Triton 3.9
             PDL=self.pdl * (1 + launch_next_early),
             **tiles.options,
             **constants,

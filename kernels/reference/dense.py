@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit, Situ
 from mlaserve.kernels.packing import decode, fake_quantize
 from mlaserve.kernels.types import Activations, Weight
 
@@ -41,7 +42,7 @@ def add_rmsnorm(
     return Activations(rmsnorm(total, weight, eps)), total
 
 
-def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False, swiglu_limit: float | None = None) -> Tensor:
+def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False, swiglu_limit: Limit = None) -> Tensor:
     """With matrix `index` of the stack. In float32 unless both operands share a dtype."""
     if weight.data.dtype != x.dtype:
         out = F.linear(fake_quantize(x, weight), decode(weight, index))
@@ -52,9 +53,11 @@ def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False, swiglu_limi
     return swiglu(out.float(), swiglu_limit) if gated else out
 
 
-def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
+def swiglu(gate_up: Tensor, limit: Limit = None) -> Tensor:
     """Of the last axis' two halves."""
     gate, up = gate_up.chunk(2, -1)
+    if isinstance(limit, Situ):
+        return limit.gate * (gate / limit.gate).tanh() * gate.sigmoid() * limit.up * (up / limit.up).tanh()
     if limit is not None:
         gate = gate.clamp(max=limit)
         up = up.clamp(-limit, limit)
@@ -62,7 +65,7 @@ def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
 
 
 def matmul(
-    x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+    x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: Limit = None
 ) -> Tensor:
     """[tokens, rows]. `gated`: silu of the first half of the rows, times the second half, each perhaps clamped."""
     values = x.values.float() if float32 else x.values

@@ -12,8 +12,8 @@ With D the head size, a layer declares these (see `models/state.py`):
 Only a decode row's first token is certain, so only it enters S. The drafts are logged by position. The next step's
 first position tells how many of them were kept, and that step applies them before anything else.
 
-A step's decode rows and its chunks each get their own `Sequences`, and their own slices of the tokens. Tokens outside
-every sequence are neither read nor written, until `gated_norm` makes them zero. Position 0 reads nothing from its slot.
+A step's decode rows and its chunks each get their own `Sequences`. Tokens outside every sequence are neither read nor
+written, until `gated_norm` makes them zero. Position 0 reads nothing from its slot.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlaserve.kernels.types import TokenPlaces
+
 L2_EPS = 1e-6
+_TOKENS_AT_ONCE = 1024
 
 
 class Sequences(NamedTuple):
@@ -57,13 +60,13 @@ class KdaState(NamedTuple):
     pending: Tensor | None = None
 
 
-def plan_sequences(
-    positions: Tensor, slots: Tensor, rows: Tensor, state_slots: Tensor, count: int, width: int = 0
-) -> Sequences:
-    """From a `Batch`'s fields. `count` is at least the number of rows among these tokens."""
+def plan_sequences(places: TokenPlaces, decoding: Tensor, decode_len: int, count: int, chunks: bool) -> Sequences:
+    """Of a step's `chunks`, or else of the decoding[0] rows before them. There are at most `count`."""
+    positions, slots, rows, state_slots = places
     tokens = len(rows)
     spans = rows.new_tensor([tokens, tokens, 0, 0]).repeat(count, 1)
-    owners = torch.where(slots >= 0, rows, -1)
+    in_chunk = torch.arange(tokens, device=rows.device) >= decoding * decode_len
+    owners = torch.where((slots >= 0) & (in_chunk == chunks), rows, -1)
     first = 0
     found = 0
     for row, length in zip(*(part.tolist() for part in owners.unique_consecutive(return_counts=True)), strict=True):
@@ -71,14 +74,14 @@ def plan_sequences(
             spans[found] = rows.new_tensor([first, first + length, int(positions[first]), int(state_slots[row])])
             found += 1
         first += length
-    return Sequences(spans, width)
+    return Sequences(spans, 0 if chunks else decode_len)
 
 
 def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, out: Tensor) -> None:
     """Causal and depthwise, then SiLU. `weight` is [taps, channels], with the current token's last."""
     taps = len(weight)
     size = ring.shape[1]
-    for tokens, position, slot in _runs(sequences):
+    for tokens, position, slot in runs(sequences):
         earlier = torch.arange(position - taps + 1, position, device=x.device)
         history = torch.where(earlier[:, None] >= 0, ring[slot, earlier % size], 0)
         inputs = torch.cat([history, x[tokens]]).float()
@@ -90,12 +93,12 @@ def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, ou
 
 def kda_prefill(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor) -> None:
     """`out` is [tokens, heads * D]. Every token enters the state."""
-    _recur(inputs, gate, state, sequences, out, certain=len(out))
+    recur(inputs, gate, state, sequences, out, at_once=_TOKENS_AT_ONCE)
 
 
 def kda_decode(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor) -> None:
     """The same for decode rows, whose tokens after the first are drafts."""
-    _recur(inputs, gate, state, sequences, out, certain=1)
+    recur(inputs, gate, state, sequences, out, at_once=1)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, slots: Tensor) -> Tensor:
@@ -105,55 +108,60 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, slots: Tenso
     return torch.where(slots[:, None] >= 0, normed * gate.float().sigmoid(), 0).to(x.dtype)
 
 
-def _runs(sequences: Sequences) -> Iterator[tuple[slice, int, int]]:
+def runs(sequences: Sequences) -> Iterator[tuple[slice, int, int]]:
     for first, end, position, slot in sequences.spans.tolist():
         if end > first:
             yield slice(first, end), position, slot
 
 
-def _recur(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor, certain: int) -> None:
-    """The first `certain` tokens of each sequence enter the state, and the others are logged."""
-    heads, dim = state.matrices.shape[1:3]
-    for tokens, position, slot in _runs(sequences):
-        matrix = _resume(state, position, slot)
-        for index, token in enumerate(range(tokens.start, tokens.stop)):
-            query, key, value = inputs.qkv[token].float().view(3, heads, dim)
-            key = _unit(key)
-            decay = _log_decay(inputs.forget[token], gate).exp()
-            recalled = (matrix * decay[:, None] * key[:, None]).sum(-1)
-            update = inputs.beta[token].float().sigmoid()[:, None] * (value - recalled)
-            matrix = _advance(matrix, decay, key, update)
-            out[token] = (matrix * _unit(query)[:, None]).sum(-1).flatten() * dim**-0.5
-            if index == min(certain, tokens.stop - tokens.start) - 1:
+def recur(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor, at_once: int) -> None:
+    """What does not depend on S is made for `at_once` tokens at a time."""
+    for tokens, position, slot in runs(sequences):
+        length = tokens.stop - tokens.start
+        certain = 1 if sequences.width else length
+        matrix = resume(state, position, slot)
+        results = []
+        prepared = _prepared(KdaInputs(*(part[tokens] for part in inputs)), gate, at_once)
+        for index, (query, key, value, decay, strength) in enumerate(prepared):
+            decayed = matrix * decay
+            update = strength * (value - (decayed * key).sum(-1, keepdim=True))
+            matrix = decayed + update * key
+            results.append((matrix * query).sum(-1))
+            if index == certain - 1:
                 state.matrices[slot] = matrix
-            if state.drafted is not None and state.pending is not None:
+            if state.drafted is not None and state.pending is not None and (sequences.width or index == length - 1):
                 place = (position + index) % state.drafted.shape[1]
                 state.pending[slot, place] = max(index + 1 - certain, 0)
                 if index >= certain:
-                    state.drafted[slot, place] = torch.stack([decay, key, update], 1)
+                    state.drafted[slot, place] = torch.cat([decay, key, update.mT], 1)
+        out[tokens] = torch.stack(results).flatten(1) * matrix.shape[-1] ** -0.5
 
 
-def _resume(state: KdaState, position: int, slot: int) -> Tensor:
+def _prepared(inputs: KdaInputs, gate: KdaGate, at_once: int) -> Iterator[tuple[Tensor, ...]]:
+    """Each token's query, key, value, decay and beta, shaped to meet S [heads, values, keys]."""
+    heads = len(gate.rate)
+    for qkv, forget, beta in zip(*(part.split(at_once) for part in inputs), strict=True):
+        query, key, value = qkv.float().unflatten(1, (3, heads, 1, -1)).unbind(1)
+        shifted = (forget.float() + gate.bias).view(query.shape)
+        rate = gate.rate[:, None, None]
+        bound = gate.lower_bound
+        log_decay = -rate * F.softplus(shifted) if bound is None else bound * (rate * shifted).sigmoid()
+        strength = beta.float().sigmoid()[..., None, None]
+        yield from zip(_unit(query), _unit(key), value.mT, log_decay.exp(), strength, strict=True)
+
+
+def resume(state: KdaState, position: int, slot: int) -> Tensor:
     """S after all tokens before `position`."""
     matrix = state.matrices[slot]
     if position == 0:
         return torch.zeros_like(matrix)
     if state.drafted is not None and state.pending is not None:
         size = state.drafted.shape[1]
-        for kept in range(position - int(state.pending[slot, (position - 1) % size]), position):
-            matrix = _advance(matrix, *state.drafted[slot, kept % size].unbind(1))
+        count = min(int(state.pending[slot, (position - 1) % size]), position, size // 2)
+        for kept in range(position - count, position):
+            decay, key, update = state.drafted[slot, kept % size].split(1, 1)
+            matrix = matrix * decay + update.mT * key
     return matrix
-
-
-def _advance(matrix: Tensor, decay: Tensor, key: Tensor, update: Tensor) -> Tensor:
-    return matrix * decay[:, None] + update[:, :, None] * key[:, None]
-
-
-def _log_decay(forget: Tensor, gate: KdaGate) -> Tensor:
-    shifted = (forget.float() + gate.bias).view(len(gate.rate), -1)
-    if gate.lower_bound is None:
-        return -gate.rate[:, None] * F.softplus(shifted)
-    return gate.lower_bound * (gate.rate[:, None] * shifted).sigmoid()
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -7,13 +7,16 @@ same call on the same shapes is sure to give the same bits. Inputs are copied, b
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.ops import Ops
+from mlaserve.kernels.reference import kda
 from mlaserve.kernels.reference.compressed import attend_window, closing_tokens, store_entries
 from mlaserve.kernels.reference.dense import add_residual, rmsnorm
 from mlaserve.kernels.reference.sparse import Sequence, attend_lists, planned_tokens, score_sequence, sequences
 from mlaserve.kernels.types import (
     START,
     Activations,
+    BlockMixing,
     Entries,
     ExpertWeights,
     HashedChoice,
@@ -65,8 +68,34 @@ class RowwiseOps(Ops):
         return Activations(torch.cat([normed.values for normed, _ in results])), Streams(values, weights)
 
     @staticmethod
+    def mix_blocks(
+        x: Tensor, residual: Tensor | None, blocks: Tensor, mixing: BlockMixing, feeds: Weight | None = None
+    ) -> tuple[Activations, Tensor]:
+        total = add_residual(x, residual, 1.0)
+        normed = [Ops.mix_blocks(row, None, blocks[i, None], mixing)[0].values for i, row in enumerate(_each(total))]
+        return Activations(torch.cat(normed)), total
+
+    @staticmethod
+    def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: kda.Sequences, out: Tensor) -> None:
+        for tokens, position, slot in kda.runs(sequences):
+            for i, token in enumerate(range(tokens.start, tokens.stop)):
+                alone = sequences.spans.new_tensor([[token, token + 1, position + i, slot]])
+                Ops.short_conv(x, weight, ring, sequences._replace(spans=alone), out)
+
+    @staticmethod
+    def kda_prefill(
+        inputs: kda.KdaInputs, gate: kda.KdaGate, state: kda.KdaState, sequences: kda.Sequences, out: Tensor
+    ) -> None:
+        kda.recur(inputs, gate, state, sequences, out, at_once=1)
+
+    @staticmethod
+    def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, slots: Tensor) -> Tensor:
+        rows = enumerate(zip(_each(x), _each(gate), strict=True))
+        return torch.cat([Ops.gated_norm(row, own_gate, weight, eps, slots[i, None]) for i, (row, own_gate) in rows])
+
+    @staticmethod
     def matmul(
-        x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: float | None = None
+        x: Activations, weight: Weight, gated: bool = False, float32: bool = False, swiglu_limit: Limit = None
     ) -> Tensor:
         return torch.cat(
             [Ops.matmul(Activations(row), weight, gated, float32, swiglu_limit) for row in _each(x.values)]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import deepseek, deepseek_v4, deepseek_v41, glm, granite, hy3, hy4, kimi
+from mlaserve.models.families import deepseek, deepseek_v4, deepseek_v41, glm, granite, hy3, hy4, kimi, kimi_linear
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_other_files
@@ -22,6 +22,9 @@ FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
     "deepseek_v41": deepseek_v41.read,
     "kimi_k2": kimi.read_k2,
     "kimi_k25": kimi.read_k25,
+    "kimi_linear": kimi_linear.read,
+    "kimi_k3": kimi_linear.read_k3,
+    "kimi_k31": kimi_linear.read_k31,
     "glm4_moe_lite": glm.read_flash,
     "glm_moe_dsa": glm.read_v5,
     "hy_v3": hy3.read,

@@ -16,9 +16,10 @@ def read_model(
     drafter: DrafterSpec | None = None,
     names: Names | None = None,
     quantization: Quantization | None = None,
+    activation: str = "silu",
 ) -> ModelConfig:
     """Around layers that the family has put together. The final norm is of the last layer's kind."""
-    keys.require("hidden_act", "silu")
+    keys.require("hidden_act", activation)
     keys.require("attention_bias", False)
     keys.require("mlp_bias", False)
     keys.ignore("eos_token_id", "torch_dtype")  # read below, but not always through `keys`

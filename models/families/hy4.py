@@ -25,7 +25,7 @@ def read(keys: Keys) -> ModelConfig:
     experts = replace(read_v3_experts(keys), swiglu_limit=keys.number("swiglu_limit", default=10.0))
     dense_attention, positions = read_latent_attention(keys)
     indexer = read_indexer(keys, dense_attention, adjacent_pairs=True, rope_first=False)
-    attention = replace(sparse(keys, dense_attention, indexer), sinks=True, gated=True)
+    attention = replace(sparse(keys, dense_attention, indexer), sinks=True, gate="linear_gate")
     residual = HyperConnections(
         streams=keys.size("hc_mult", default=4),
         eps=keys.get(float, "hc_eps", default=1e-6),

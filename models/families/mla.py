@@ -1,6 +1,6 @@
 """The keys of `config.json` for MLA, dense or sparse, which several families spell as DeepSeek does."""
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
@@ -48,7 +48,7 @@ def sparse(keys: Keys, attention: LatentAttention, indexer: IndexerSpec) -> Spar
     if others := sorted(set(keys.get(list[str], "layer_types", default=[])) - _SPARSE_LAYER_TYPES):
         raise ConfigError(f"{keys.where}: layer_types holds {others}, and this model's layers must all be sparse")
     top_k = read_top_k(keys, "index_topk")
-    return SparseLatentAttention(*astuple(attention), top_k, indexer)  # type: ignore[call-arg]
+    return SparseLatentAttention(top_k, indexer, **asdict(attention))
 
 
 def read_top_k(keys: Keys, key: str) -> int:

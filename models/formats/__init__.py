@@ -20,6 +20,7 @@ FORMATS: dict[FormatName, Format] = {
     "fp8_tensor": TensorFp8(),
     "mxfp4": Mxfp4("U8", "weight_scale", "U8"),
     "mxfp4_i8": Mxfp4("I8", "scale", "F8_E8M0"),
+    "mxfp4_packed": Mxfp4("U8", "weight_scale", "U8", "weight_packed"),
     "nvfp4": Nvfp4("weight", "weight_scale_2", divides=False),
     "nvfp4_packed": Nvfp4("weight_packed", "weight_global_scale", divides=True),
     **{numbers.name: Int4(numbers) for numbers in _INT4_FORMATS},

@@ -1,4 +1,4 @@
-"""Bytes of two E2M1 numbers: Quark's and DeepSeek's MXFP4, and ModelOpt's and compressed-tensors' NVFP4."""
+"""Bytes of two E2M1 numbers: MXFP4 and NVFP4, each as several tools store it."""
 
 import math
 from collections.abc import Iterator
@@ -37,13 +37,15 @@ class Mxfp4(Format):
 
     column_step = SHUFFLE_COLUMNS
 
-    def __init__(self, dtype: str, scale_suffix: str, scale_dtype: str) -> None:
+    def __init__(self, dtype: str, scale_suffix: str, scale_dtype: str, values_suffix: str = "weight") -> None:
+        self._values_suffix = values_suffix
         self._dtype = dtype
         self._scale_suffix = scale_suffix
         self._scale_dtype = scale_dtype
 
     def recognizes(self, tensor: Lookup) -> bool:
-        return tensor("weight").dtype == self._dtype and tensor(self._scale_suffix).dtype == self._scale_dtype
+        values = tensor(self._values_suffix)
+        return values.dtype == self._dtype and tensor(self._scale_suffix).dtype == self._scale_dtype
 
     def allocate(
         self, stack: int, parts: list[Matrix], device: torch.device, dtype: torch.dtype, settings: Quantization
@@ -63,7 +65,7 @@ class Mxfp4(Format):
             (self._scale_dtype,),
             lambda noise: (typical + 0.4 * noise).round().to(torch.uint8).view(_BYTES[self._scale_dtype]),
         )
-        yield _values(matrix, "weight", weight, index, rows, self._dtype)
+        yield _values(matrix, self._values_suffix, weight, index, rows, self._dtype)
         yield Piece(scales, (cut(matrix.kept_rows), cut(matrix.kept_columns, MXFP4.group)), put_scales)
 
 

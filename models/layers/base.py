@@ -31,6 +31,7 @@ class Residual(ABC):
 
 class Mixer(ABC):
     paged_shape: PagedShape | None = None  # if it attends through pages
+    recurrent = False  # it goes through each request's tokens in turn, and finds them in `Batch.sequences`
 
     @property
     @abstractmethod

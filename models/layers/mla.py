@@ -16,11 +16,10 @@ from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.layers.base import Mixer, Site, kv_cache
-from mlaserve.models.layers.rotary import shared_rotary
+from mlaserve.models.layers.rotary import shared_rotary, table_rows
 from mlaserve.models.layout import share
 from mlaserve.models.specs import LatentAttention
 
-LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass rms_norm_eps to these two norms
 MixLatents = Callable[[Tensor, Tensor], None]  # from absorbed queries, fills [tokens, heads, latent]
 
 
@@ -45,6 +44,7 @@ class LatentHeads:
         self.ops = build.ops
         self.spec = spec
         self.rotary = shared_rotary(build, spec.rope)
+        self.rotary_rows = table_rows(build, spec.rope)
         self.scale = spec.softmax_scale
         self.heads = spec.heads // tp.size
 
@@ -69,6 +69,7 @@ class LatentHeads:
         width = spec.heads * spec.value_dim
         own = share(width, tp.size, tp.index)
         self.output = build.linear(Matrix(f"{module}.o_proj", hidden, width, own_columns=own, gain=OUTPUT_GAIN))
+        self.gate = build.linear(by_head(spec.gate, spec.value_dim, hidden)) if spec.gate else None
 
     def store(self, x: Activations, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Project down, and cache. Returns the columns before the cache's entries, the query's first, and those."""
@@ -77,8 +78,8 @@ class LatentHeads:
             projected,
             self.query_norm,
             self.latent_norm,
-            LATENT_NORM_EPS,
-            batch.positions,
+            self.spec.norm_eps,
+            self.rotary_rows(batch.positions),
             self.rotary,
             batch.slots,
             cache,
@@ -99,15 +100,21 @@ class LatentHeads:
             self._absorbed(query[: batch.paged_tokens], batch, mix, out[: batch.paged_tokens])
         if batch.expanded:
             part = batch.expanded.tokens
-            self.ops.rotate(query[part, :, self.spec.nope_dim :], batch.positions[part], self.rotary)
+            self.ops.rotate(query[part, :, self.spec.nope_dim :], self.rotary_rows(batch.positions)[part], self.rotary)
             own_bits = None if bits is None else bits[part]
             self._expanded(query[part], entries[part], own_bits, batch.expanded, cache, out[part])
         return out.flatten(1)
 
+    def project_out(self, heads: Tensor, x: Activations) -> Tensor:
+        """From what `attend` gave, and the layer's input."""
+        if self.gate:
+            self.ops.gate(heads, self.gate(x))
+        return self.output(Activations(heads))
+
     def _absorbed(self, query: Tensor, batch: Batch, mix: MixLatents, out: Tensor) -> None:
         up = self.latent_up.weight.data.view(self.heads, -1, self.spec.kv_rank)
         key_up, value_up = up.tensor_split([self.spec.nope_dim], 1)
-        absorbed = self.ops.absorb_query(query, key_up, batch.positions[: len(query)], self.rotary)
+        absorbed = self.ops.absorb_query(query, key_up, self.rotary_rows(batch.positions[: len(query)]), self.rotary)
         mixed = query.new_empty(len(query), self.heads, self.spec.kv_rank)
         mix(absorbed, mixed)
         self.ops.expand_values(mixed, value_up, out)
@@ -162,4 +169,4 @@ class Mla(Mixer):
         query, entries = core.store(x, batch, cache)
         if core.query_up:
             query = core.query_up(Activations(query))
-        return core.output(Activations(core.attend(query, entries, batch, cache, mix)))
+        return core.project_out(core.attend(query, entries, batch, cache, mix), x)

@@ -55,11 +55,10 @@ class Moe(FeedForward):
         # Where they can, the shared experts are folded into the routed ones, as experts that every token chooses.
         first_expert = f"{layer}.{names.experts}.0"
         shared = f"{layer}.{names.shared}"
-        formats = {
-            build.format_of(f"{mlp}.{name}") for mlp in (first_expert, shared) for name in (names.up, names.down)
-        }
+        mlps = (first_expert, names.in_expert), (shared, names.in_mlp)
+        formats = {build.format_of(f"{mlp}.{name}") for mlp, inside in mlps for name in (inside.up, inside.down)}
         shared_limit = spec.swiglu_limit if spec.clamps_shared else None
-        alike = len(formats) == 1 and not names.stacked_experts and shared_limit == spec.swiglu_limit
+        alike = len(formats) == 1 and not (names.stacked_experts or spec.latent) and shared_limit == spec.swiglu_limit
         folded = alike and not whole_experts and spec.width % FORMATS[formats.pop()].column_step == 0
         always = spec.shared if folded else 0
         self.routing = Routing(
@@ -67,7 +66,7 @@ class Moe(FeedForward):
         )
         self.shared = None
         if spec.shared and not folded:  # all-to-all gives each rank tokens of its own, so there it is not cut
-            group = RankGroup() if self.exchange else build.mesh.tp
+            group = RankGroup() if self.exchange and not spec.latent else build.mesh.tp
             self.shared = Mlp(build, shared, spec.shared * spec.width, group, shared_limit)
 
         total = spec.count + always
@@ -76,7 +75,7 @@ class Moe(FeedForward):
             units = range(spec.width)
         else:
             own = range(total)
-            units = build.width_share(spec.width, world, f"{first_expert}.{names.down}")
+            units = build.width_share(spec.width, world, f"{first_expert}.{names.in_expert.down}")
 
         def matrices(index: int) -> tuple[list[Matrix], Matrix]:
             expert = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
@@ -112,32 +111,39 @@ class Moe(FeedForward):
         return ids, weights
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return self.mix(x, x, batch, self.shared)
+
+    def mix(self, x: Activations, inputs: Activations, batch: Batch, mlp: Mlp | None) -> Tensor:
+        """A partial sum of the experts that `x` chooses, on `inputs`, and of any `mlp` on `x`."""
         dp = self.mesh.dp
         if self.table is not None:
             self.show("hashed", batch.ids)
         if self.exchange:
-            return self._exchanged(x.values, batch, self.exchange)
-        shared = self.shared and self.ops.on_side_stream(partial(self.shared, x, batch), x.values)
+            return self._exchanged(x.values, inputs.values, batch, self.exchange, mlp)
+        shared = mlp and self.ops.on_side_stream(partial(mlp, x, batch), x.values)
         if dp.size == 1:
-            out = self.ops.experts(x, *self.route(x.values, batch.valid, lambda: batch.ids), self.held, batch.valid)
+            routes = self.route(x.values, batch.valid, lambda: batch.ids)
+            out = self.ops.experts(inputs, *routes, self.held, batch.valid)
             return self.ops.add(out, shared()) if shared else out
         everyone = dp.all_gather(x.values)
         routes = self.route(everyone, batch.valid, lambda: dp.all_gather(batch.ids))
-        out = self.ops.experts(Activations(everyone), *routes, self.held)
+        all_inputs = everyone if inputs is x else dp.all_gather(inputs.values)
+        out = self.ops.experts(Activations(all_inputs), *routes, self.held)
         return self.mesh.sum_for_replica(self.ops, out, shared() if shared else None)
 
-    def _exchanged(self, x: Tensor, batch: Batch, exchange: Exchange) -> Tensor:
+    def _exchanged(self, x: Tensor, inputs: Tensor, batch: Batch, exchange: Exchange, mlp: Mlp | None) -> Tensor:
         """The group's ranks take a section of its tokens each, and gather the results."""
         tp = self.mesh.tp
         tokens = len(x)
         count = -(-tokens // tp.size)
         start = tp.index * count
         own = F.pad(x, (0, 0, 0, -tokens % tp.size))[start : start + count]
+        sent = own if inputs is x else F.pad(inputs, (0, 0, 0, -tokens % tp.size))[start : start + count]
         valid = batch.valid[self.mesh.dp.index, None] - start
         routes = self.route(own, valid, lambda: F.pad(batch.ids, (0, -tokens % tp.size))[start : start + count])
-        out = exchange.run(own, *routes, self.gate_up.weight, lambda x, ids, w: self.ops.experts(x, ids, w, self.held))
-        if self.shared:
-            out = self.ops.add(out, self.shared(Activations(own), batch))
+        out = exchange.run(sent, *routes, self.gate_up.weight, lambda x, ids, w: self.ops.experts(x, ids, w, self.held))
+        if mlp:
+            out = self.ops.add(out, mlp(Activations(own), batch))
         return tp.as_partial(tp.all_gather(out)[:tokens])
 
 
@@ -146,7 +152,7 @@ def _shared_exchange(build: Builder, spec: Experts) -> Exchange | None:
     if not mesh.layout.all_to_all or mesh.world.size == 1:
         return None
     capacity = -(-build.max_tokens // mesh.tp.size)
-    sizes = spec.count, spec.top_k, build.config.hidden_size, capacity
+    sizes = spec.count, spec.top_k, spec.latent or build.config.hidden_size, capacity
     return build.shared((Exchange, sizes), lambda: Exchange(mesh.world, *sizes, build.device, build.dtype))
 
 
@@ -155,18 +161,17 @@ def _expert_matrices(
 ) -> tuple[list[Matrix], Matrix]:
     """Gate and up, and down. Experts from `spec.count` on are equal parts of the shared MLP."""
     names = config.names
+    hidden = spec.latent or config.hidden_size
     if names.stacked_experts:
         gate_up, down = (f"{layer}.{name}" for name in names.stacked_experts)
-        return _stacked(gate_up, down, config.hidden_size, spec.width, units, (expert, spec.count))
+        return _stacked(gate_up, down, hidden, spec.width, units, (expert, spec.count))
     if expert < spec.count:
-        module = f"{layer}.{names.experts}.{expert}"
-        width = spec.width
+        shape = f"{layer}.{names.experts}.{expert}", names.in_expert, hidden, spec.width, units
     else:
-        module = f"{layer}.{names.shared}"
-        width = spec.shared * spec.width
         start = (expert - spec.count) * spec.width
         units = range(start + units.start, start + units.stop)
-    return gate_up_parts(config, module, width, units), down_part(config, module, width, units)
+        shape = f"{layer}.{names.shared}", names.in_mlp, hidden, spec.shared * spec.width, units
+    return gate_up_parts(*shape), down_part(*shape)
 
 
 def _stacked(

@@ -1,6 +1,9 @@
 """The table of a rotary embedding."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from mlaserve.kernels.types import Rotary
 from mlaserve.models.builder import Builder
@@ -18,4 +21,12 @@ def rotary_table(rope: Rope, positions: int, device: torch.device) -> Rotary:
 
 
 def shared_rotary(build: Builder, rope: Rope) -> Rotary:
-    return build.shared(rope, lambda: rotary_table(rope, build.max_positions, build.device))
+    return build.shared(rope, lambda: rotary_table(rope, build.max_positions if rope.rotates else 1, build.device))
+
+
+def table_rows(build: Builder, rope: Rope) -> Callable[[Tensor], Tensor]:
+    """From tokens' positions to their rows of `shared_rotary`. Without rotation, one row serves them all."""
+    if rope.rotates:
+        return lambda positions: positions
+    zeros = build.shared("zeros", lambda: torch.zeros(build.max_tokens, dtype=torch.int32, device=build.device))
+    return lambda positions: zeros.narrow(0, 0, len(positions))

@@ -27,7 +27,7 @@ from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.layers.base import Mixer, Site, kv_cache
 from mlaserve.models.layers.mla import LatentHeads
-from mlaserve.models.layers.rotary import shared_rotary
+from mlaserve.models.layers.rotary import shared_rotary, table_rows
 from mlaserve.models.layout import share
 
 SELECTION = "selection"  # in `Batch.carried`: int32 [tokens, top_k], as `Ops.select_top` fills it
@@ -73,6 +73,7 @@ class Indexer:
             weight_scale=spec.weight_scale,
         )
         self.rotary = shared_rotary(build, spec.rope)
+        self.rotary_rows = table_rows(build, spec.rope)
 
     def select(
         self, query: Tensor, key: Tensor, weights: Tensor, batch: Batch, plans: list[PagedPlan], cache: IndexCache
@@ -80,7 +81,7 @@ class Indexer:
         """Cache the step's keys, and choose for the tokens of the `plans` and for the expanded ones."""
         query = query.unflatten(1, (self.spec.heads, self.spec.dim))
         queries = self.ops.store_index(
-            query, key, weights, self.settings, batch.positions, self.rotary, batch.slots, cache
+            query, key, weights, self.settings, self.rotary_rows(batch.positions), self.rotary, batch.slots, cache
         )
         self.show("index.query", queries.values)
         self.show("index.key", key)
@@ -131,11 +132,6 @@ class SparseMla(Mixer):
         self.sinks = None
         if spec.sinks:
             self.sinks = build.tensor(f"{site.module}.learnable_sink_param", spec.heads)[heads.start : heads.stop]
-        self.gate = None
-        if spec.gated:
-            rows = spec.heads * spec.value_dim
-            own = share(rows, tp.size, tp.index)
-            self.gate = build.linear(Matrix(f"{site.module}.linear_gate", rows, build.config.hidden_size, own_rows=own))
         self.paged_shape = PagedShape(
             heads=len(heads),
             entry_width=spec.kv_rank + spec.rope.dim,
@@ -177,7 +173,4 @@ class SparseMla(Mixer):
             for plan in plans:
                 self.ops.sparse_attention(absorbed, cache.latents, plan, selection, self.sinks, core.scale, mixed)
 
-        out = core.attend(query, entries, batch, cache.latents, mix, carried.tensors.get(MASK))
-        if self.gate:
-            self.ops.gate(out, self.gate(x))
-        return core.output(Activations(out))
+        return core.project_out(core.attend(query, entries, batch, cache.latents, mix, carried.tensors.get(MASK)), x)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.packing import decode, fake_quantize, row_span
 from mlaserve.kernels.reference.dense import swiglu
 from mlaserve.kernels.reference.moe import expert_scores, hashed_experts
@@ -47,7 +48,7 @@ def matmul(
     weight: Weight,
     gated: bool = False,
     float32: bool = False,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
 ) -> Outcome:
     out = run(x, weight, gated, float32, swiglu_limit)
     if not weight.data.numel():  # more ranks than there are rows or columns

@@ -8,9 +8,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from mlaserve.kernels.reference.kda import Sequences
 from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import (
     Activations,
+    BlockMixing,
     Entries,
     ExpertWeights,
     HashedChoice,
@@ -22,6 +24,7 @@ from mlaserve.kernels.types import (
     Pooling,
     StreamMixing,
     Streams,
+    TokenPlaces,
     Weight,
     WindowSettings,
 )
@@ -208,12 +211,18 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
         return f"{argument.format.name} weights {[argument.stack, argument.rows, argument.columns]}{groups}"
     if isinstance(argument, ExpertWeights):
         return _describe(argument.gate_up, count)
+    if isinstance(argument, TokenPlaces):
+        return _describe(argument.rows, count)
     if isinstance(argument, IndexQueries | Streams):
         return _describe(argument.values, count)
     if isinstance(argument, KeyMask):
         return "masked"
     if isinstance(argument, StreamMixing):
         return f"{len(argument.projection.base) if argument.projection else 0} mixing weights"
+    if isinstance(argument, Sequences):
+        return f"rows of {argument.width}" if argument.width else "chunks"
+    if isinstance(argument, BlockMixing):
+        return f"{argument.filled} blocks" + " and a new one" * argument.closes
     if isinstance(argument, HashedChoice):
         return "hashed"
     if isinstance(argument, Pooling):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
-from mlaserve.kernels.types import Activations, StreamMixing, Streams, Weight
-from mlaserve.server.checks import attention, compressed, gemms, ngrams, sparse, tokens
+from mlaserve.kernels.types import Activations, BlockMixing, StreamMixing, Streams, Weight
+from mlaserve.server.checks import attention, compressed, gemms, kda, ngrams, sparse, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
@@ -71,6 +71,24 @@ def mix_streams(
     return out, worst(*deviations)
 
 
+def mix_blocks(
+    run: Run, x: Tensor, residual: Tensor | None, blocks: Tensor, mixing: BlockMixing, feeds: Weight | None = None
+) -> Outcome:
+    """The mean is judged on the kernel's own sum, since that is rounded."""
+    normed, total = out = run(x, residual, blocks, mixing, feeds)
+    real = finite_rows(x) if residual is None else finite_rows(x) & finite_rows(residual)
+    tolerance = rounding_tolerance(x.dtype)
+    deviations = []
+    for rows in row_batches(real & finite_rows(blocks[:, : mixing.filled]), 4 * blocks[0].numel()):
+        wanted = x[rows].float() if residual is None else residual[rows].float() + x[rows]
+        deviations.append(measure(total[rows], wanted, tolerance))
+        mean = Ops.mix_blocks(total[rows].float(), None, blocks[rows].float(), mixing)[0].values
+        deviations.append(measure(normed.values[rows], mean, tolerance))
+        if mixing.closes:
+            deviations.append(exactly(torch.equal(blocks[rows, mixing.filled], total[rows])))
+    return out, worst(*deviations)
+
+
 # A plan is checked through the attention that follows it, `read_cache` is the reference's own, and the last two
 # compute nothing. A model that calls any other operation needs a comparison for it.
 UNCOMPARED = ("plan_paged", "read_cache", "prompt_block_tokens", "on_side_stream")
@@ -79,6 +97,7 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "add": add,
     "add_rmsnorm": add_rmsnorm,
     "mix_streams": mix_streams,
+    "mix_blocks": mix_blocks,
     "matmul": gemms.matmul,
     "route": gemms.route,
     "experts": gemms.experts,
@@ -102,6 +121,11 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "window_attention": compressed.window_attention,
     "keep_rows": compressed.keep_rows,
     "grouped_matmul": gemms.grouped_matmul,
+    "plan_sequences": kda.plan_sequences,
+    "short_conv": kda.short_conv,
+    "kda_prefill": kda.kda_prefill,
+    "kda_decode": kda.kda_decode,
+    "gated_norm": kda.gated_norm,
     "hash_ngrams": ngrams.hash_ngrams,
     "read_rows": ngrams.read_rows,
     "add_memory": ngrams.add_memory,
@@ -123,6 +147,10 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "sparse_attention": (6,),
     "gate": (0,),
     "pool_entries": (7,),
+    "mix_blocks": (2,),
+    "short_conv": (2, 4),
+    "kda_prefill": (4,),
+    "kda_decode": (4,),
 }
 # And those of the rings that it only reads. They are whole pools, which are too large to sum for every call.
 _RINGS = {"pool_entries": (1,), "window_attention": (2,), "hash_ngrams": (1,)}

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from mlaserve.kernels.formats import Situ
 from mlaserve.kernels.types import Routing
 from mlaserve.models.files import read_json
 from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, WindowedLayer, attend
@@ -18,6 +19,11 @@ _UNREAD = ("model_type", "quantization_config", "auto_map", "architectures")
 _SPARSE = ("deepseek_v32", "glm_moe_dsa", "hy_v4")
 _UNREAD_IF_SPARSE = ("head_dim", "layer_types", "mlp_layer_types")
 _WINDOWED = ("deepseek_v4", "deepseek_v41")
+_HYBRID = ("kimi_linear", "kimi_k3", "kimi_k31", "glm5_next")
+_LATENT_KEYS = (
+    *("hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank"),
+    *("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+)
 _ROTARY_KEYS = (
     *("head_dim", "qk_rope_head_dim", "max_position_embeddings"),
     *("rope_theta", "compress_rope_theta", "rope_scaling", "rope_parameters"),
@@ -27,6 +33,8 @@ _OVER_SELECTED_KEYS = "mlaserve_reference"
 
 def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
     values = _text_settings(read_json(folder / "config.json"), overrides)
+    if values["model_type"] in _HYBRID:
+        return _hybrid_definition(values)
     family = "deepseek_v3" if values["model_type"].startswith("kimi") else values["model_type"]
     if family in _WINDOWED:
         return _windowed_definition(values, family)
@@ -132,18 +140,92 @@ def _windowed_definition(values: dict[str, Any], family: str) -> Definition:
     )
 
 
+def _hybrid_definition(values: dict[str, Any]) -> Definition:
+    """Of the models with KDA beside MLA. A layer's tensors say which it has."""
+    transformers.AttentionInterface.register(_OVER_SELECTED_KEYS, _attend_to_selected)
+
+    def mixer(reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
+        module = reference.mixer_name(layer)
+        if f"{module}.A_log" in reference.weights:
+            return _delta_attention(values, reference, module)(x)
+        return _unrotated_attention(values, reference, module, x)(x, seen, sinks=None)[0]
+
+    routing = Routing(
+        top_k=values.get("num_experts_per_token") or values["num_experts_per_tok"],
+        scoring="sigmoid",
+        renormalize=values.get("moe_renormalize", values.get("norm_topk_prob", True)),
+        scaling=values["routed_scaling_factor"],
+        groups=values.get("num_expert_group", values.get("n_group", 1)),
+        top_groups=values.get("topk_group", 1),
+    )
+    limit = values.get("swiglu_limit")
+    if values.get("hidden_act") == "situ":
+        limit = Situ(values["activation_situ_beta"], values["activation_situ_linear_beta"])
+    return Definition(lambda _: routing, values["rms_norm_eps"], 1.0, 1.0, 1.0, limit, mixer, clamps_shared=True)
+
+
+def _delta_attention(values: dict[str, Any], reference: Reference, module: str) -> nn.Module:
+    """GLM's, which is Kimi's with a choice of a bound on the decay."""
+    from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextLinearAttention
+
+    linear = values.get("linear_attn_config", {})
+    heads = linear.get("num_heads") or values["linear_num_heads"]
+    settings = transformers.Glm5NextTextConfig(
+        hidden_size=values["hidden_size"],
+        rms_norm_eps=values["rms_norm_eps"],
+        linear_num_heads=heads,
+        linear_head_dim=linear.get("head_dim") or values["linear_head_dim"],
+        linear_conv_kernel_dim=linear.get("short_conv_kernel_size") or values["linear_conv_kernel_dim"],
+    )
+    with torch.device("meta"):
+        attention: Any = Glm5NextTextLinearAttention(settings, 0)
+    forget = attention.forget_gate
+    for owner in (attention, forget):
+        for name, part in list(owner.named_children()):
+            if isinstance(part, nn.Linear):
+                setattr(owner, name, _stand_for(part, reference, f"{module}.{name}"))
+    if linear.get("use_full_rank_gate"):
+        attention.g_a_proj = _Function(lambda x: reference.linear(f"{module}.g_proj", x))
+        attention.g_b_proj = nn.Identity()
+
+    taps = torch.cat([reference.tensor(f"{module}.{name}_conv1d.weight") for name in "qkv"])
+    attention.conv1d.weight = nn.Parameter(taps, requires_grad=False)
+    attention.o_norm.weight = nn.Parameter(reference.tensor(f"{module}.o_norm.weight"), requires_grad=False)
+    forget.A_log = nn.Parameter(reference.tensor(f"{module}.A_log").flatten()[:heads], requires_grad=False)
+    forget.dt_bias = nn.Parameter(reference.tensor(f"{module}.dt_bias"), requires_grad=False)
+    forget.safe_gate_lower_bound = linear.get("gate_lower_bound", values.get("linear_lower_bound"))
+    return attention.eval()
+
+
+def _unrotated_attention(values: dict[str, Any], reference: Reference, module: str, x: Tensor) -> nn.Module:
+    """Kimi Linear's, with K3's gate of `x` beside it."""
+    from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearAttention
+
+    sizes = {key: values[key] for key in _LATENT_KEYS} | {"num_key_value_heads": values["num_attention_heads"]}
+    settings = transformers.AutoConfig.for_model("kimi_linear", **sizes, attn_implementation=_OVER_SELECTED_KEYS)
+    with torch.device("meta"):
+        attention = KimiLinearAttention(settings, 0)
+    eps = values["rms_norm_eps"] if values["model_type"] == "glm5_next" else LATENT_NORM_EPS
+    for name, part in list(attention.named_children()):
+        setattr(attention, name, _stand_for(part, reference, f"{module}.{name}", eps))
+    if values.get("mla_use_output_gate"):
+        opening = reference.linear(f"{module}.g_proj", x).sigmoid()
+        attention.o_proj = _Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))  # type: ignore[assignment]
+    return attention.eval()
+
+
 class _Function(nn.Module):
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.forward = function
 
 
-def _stand_for(part: nn.Module, reference: Reference, module: str) -> nn.Module:
+def _stand_for(part: nn.Module, reference: Reference, module: str, latent_eps: float = LATENT_NORM_EPS) -> nn.Module:
     if isinstance(part, nn.Linear):
         return _Function(lambda x: reference.linear(module, x))
     if f"{module}.weight" not in reference.weights:
         return nn.Identity()
-    return _Function(lambda x: reference.norm(module, x, LATENT_NORM_EPS if module.endswith("_a_layernorm") else None))
+    return _Function(lambda x: reference.norm(module, x, latent_eps if module.endswith("_a_layernorm") else None))
 
 
 def _text_settings(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

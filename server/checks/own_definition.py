@@ -12,8 +12,10 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.types import Routing
 from mlaserve.models.config import ModelConfig
+from mlaserve.models.hybrid_specs import DeltaAttention
 from mlaserve.models.layers.rotary import rotary_table
 from mlaserve.models.specs import (
+    DenseMlp,
     Experts,
     GroupedAttention,
     LatentAttention,
@@ -21,7 +23,8 @@ from mlaserve.models.specs import (
     SparseLatentAttention,
     WindowedAttention,
 )
-from mlaserve.server.checks.reference import LATENT_NORM_EPS, Definition, Reference, WindowedLayer, attend
+from mlaserve.server.checks.kda import plain_delta_attention
+from mlaserve.server.checks.reference import Definition, Reference, WindowedLayer, attend
 
 Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each [2, tokens, heads, dim]
 
@@ -56,27 +59,32 @@ def own_definition(config: ModelConfig) -> Definition:
         )
 
     experts = [layer.feed_forward for layer in layers if isinstance(layer.feed_forward, Experts)]
+    dense = [layer.feed_forward for layer in config.layers if isinstance(layer.feed_forward, DenseMlp)]
+    dense_limit = dense[0].swiglu_limit if dense else None
     return Definition(
         routing=routing,
         norm_eps=config.norm_eps,
         embedding_scale=config.embedding_scale,
         residual_scale=config.final_norm.scale if isinstance(config.final_norm, PreNorm) else 1.0,
         logit_scale=config.logit_scale,
-        swiglu_limit=experts[0].swiglu_limit if experts else None,
+        swiglu_limit=experts[0].swiglu_limit if experts else dense_limit,
         mixer=mixer,
         windowed=windowed,
-        clamps_shared=bool(experts and experts[0].clamps_shared),
+        clamps_shared=experts[0].clamps_shared if experts else True,
     )
 
 
 def _latent(spec: LatentAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
-    return _attend(spec, _latent_heads(spec, reference, module, x), seen)
+    return _gated(spec, reference, module, x, _attend(spec, _latent_heads(spec, reference, module, x), seen))
 
 
 def _sparse(spec: SparseLatentAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
     sinks = reference.tensor(f"{module}.learnable_sink_param") if spec.sinks else None
-    out = _attend(spec, _latent_heads(spec, reference, module, x), seen, sinks)
-    return out * reference.linear(f"{module}.linear_gate", x).sigmoid() if spec.gated else out
+    return _gated(spec, reference, module, x, _attend(spec, _latent_heads(spec, reference, module, x), seen, sinks))
+
+
+def _gated(spec: LatentAttention, reference: Reference, module: str, x: Tensor, heads: Tensor) -> Tensor:
+    return heads * reference.linear(f"{module}.{spec.gate}", x).sigmoid() if spec.gate else heads
 
 
 def _grouped(spec: GroupedAttention, reference: Reference, module: str, x: Tensor, seen: Tensor) -> Tensor:
@@ -88,6 +96,7 @@ PLAIN_MIXERS: dict[type, Callable[[Any, Reference, str, Tensor, Tensor], Tensor]
     LatentAttention: _latent,
     SparseLatentAttention: _sparse,
     GroupedAttention: _grouped,
+    DeltaAttention: plain_delta_attention,
 }
 
 
@@ -105,12 +114,12 @@ def _attend(
 def _latent_heads(spec: LatentAttention, reference: Reference, module: str, x: Tensor) -> Heads:
     if spec.query_rank:
         low_rank = reference.linear(f"{module}.q_a_proj", x)
-        low_rank = reference.norm(f"{module}.q_a_layernorm", low_rank, LATENT_NORM_EPS)
+        low_rank = reference.norm(f"{module}.q_a_layernorm", low_rank, spec.norm_eps)
         query = reference.linear(f"{module}.q_b_proj", low_rank)
     else:
         query = reference.linear(f"{module}.q_proj", x)
     latent, key_rope = reference.linear(f"{module}.kv_a_proj_with_mqa", x).tensor_split([spec.kv_rank], 2)
-    latent = reference.norm(f"{module}.kv_a_layernorm", latent, LATENT_NORM_EPS)
+    latent = reference.norm(f"{module}.kv_a_layernorm", latent, spec.norm_eps)
     expanded = reference.linear(f"{module}.kv_b_proj", latent).unflatten(2, (spec.heads, -1))
     key_nope, value = expanded.tensor_split([spec.nope_dim], 3)
     key = torch.cat([key_nope, key_rope[:, :, None].expand(-1, -1, spec.heads, -1)], 3)

@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlaserve.kernels.formats import Limit, Situ
 from mlaserve.kernels.packing import fake_quantize
 from mlaserve.kernels.types import Routing
+from mlaserve.models.config import MlpNames
 from mlaserve.models.model import Model
 from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE
 from mlaserve.server.checks.stored import StoredWeights
@@ -44,11 +46,11 @@ class Definition(NamedTuple):
     embedding_scale: float
     residual_scale: float
     logit_scale: float
-    swiglu_limit: float | None  # of the routed experts
+    swiglu_limit: Limit  # of the routed experts
     # Of a layer's input, over a whole sequence. Query q attends to key k where the bool [q, k] after it is set.
     mixer: Callable[["Reference", int, Tensor, Tensor], Tensor]
     windowed: Callable[[int], WindowedLayer] | None = None  # in its place, for such a layer
-    clamps_shared: bool = False
+    clamps_shared: bool = False  # and of the shared experts and dense layers
 
 
 def fp8_rounded(x: Tensor) -> Tensor:
@@ -120,9 +122,14 @@ class Reference:
     def mixer(self, layer: int, x: Tensor, seen: Tensor) -> Tensor:
         return self.definition.mixer(self, layer, x, seen)
 
-    def mlp(self, module: str, x: Tensor, limit: float | None = None) -> Tensor:
-        gate, up = (self.linear(f"{module}.{name}", x) for name in (self.names.gate, self.names.up))
-        return self.linear(f"{module}.{self.names.down}", _swiglu(gate, up, limit))
+    def mlp(self, module: str, x: Tensor) -> Tensor:
+        """A dense layer's, or the shared experts'."""
+        limit = self.definition.swiglu_limit if self.definition.clamps_shared else None
+        return self._gated(module, self.names.in_mlp, x, limit)
+
+    def _gated(self, module: str, names: MlpNames, x: Tensor, limit: Limit) -> Tensor:
+        gate, up = (self.linear(f"{module}.{name}", x) for name in (names.gate, names.up))
+        return self.linear(f"{module}.{names.down}", _swiglu(gate, up, limit))
 
     def scores(self, layer: str, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
         """Each expert's score for each of [tokens, hidden], and the bias on the selection."""
@@ -139,10 +146,17 @@ class Reference:
 
     def experts(self, layer: str, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """The given experts, and the shared ones."""
+        latent = f"{layer}.{self.names.experts}".removesuffix("experts") + "routed_expert"
+        if self.weights.has_matrix(f"{latent}_down_proj"):
+            mixed = self._routed(layer, self.linear(f"{latent}_down_proj", x), ids, shares)
+            out = self.linear(f"{latent}_up_proj", self.norm(f"{latent}_norm", mixed))
+        else:
+            out = self._routed(layer, x, ids, shares)
         shared = f"{layer}.{self.names.shared}"
-        limit = self.definition.swiglu_limit if self.definition.clamps_shared else None
-        has_shared = self.weights.has_matrix(f"{shared}.{self.names.up}")
-        out = self.mlp(shared, x, limit) if has_shared else torch.zeros_like(x)
+        return out + self.mlp(shared, x) if self.weights.has_matrix(f"{shared}.{self.names.up}") else out
+
+    def _routed(self, layer: str, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
             out[:, tokens] += self._expert(layer, expert, x[:, tokens]) * shares[tokens, choices, None]
@@ -151,11 +165,13 @@ class Reference:
     def _expert(self, layer: str, expert: int, x: Tensor) -> Tensor:
         limit = self.definition.swiglu_limit
         if not self.names.stacked_experts:
-            return self.mlp(f"{layer}.{self.names.experts}.{expert}", x, limit)
+            return self._gated(f"{layer}.{self.names.experts}.{expert}", self.names.in_expert, x, limit)
         gate_up, down = (f"{layer}.{name}" for name in self.names.stacked_experts)
         gate, up = self.linear(gate_up, x, expert).chunk(2, 2)
         return self.linear(down, _swiglu(gate, up, limit), expert)
 
 
-def _swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+def _swiglu(gate: Tensor, up: Tensor, limit: Limit) -> Tensor:
+    if isinstance(limit, Situ):
+        return torch.tanh(gate / limit.gate) * torch.sigmoid(gate) * torch.tanh(up / limit.up) * limit.gate * limit.up
     return F.silu(gate) * up if limit is None else F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)

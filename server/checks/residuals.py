@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlaserve.models.hybrid_specs import AttentionResiduals
 from mlaserve.models.specs import HyperConnections, PreNorm
 from mlaserve.server.checks.reference import Reference
 
@@ -62,8 +63,18 @@ def _stream_weights(spec: HyperConnections, reference: Reference, module: str, s
     return torch.cat([pre, post, carry.flatten(1)], 1)
 
 
+def _attention_residuals(spec: AttentionResiduals, reference: Reference, module: str, served: Points) -> Points:
+    gain, projection = (reference.tensor(spec.tensor(module, name)) for name in ("norm", "proj"))
+    candidates = [*served["blocks"].unbind(1), served["stream"]] if "blocks" in served else [served["stream"]]
+    shares = torch.cat([reference.rms(vector) * gain @ projection.T for vector in candidates], 1).softmax(1)
+    mean = torch.einsum("tb,bth->th", shares, torch.stack(candidates))
+    points = {"stream": served["partial"] + served.get("residual", 0), "normed": reference.norm(module, mean)}
+    return points | {"closed": served["stream"]} if spec.closes_at(module) else points
+
+
 # For each residual's spec: (the spec, the reference, its norm's module, the served points) to the wanted ones.
 PLAIN_RESIDUALS: dict[type, Callable[[Any, Reference, str, Points], Points]] = {
     PreNorm: _pre_norm,
     HyperConnections: _hyper_connections,
+    AttentionResiduals: _attention_residuals,
 }

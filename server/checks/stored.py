@@ -163,7 +163,7 @@ def _e2m1(pairs: Tensor) -> Tensor:
 
 def _mxfp4(module: _Module, rows: Rows) -> Tensor:
     scales = (module.read("weight_scale", rows).int() << 23).view(torch.float32)  # the byte is an exponent
-    return _e2m1(module.read("weight", rows)) * module.spread(scales)
+    return _e2m1(module.read("weight" if module.has("weight") else "weight_packed", rows)) * module.spread(scales)
 
 
 def _modelopt_nvfp4(module: _Module, rows: Rows) -> Tensor:
@@ -212,7 +212,8 @@ _LAYOUTS = (
     _Layout("mxfp4", "weight", ("I8",), _deepseek_mxfp4, per_element=2),
     _Layout("nvfp4", "weight", ("U8",), _modelopt_nvfp4, per_element=2, witness="weight_scale_2"),
     _Layout("mxfp4", "weight", ("U8",), _mxfp4, per_element=2),
-    _Layout("nvfp4", "weight_packed", ("U8",), _packed_nvfp4, per_element=2),
+    _Layout("nvfp4", "weight_packed", ("U8",), _packed_nvfp4, per_element=2, witness="weight_global_scale"),
+    _Layout("mxfp4", "weight_packed", ("U8",), _mxfp4, per_element=2),
     _Layout("int4", "weight_packed", ("I32",), _packed_int4, per_element=8),
     _Layout("int4", "qweight", ("I32",), _awq, per_element=8, transposed=True),
 )

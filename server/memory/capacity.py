@@ -131,7 +131,9 @@ class Planner:
         )
         feed_forward = max(layer.feed_forward.working_elements(tokens, model.hidden_size, layout) for layer in layers)
         taps = model.drafter.taps(model) if model.drafter and self.config.num_speculative_tokens else ()
-        streams = (4 + 2 * len(taps)) * tokens * model.hidden_size  # each tap is kept, and then joined
+        streams = (
+            (model.final_norm.held_rows() + 2 * len(taps)) * tokens * model.hidden_size
+        )  # each tap is kept, and then joined
         per_logit = 2 * size + 4  # as computed, as a graph keeps it, and adjusted
         sampling = self.limits.max_seqs * model.vocab_size * (4 + (1 + self.config.num_speculative_tokens) * per_logit)
         libraries = GIB if layout.world == 1 else 3 * GIB

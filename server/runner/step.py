@@ -7,6 +7,7 @@ is the very token that plain decoding would draw there; a draft counts if it equ
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from mlaserve.kernels.reference.sampling import Share
 from mlaserve.kernels.types import PagedPlan, Requests, TokenInputs
 from mlaserve.models.batch import Batch, Carried, Expanded, PagedShape
 from mlaserve.models.model import Model
+from mlaserve.server.ipc.wire import GRAPH_CHUNKS
 from mlaserve.server.runner.inputs import PromptInputs, StepInputs
 
 _FIELDS = len(TokenInputs._fields)
@@ -102,7 +104,7 @@ class StepFunction:
         tokens = TokenInputs(*rows.new_empty(_FIELDS, len(rows) * self.decode_len))
         plans = [self.gather(rows, tokens)]
         batch = self.batch(tokens, inputs.valid, plans, len(tokens.ids))
-        states = self.model(batch, self.caches)
+        states = self.model(self._with_sequences(batch, inputs), self.caches)
         return ForwardPass(inputs, batch, states, tokens, head(states))
 
     def _forward_mixed(
@@ -113,9 +115,19 @@ class StepFunction:
         tokens = TokenInputs(*fields[:, :-1])
         samples = TokenInputs(*fields.index_select(1, prompts.sample_indices))
         batch = self.batch(tokens, inputs.valid, plans, prompts.paged_tokens, prompts.expanded)
-        states = self.model(batch, self.caches)
+        states = self.model(self._with_sequences(batch, inputs), self.caches)
         logits = head(prompts.at_samples(states)) if inputs.sampling else None
         return ForwardPass(inputs, batch, states, samples, logits)
+
+    def _with_sequences(self, batch: Batch, inputs: StepInputs) -> Batch:
+        """In a graph, only the device knows where the decode rows end, and how many chunks follow."""
+        if not self.model.recurrent:
+            return batch
+        prompts = inputs.prompts
+        has_chunks = prompts is not None and (prompts.blocks is not None or prompts.expanded is not None)
+        counts = {False: len(inputs.decode_rows), True: max(len(inputs.offsets), GRAPH_CHUNKS) * has_chunks}
+        plan = partial(self.model.ops.plan_sequences, batch.places, inputs.decoding, self.decode_len)
+        return batch._replace(sequences=tuple(plan(count, chunks) for chunks, count in counts.items() if count))
 
     def _mixed_tokens(self, decode_rows: Tensor, prompts: PromptInputs) -> tuple[Tensor, list[_Plans]]:
         """The prompts' tokens from the host, with the decode rows' from the table in front."""

@@ -9,6 +9,7 @@ from mlaserve.kernels.gpu.kda import conv, decode, norm, prefill, sequences
 from mlaserve.kernels.reference.kda import KdaGate, KdaInputs, KdaState
 from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tuning
+from mlaserve.kernels.types import TokenPlaces
 from mlaserve.server.tuning import resources
 from mlaserve.server.tuning.variants import Recorder
 
@@ -28,7 +29,7 @@ def launch_layer(recorder, heads, bound, drafts, is_decode):
     indices = torch.empty(tokens, dtype=torch.int32)
     out = torch.empty_like(forget)
     recorder.decoding = is_decode
-    plan = sequences.plan_sequences(recorder, indices, indices, indices, indices, ROWS, width)
+    plan = sequences.plan_sequences(recorder, TokenPlaces(*[indices] * 4), indices, 1 + drafts, ROWS, not is_decode)
     ring = qkv.new_empty(ROWS, 3 + 2 * drafts, qkv.shape[1])
     conv.short_conv(recorder, qkv, qkv.new_empty(4, qkv.shape[1]), ring, plan, torch.empty_like(qkv))
     recur = decode.kda_decode if is_decode else prefill.kda_prefill

@@ -18,6 +18,7 @@ from mlaserve.kernels.reference import kda as reference
 from mlaserve.kernels.reference.kda import KdaGate, KdaInputs, KdaState, Sequences
 from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import TokenPlaces
 from support.compare import BF16, TOLERANCE, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import EMULATED, GPU, kernel_ops
 
@@ -106,13 +107,11 @@ class Layer:
         x[slots >= 0] = projected
         raw, forget, beta, gate = x.split(sizes, 1)
         qkv, out = torch.empty(raw.shape), torch.empty(gate.shape)
-        edge = len(decodes) * self.width
-        parts = (slice(edge), len(decodes), self.width, "kda_decode"), (slice(edge, None), 3, 0, "kda_prefill")
-        for part, count, width, name in parts:
-            plan = self.ops.plan_sequences(positions[part], slots[part], rows[part], self.state_slots, count, width)
-            self.ops.short_conv(raw[part], self.taps, self.ring, plan, qkv[part])
-            inputs = KdaInputs(qkv[part], forget[part], beta[part])
-            getattr(self.ops, name)(inputs, self.gate, self.state, plan, out[part])
+        places = TokenPlaces(positions, slots, rows, self.state_slots)
+        for count, name in ((len(decodes), "kda_decode"), (3, "kda_prefill")):
+            plan = self.ops.plan_sequences(places, ints([len(decodes)]), self.width, count, name == "kda_prefill")
+            self.ops.short_conv(raw, self.taps, self.ring, plan, qkv)
+            getattr(self.ops, name)(KdaInputs(qkv, forget, beta), self.gate, self.state, plan, out)
         result = self.ops.gated_norm(out, gate, self.gain, self.eps, slots)
         assert not result[slots < 0].any()
         return result[slots >= 0]
@@ -181,6 +180,7 @@ def test_the_references_equal_transformers(family, bound, drafts):
 
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_the_kernels_serve_mixed_steps_as_the_references_do(kernels, drafts):
+    """With a strided list of slots, and drafted rows beside plain ones: vllm-project/vllm#52792."""
     heads, dim = 1, 16
     weights = torch.randn(TAPS, 3 * heads * dim), random_gate(heads, dim, None), torch.rand(dim) + 0.5, 1e-5
     requests = [torch.randn(length, 5 * heads * dim + heads) for length in (30, 1, 9)]
@@ -189,11 +189,22 @@ def test_the_kernels_serve_mixed_steps_as_the_references_do(kernels, drafts):
         assert_rows_close(output, Layer(reference, *weights, 0).step(request, [], [(0, 0, len(request))]))
 
 
+def test_deterministic_kernels_give_the_same_bits_in_chunks_and_with_drafts():
+    kernels = bind(kernel_ops(deterministic=True).runtime)
+    heads, dim = 1, 16
+    weights = torch.randn(TAPS, 3 * heads * dim), random_gate(heads, dim, -5.0), torch.rand(dim) + 0.5, 1e-5
+    request = torch.randn(14, 5 * heads * dim + heads)
+    whole = Layer(kernels, *weights, 0).step(request, [], [(0, 0, len(request))])
+    assert_rows_close(whole, Layer(reference, *weights, 0).step(request, [], [(0, 0, len(request))]))
+    assert torch.equal(serve(Layer(kernels, *weights, 2), [request], random.Random(1))[0], whole)
+
+
 def test_the_plan_finds_runs_across_its_blocks(kernels):
     rows = ints([-1] * 3 + [2] * 1021 + [0] * 1500 + [5] + [-1] + [1] * 4)
     slots = torch.where(rows >= 0, 7, -1).int()
     slots[-2:] = -1
-    arguments = torch.arange(len(rows)).int() + 10, slots, rows, torch.arange(12).int()[::2], 6
+    places = TokenPlaces(torch.arange(len(rows)).int() + 10, slots, rows, torch.arange(12).int()[::2])
+    arguments = places, ints([1]), 3, 6, True
     expected = [[3, 1024, 13, 4], [1024, 2524, 1034, 0], [2524, 2525, 2534, 10], [2526, 2528, 2536, 2]]
     for ops in (reference, kernels):
         assert ops.plan_sequences(*arguments).spans.tolist() == expected + [[2530, 2530, 0, 0]] * 2
@@ -295,7 +306,8 @@ def test_kept_drafts_leave_the_state_of_plain_decoding_to_the_last_bit(determini
             torch.cat([own[position : position + right], other]) for own, other in zip(inputs, rejected, strict=True)
         ]
         out = torch.empty(right + wrong, heads * dim, dtype=BF16)
-        kernel(KdaInputs(*given), gate, state, Sequences(ints([[0, len(out), position, 0]]), len(out)), out)
+        width = len(out) if kernel is kernels.kda_decode else 0
+        kernel(KdaInputs(*given), gate, state, Sequences(ints([[0, len(out), position, 0]]), width), out)
         return out[:right]
 
     plain, drafting = new_state(1, heads, dim, 0 if deterministic else drafts), new_state(1, heads, dim, drafts)
@@ -336,10 +348,12 @@ def test_one_graph_serves_any_lengths(kernels):
     inputs, gate = random_inputs(tokens, heads, dim, BF16), random_gate(heads, dim, -5.0)
     state = KdaState(torch.randn(4, heads, dim, dim) / 10)
     rows, positions, state_slots = ints([-1] * tokens), ints([5] * tokens), ints([3, 1, 0])
+    no_rows = ints([0])
     out = torch.empty(tokens, heads * dim, dtype=BF16)
 
     def step(ops, state, out):
-        ops.kda_prefill(inputs, gate, state, ops.plan_sequences(positions, rows, rows, state_slots, 3), out)
+        plan = ops.plan_sequences(TokenPlaces(positions, rows, rows, state_slots), no_rows, 1, 3, True)
+        ops.kda_prefill(inputs, gate, state, plan, out)
 
     step(kernels, state, out)
     graph = torch.cuda.CUDAGraph()

@@ -25,7 +25,7 @@ from mlaserve.kernels.gpu.hopper.stages import CONSUMERS, PRODUCER_THREADS, new_
 from mlaserve.kernels.gpu.hopper.tiles import copy_async, copy_described, describe_rows, row_layout, shared_layout
 from mlaserve.kernels.gpu.jobs import GemmSchedule, count_jobs, count_token_tiles, first_k_step, input_rows, locate
 from mlaserve.kernels.gpu.runtime import pdl_wait
-from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up
+from mlaserve.kernels.gpu.swiglu import activate, clamp_gate, clamp_up, is_situ
 from mlaserve.kernels.tuning import Tiles
 from mlaserve.kernels.types import Weight
 
@@ -155,7 +155,11 @@ def _consume(
                 first, second, stage, phase = multiply_nibbles(ring, stage, phase, begin, end, WARPGROUP, FORMAT)
             target = out + (low + job.k_part * schedule.places).to(gl.int64) * rows
             if GATED:
-                hidden = _silu(clamp_gate(first, SWIGLU_LIMIT)) * clamp_up(second, SWIGLU_LIMIT)
+                if is_situ(SWIGLU_LIMIT):
+                    gate = activate(first, SWIGLU_LIMIT)
+                else:
+                    gate = _silu(clamp_gate(first, SWIGLU_LIMIT))
+                hidden = gate * clamp_up(second, SWIGLU_LIMIT)
                 _store(target, hidden, job.high - low, first_row, rows)
             else:
                 _store(target, first, job.high - low, first_row, rows)

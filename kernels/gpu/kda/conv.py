@@ -47,7 +47,8 @@ def _short_conv(
             is_old = (source < 0) & (position + source >= 0)
             old = tl.load(ring + (position + source) % RING * CHANNELS + channel, present & is_old, 0.0)
             values = tl.where(is_old, old, values)
-        total += values.to(tl.float32) * tl.load(weight + tap * CHANNELS + channel, inside, 0.0).to(tl.float32)
+        factor = tl.load(weight + tap * CHANNELS + channel, inside, 0.0).to(tl.float32)
+        total = tl.fma(values.to(tl.float32), factor.broadcast_to(BLOCK_M, BLOCK_N), total)  # alike in all variants
     tl.store(out + (first + index) * out_stride + channel, total * tl.sigmoid(total), present)
 
     if corner == 0:

@@ -8,8 +8,10 @@ Bound: memory, at 128 KiB a head and row. Drafts add arithmetic, and 1.5 KiB eac
 The log is a ring of 1 + 2 * drafts. A step reads at most `drafts` entries before its position and writes at most
 1 + `drafts` from it on, so no program writes what another reads.
 
-Which drafts were kept never changes a bit of the state. A server without drafts has a leaner variant, whose sums the
-compiler may order differently. Under --deterministic it runs the same one.
+Which drafts were kept never changes a bit of the state. For that, the compiler may form no FMA of its own: one in the
+first round of a sum across lanes leaves each lane another total, and the log has room for only one of them.
+A server without drafts has a leaner variant, whose sums may be ordered differently. Under --deterministic it runs the
+same one, and so do prompts.
 """
 
 import triton
@@ -34,10 +36,16 @@ def _find_span(HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_V: tl.constexpr):
 
 
 @triton.jit
-def _apply_kept(matrix, drafted, pending, ring, slot, position, head, values, HEADS: tl.constexpr, DIM: tl.constexpr):
+def _count_kept(pending, ring, slot, position):
+    """The drafts before `position` that S lacks. Bounded, since made-up steps find anything in a slot."""
+    kept = tl.load(pending + slot * ring + (position + ring - 1) % ring, (position > 0) & (ring > 1), 0.0)
+    return tl.minimum(tl.maximum(kept.to(tl.int32), 0), tl.minimum(position, ring // 2))
+
+
+@triton.jit
+def _apply_kept(matrix, drafted, kept, ring, slot, position, head, values, HEADS: tl.constexpr, DIM: tl.constexpr):
     """With the very operations of `_kda_decode`, so that the state is that of plain decoding to the last bit."""
     keys = tl.arange(0, DIM)[None, :]
-    kept = tl.load(pending + slot * ring + (position + ring - 1) % ring, (position > 0) & (ring > 1), 0.0).to(tl.int32)
     for earlier in range(position - kept, position):
         entry = drafted + ((slot * ring + earlier % ring) * HEADS + head) * (3 * DIM)
         decayed = matrix * tl.load(entry + keys)
@@ -46,13 +54,16 @@ def _apply_kept(matrix, drafted, pending, ring, slot, position, head, values, HE
     return matrix
 
 
-@triton.jit(do_not_specialize=["ring"])
+@triton.jit(do_not_specialize=["ring", "certain"], do_not_specialize_on_alignment=["beta"])
 def _kda_decode(
     qkv, forget, beta, rate, bias, matrices, drafted, pending, spans, out,
-    qkv_stride, forget_stride, beta_stride, out_stride, ring,
+    qkv_stride, forget_stride, beta_stride, out_stride, ring, certain,
     HEADS: tl.constexpr, DIM: tl.constexpr, LOWER_BOUND: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With a `ring` of 1, the log is neither read nor written."""
+    """The first `certain` tokens enter S. If that is more than one, the kept drafts must be in it already.
+
+    With a `ring` of 1, the log is neither read nor written.
+    """
     sequence, head, corner = _find_span(HEADS, DIM, BLOCK_V)
     keys = tl.arange(0, DIM)[None, :]
     values = corner + tl.arange(0, BLOCK_V)[:, None]
@@ -65,7 +76,8 @@ def _kda_decode(
     tile = matrices + (slot * HEADS + head) * (DIM * DIM) + (values * DIM + keys)
     matrix = tl.load(tile, position > 0, 0.0)
     if drafted is not None:
-        matrix = _apply_kept(matrix, drafted, pending, ring, slot, position, head, values, HEADS, DIM)
+        kept = tl.where(certain == 1, _count_kept(pending, ring, slot, position), 0)
+        matrix = _apply_kept(matrix, drafted, kept, ring, slot, position, head, values, HEADS, DIM)
 
     for index in range(1 if drafted is None else length):
         token = first + index
@@ -82,18 +94,18 @@ def _kda_decode(
         update = strength * (value - tl.sum(decayed * key, 1, keep_dims=True))
         wide_update, wide_key = tl.broadcast(update, key)
         matrix = tl.fma(wide_update, wide_key, decayed)
-        if index == 0:
+        if drafted is None or index == tl.minimum(certain, length) - 1:
             tl.store(tile, matrix)
         result = tl.sum(matrix * query, 1, keep_dims=True) * (inverse_length(query) * DIM**-0.5)
         tl.store(out + token * out_stride + head * DIM + values, result)
 
         if drafted is not None:
             place = slot * ring + (position + index) % ring
-            tl.store(pending + place, index, (ring > 1) & (head == 0) & (corner == 0))
+            tl.store(pending + place, tl.maximum(index + 1 - certain, 0), (ring > 1) & (head == 0) & (corner == 0))
             entry = drafted + (place * HEADS + head) * (3 * DIM)
-            tl.store(entry + keys, decay, (index > 0) & (corner == 0))
-            tl.store(entry + DIM + keys, key, (index > 0) & (corner == 0))
-            tl.store(entry + 2 * DIM + values, update, index > 0)
+            tl.store(entry + keys, decay, (index >= certain) & (corner == 0))
+            tl.store(entry + DIM + keys, key, (index >= certain) & (corner == 0))
+            tl.store(entry + 2 * DIM + values, update, index >= certain)
 
 
 @triton.jit
@@ -104,13 +116,12 @@ def _settle_drafts(
     pdl_wait(PDL)
     sequence, head, corner = _find_span(HEADS, DIM, BLOCK_V)
     _, length, position, slot = load_span(spans, sequence)
-    if (length == 0) | (position == 0):
-        return
-    if tl.load(pending + slot * ring + (position - 1) % ring) == 0:
+    kept = _count_kept(pending, ring, slot, position)
+    if (length == 0) | (kept == 0):
         return
     values = corner + tl.arange(0, BLOCK_V)[:, None]
     tile = matrices + (slot * HEADS + head) * (DIM * DIM) + (values * DIM + tl.arange(0, DIM)[None, :])
-    tl.store(tile, _apply_kept(tl.load(tile), drafted, pending, ring, slot, position, head, values, HEADS, DIM))
+    tl.store(tile, _apply_kept(tl.load(tile), drafted, kept, ring, slot, position, head, values, HEADS, DIM))
 
 
 def ring_size(state: KdaState) -> int:
@@ -126,14 +137,17 @@ def kda_decode(
     out: Tensor,
     tiles: Tiles = TILES,
 ) -> None:
+    """Under --deterministic it also takes chunks."""
     heads, dim = check_operands(inputs, gate, state)
-    assert 0 < 2 * sequences.width - 1 <= ring_size(state), "these are no decode rows, or their drafts have no room"
+    assert sequences.width or runtime.deterministic
+    assert 2 * sequences.width - 1 <= ring_size(state), "the drafts have no room"
     span = min(tiles.block_n, dim)
     log = (gate.bias, gate.bias) if runtime.deterministic and state.drafted is None else state[1:]
     runtime.launch(
         _kda_decode, (len(sequences.spans) * heads * (dim // span),), tiles, *inputs, gate.rate, gate.bias,
         state.matrices, *log, sequences.spans, out, *(tensor.stride(0) for tensor in (*inputs, out)), ring_size(state),
-        HEADS=heads, DIM=dim, LOWER_BOUND=gate.lower_bound, BLOCK_V=span,
+        1 if sequences.width else len(out) + 1,
+        HEADS=heads, DIM=dim, LOWER_BOUND=gate.lower_bound, BLOCK_V=span, enable_fp_fusion=False,
     )  # fmt: skip
 
 
@@ -143,5 +157,5 @@ def settle_drafts(runtime: Runtime, state: KdaState, sequences: Sequences) -> No
     span = min(TILES.block_n, dim)
     runtime.launch(
         _settle_drafts, (len(sequences.spans) * heads * (dim // span),), TILES, *state, sequences.spans,
-        ring_size(state), HEADS=heads, DIM=dim, BLOCK_V=span,
+        ring_size(state), HEADS=heads, DIM=dim, BLOCK_V=span, enable_fp_fusion=False,
     )  # fmt: skip

@@ -26,7 +26,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.kda.decode import ring_size, settle_drafts
+from mlaserve.kernels.gpu.kda.decode import kda_decode, ring_size, settle_drafts
 from mlaserve.kernels.gpu.kda.gates import check_operands, inverse_length, log2_decay
 from mlaserve.kernels.gpu.kda.sequences import count_tiles, find_tile, load_span
 from mlaserve.kernels.gpu.runtime import Runtime, dot, pdl_wait
@@ -66,7 +66,7 @@ def _in_blocks(level, BLOCK_M: tl.constexpr):
     return column == tl.where(row % 2 == 1, row - 1, -1)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["beta"])
 def _prepare_tiles(
     qkv, forget, beta, rate, bias, spans, decayed, squares, decays, peaks,
     qkv_stride, forget_stride, beta_stride, count,
@@ -212,6 +212,10 @@ def kda_prefill(
     count = len(sequences.spans)
     if not tokens or not count:
         return
+    if state.drafted is not None:
+        settle_drafts(runtime, state, sequences)
+    if runtime.deterministic:  # a tile's rounding depends on where its chunk began
+        return kda_decode(runtime, inputs, gate, state, sequences, out)
     prepare, scan = tiles or default_tiles(runtime, qkv.dtype)
     size = prepare.block_m
     tile_count = count_tiles(tokens, sequences, size)
@@ -220,8 +224,6 @@ def kda_prefill(
     squares = decayed.new_empty(tokens, heads, 2, size)  # a row of lower P(q), and of the inverse times beta
     decays = qkv.new_empty(tile_count, heads, dim, dtype=torch.float32)  # over each whole tile
     peaks = decays.new_empty(tile_count, heads)  # of V
-    if state.drafted is not None:
-        settle_drafts(runtime, state, sequences)
     runtime.launch(
         _prepare_tiles, (tile_count * heads,), prepare, *inputs, gate.rate, gate.bias, sequences.spans,
         decayed, squares, decays, peaks, *(tensor.stride(0) for tensor in inputs), count,

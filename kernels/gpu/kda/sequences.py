@@ -4,34 +4,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlaserve.kernels.gpu.rings import PLACES, place_arguments
 from mlaserve.kernels.gpu.runtime import Runtime, pdl_wait
 from mlaserve.kernels.reference.kda import Sequences
 from mlaserve.kernels.tuning import Tiles
+from mlaserve.kernels.types import TokenPlaces
 
 _BLOCK = 1024
 
 
 @triton.jit
-def _owners(rows, slots, token, tokens):
-    """Each token's row; -1 if it writes no state."""
-    inside = (token >= 0) & (token < tokens)
+def _owners(rows, slots, token, low, high):
+    """Each token's row; -1 if it writes no state, or lies outside the bounds."""
+    inside = (token >= low) & (token < high)
     return tl.where(tl.load(slots + token, inside, -1) >= 0, tl.load(rows + token, inside, -1), -1)
 
 
-@triton.jit(
-    do_not_specialize=["tokens", "count"], do_not_specialize_on_alignment=["positions", "slots", "rows", "state_slots"]
-)
+@triton.jit(do_not_specialize=["tokens", "count", "width"], do_not_specialize_on_alignment=[*PLACES, "decoding"])
 def _plan_sequences(
-    positions, slots, rows, state_slots, spans, state_stride, tokens, count, BLOCK: tl.constexpr, PDL: tl.constexpr
-):
+    positions, slots, rows, state_slots, state_stride, decoding, spans, tokens, count, width,
+    DECODE_LEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     """One program, since a run's number is the count of those before it."""
     pdl_wait(PDL)
+    edge = tl.minimum(tl.load(decoding) * DECODE_LEN, tokens)
+    low = tl.where(width > 0, 0, edge)
+    high = tl.where(width > 0, edge, tokens)
     found = 0
-    for start in range(0, tokens, BLOCK):
+    for start in range(low, high, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        row = _owners(rows, slots, token, tokens)
-        begins = (row >= 0) & (row != _owners(rows, slots, token - 1, tokens))
-        ends = (row >= 0) & (row != _owners(rows, slots, token + 1, tokens))
+        row = _owners(rows, slots, token, low, high)
+        begins = (row >= 0) & (row != _owners(rows, slots, token - 1, low, high))
+        ends = (row >= 0) & (row != _owners(rows, slots, token + 1, low, high))
         number = found + tl.cumsum(begins.to(tl.int32), 0) - 1
         found += tl.sum(begins.to(tl.int32))
         begins &= number < count
@@ -46,12 +50,13 @@ def _plan_sequences(
 
 
 def plan_sequences(
-    runtime: Runtime, positions: Tensor, slots: Tensor, rows: Tensor, state_slots: Tensor, count: int, width: int = 0
+    runtime: Runtime, places: TokenPlaces, decoding: Tensor, decode_len: int, count: int, chunks: bool
 ) -> Sequences:
-    spans = rows.new_empty(count, 4)
+    spans = places.rows.new_empty(count, 4)
+    width = 0 if chunks else decode_len
     runtime.launch(
-        _plan_sequences, (min(count, 1),), Tiles(num_stages=1), positions, slots, rows, state_slots, spans,
-        state_slots.stride(0), len(rows), count, BLOCK=_BLOCK,
+        _plan_sequences, (min(count, 1),), Tiles(num_stages=1), *place_arguments(places), decoding, spans,
+        len(places.rows), count, width, DECODE_LEN=decode_len, BLOCK=_BLOCK,
     )  # fmt: skip
     return Sequences(spans, width)
 
