@@ -1,5 +1,6 @@
 """Layers ask a `Builder` for their weights. It allocates them, and remembers what must be read to fill them."""
 
+import copy
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.types import Activations, Weight
 from mlaserve.models.checkpoint import Header
-from mlaserve.models.config import ModelConfig
+from mlaserve.models.config import DRAFT_PREFIX, ModelConfig
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.formats import FORMATS
 from mlaserve.models.formats.base import FLOATS, Found, Matrix, Piece, Stored, cut
@@ -73,14 +74,32 @@ class Builder:
         self.headers = headers
         self.max_positions = max_positions
         self.max_tokens = max_tokens
-        self.nbytes = 0  # of the weights: as a GPU would hold them, and after `finish` as this device does
+        self._sizes: list[int] = []
         self.finishers: list[Callable[[], None]] = []
         self.linears: list[Linear] = []
         self.vectors: dict[str, Tensor] = {}  # by their names in the checkpoint
-        self._possible_formats = sorted({*config.quantization.formats, *config.quantization.unlisted})
+        self._possible_formats = _possible_formats(config)
         self._told_of_mixed_formats = False
         self._shared: dict[Hashable, Any] = {}
         self._reads: list[Callable[[], Iterable[Piece]]] = []  # lazy: sizing a model must not list 200,000 tensors
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weights: as a GPU would hold them, and after `finish` as this device does."""
+        return sum(self._sizes)
+
+    def for_drafter(self) -> "Builder":
+        """One that adds to the same model, under the names and settings of any draft checkpoint."""
+        config = self.config.for_drafter()
+        if config is self.config:
+            return self
+        build = copy.copy(self)
+        build.config = config
+        build._possible_formats = _possible_formats(config)
+        for name in build._calibration_tensors():
+            if name.startswith(DRAFT_PREFIX):
+                self.allow(name)
+        return build
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """One for all the layers that ask with an equal `key`."""
@@ -120,7 +139,7 @@ class Builder:
         stored = Stored(name, (size,), dtypes, lambda noise: 0.01 * noise if bias else (1 + 0.1 * noise).bfloat16())
         self._reads.append(lambda: [Piece(stored, (slice(None),), values.copy_)])
         self.vectors[name] = values
-        self.nbytes += values.nbytes
+        self._sizes.append(values.nbytes)
         return values
 
     def tensor(self, name: str, *shape: int, deviation: float = 1.0) -> Tensor:
@@ -129,7 +148,7 @@ class Builder:
         stored = Stored(name, shape, FLOATS[::-1], lambda noise: deviation * noise)
         self._reads.append(lambda: [Piece(stored, (slice(None),) * len(shape), values.copy_)])
         self.vectors[name] = values
-        self.nbytes += values.nbytes
+        self._sizes.append(values.nbytes)
         return values
 
     def choices(self, name: str, rows: int, count: int, among: int) -> Tensor:
@@ -153,7 +172,7 @@ class Builder:
     def hold(self, tensor: Tensor, read: Callable[[], Iterable[Piece]]) -> None:
         """A weight that its caller has allocated, and the reads that fill it."""
         self._reads.append(read)
-        self.nbytes += tensor.nbytes
+        self._sizes.append(tensor.nbytes)
 
     def plain(self, matrix: Matrix, dtype: torch.dtype | None = None) -> Linear:
         """A matrix that is used unquantized, whatever the config says. If it is stored quantized, it is decoded."""
@@ -219,7 +238,7 @@ class Builder:
         linear = Linear(self.ops, weight, parts_of)
         self.linears.append(linear)
         planned = count * weight.rows * weight.columns * dtype.itemsize if unpacked else weight.nbytes
-        self.nbytes += planned
+        self._sizes.append(planned)
 
         def read() -> Iterator[Piece]:
             for index, part, rows in _places(linear.weight, parts_of):
@@ -227,7 +246,7 @@ class Builder:
 
         def finish() -> None:
             linear.weight = (decoded if unpacked else self.ops.prepare)(linear.weight, dtype)
-            self.nbytes += linear.weight.nbytes - planned
+            self._sizes.append(linear.weight.nbytes - planned)
 
         self._reads.append(read)
         self.finishers.append(finish)
@@ -239,7 +258,7 @@ class Builder:
         weight = FORMATS["dense"].allocate(count, parts_of(0), self.device, self.dtype, settings)
         linear = Linear(self.ops, weight, parts_of)
         self.linears.append(linear)
-        self.nbytes += weight.nbytes
+        self._sizes.append(weight.nbytes)
         packed: dict[tuple[int, range], Weight] = {}  # by matrix and rows
 
         def read() -> Iterator[Piece]:
@@ -265,6 +284,10 @@ class Builder:
         self._reads.append(read)
         self.finishers.append(finish)
         return linear
+
+
+def _possible_formats(config: ModelConfig) -> list[FormatName]:
+    return sorted({*config.quantization.formats, *config.quantization.unlisted})
 
 
 def _places(weight: Weight, parts_of: Callable[[int], list[Matrix]]) -> Iterator[tuple[int, Matrix, range]]:

@@ -43,7 +43,7 @@ class Model:
         self.norm = RESIDUALS[type(config.final_norm)](build, config.final_norm, site)
         self.drafter = None
         if drafting and config.drafter:
-            self.drafter = DRAFTERS[type(config.drafter)](build, config.drafter, self.vocabulary)
+            self.drafter = DRAFTERS[type(config.drafter)](build.for_drafter(), config.drafter, self.vocabulary)
         self.draft_layers = self.drafter.layers if self.drafter else []
         self.recurrent = any(layer.mixer.recurrent for layer in self.layers)
         self.active_layers = self.layers  # those that a forward pass runs

@@ -40,6 +40,7 @@ class LatentHeads:
     ) -> None:
         module = site.module
         hidden = build.config.hidden_size
+        inputs = site.width or hidden
         tp = build.mesh.tp
         self.ops = build.ops
         self.spec = spec
@@ -54,22 +55,22 @@ class LatentHeads:
 
         self.query_norm = self.query_up = None
         if spec.query_rank:
-            query = Matrix(f"{module}.q_a_proj", spec.query_rank, hidden)
+            query = Matrix(f"{module}.q_a_proj", spec.query_rank, inputs)
             self.query_norm = build.vector(f"{module}.q_a_layernorm.weight", spec.query_rank)
             self.query_up = build.linear(
                 *with_query, by_head("q_b_proj", spec.nope_dim + spec.rope.dim, spec.query_rank)
             )
         else:
-            query = by_head("q_proj", spec.nope_dim + spec.rope.dim, hidden)
+            query = by_head("q_proj", spec.nope_dim + spec.rope.dim, inputs)
         self.down = build.linear(
-            query, *with_down, Matrix(f"{module}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, hidden)
+            query, *with_down, Matrix(f"{module}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, inputs)
         )
         self.latent_norm = build.vector(f"{module}.kv_a_layernorm.weight", spec.kv_rank)
         self.latent_up = build.linear(by_head("kv_b_proj", spec.nope_dim + spec.value_dim, spec.kv_rank), unpacked=True)
         width = spec.heads * spec.value_dim
         own = share(width, tp.size, tp.index)
         self.output = build.linear(Matrix(f"{module}.o_proj", hidden, width, own_columns=own, gain=OUTPUT_GAIN))
-        self.gate = build.linear(by_head(spec.gate, spec.value_dim, hidden)) if spec.gate else None
+        self.gate = build.linear(by_head(spec.gate, spec.value_dim, inputs)) if spec.gate else None
 
     def store(self, x: Activations, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Project down, and cache. Returns the columns before the cache's entries, the query's first, and those."""
@@ -157,6 +158,9 @@ class Mla(Mixer):
 
     def plan(self, page_table: Tensor, blocks: Tensor, block_tokens: int, cache: KVCache) -> PagedPlan:
         return self.ops.plan_paged(page_table, blocks, block_tokens, self.heads, cache)
+
+    def remember(self, x: Activations, batch: Batch, cache: KVCache) -> None:
+        self.core.store(x, batch, cache)
 
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
         core = self.core

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mlaserve.models.files import read_json
-from mlaserve.server.checks.oracle_definition import _Attention, _Function
+from mlaserve.server.checks.oracle_definition import Attention, Function
 from mlaserve.server.checks.reference import Definition, Reference
 
 _LAYER_KEYS = """
@@ -27,10 +27,10 @@ def draft_definition(folder: Path, model: Definition, max_positions: int) -> Def
     if latent:
         values = {"q_lora_rank": None} | values | {"num_key_value_heads": values["num_attention_heads"]}
     attention = _DraftAttention("deepseek_v3" if latent else "llama", values)
-    return model._replace(norm_eps=values["rms_norm_eps"], residual_scale=1.0, mixer=attention)
+    return model._replace(norm_eps=values["rms_norm_eps"], residual_scale=1.0, mixer=attention, clamps_shared=False)
 
 
-class _DraftAttention(_Attention):
+class _DraftAttention(Attention):
     def __init__(self, family: str, values: dict[str, Any]) -> None:
         scaling = values.get("rope_scaling") or values.get("rope_parameters") or {}
         factor = scaling.pop("attn_factor", 1.0)  # vLLM's key, which transformers does not know
@@ -40,5 +40,5 @@ class _DraftAttention(_Attention):
     def __call__(self, reference: Reference, layer: int, x: Tensor, seen: Tensor) -> Tensor:
         attention = self._module(reference, layer)
         for name in ("q_a_layernorm", "kv_a_layernorm"):  # with `rms_norm_eps`, like every other
-            setattr(attention, name, _Function(partial(reference.norm, f"{reference.mixer_name(layer)}.{name}")))
+            setattr(attention, name, Function(partial(reference.norm, f"{reference.mixer_name(layer)}.{name}")))
         return self._run(attention, x, seen[None, None])

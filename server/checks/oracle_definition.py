@@ -45,11 +45,11 @@ def oracle_definition(folder: Path, overrides: dict[str, Any]) -> Definition:
         residual_scale=values.get("residual_multiplier", 1.0),
         logit_scale=1 / values.get("logits_scaling", 1.0),
         swiglu_limit=values.get("swiglu_limit", 10.0) if family == "hy_v4" else None,
-        mixer=_SparseAttention(values) if family in _SPARSE else _Attention(family, values),
+        mixer=_SparseAttention(values) if family in _SPARSE else Attention(family, values),
     )
 
 
-class _Attention:
+class Attention:
     """transformers' module, with the reference's products and norms in place of its own."""
 
     def __init__(self, family: str, values: dict[str, Any], implementation: str = "sdpa") -> None:
@@ -76,7 +76,7 @@ class _Attention:
         return attention(hidden_states=x, position_embeddings=angles, attention_mask=mask, **more)[0]
 
 
-class _SparseAttention(_Attention):
+class _SparseAttention(Attention):
     def __init__(self, values: dict[str, Any]) -> None:
         transformers.AttentionInterface.register(_OVER_SELECTED_KEYS, _attend_to_selected)
         read = {key: value for key, value in values.items() if key not in _UNREAD_IF_SPARSE}
@@ -89,7 +89,7 @@ class _SparseAttention(_Attention):
         attention = self._module(reference, layer)
         if reference.weights.has_matrix(f"{module}.linear_gate"):
             opening = reference.linear(f"{module}.linear_gate", x).sigmoid()
-            attention.o_proj = _Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))
+            attention.o_proj = Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))
         name = f"{module}.learnable_sink_param"
         return self._run(attention, x, seen, sinks=reference.tensor(name) if name in reference.weights else None)
 
@@ -185,7 +185,7 @@ def _delta_attention(values: dict[str, Any], reference: Reference, module: str) 
             if isinstance(part, nn.Linear):
                 setattr(owner, name, _stand_for(part, reference, f"{module}.{name}"))
     if linear.get("use_full_rank_gate"):
-        attention.g_a_proj = _Function(lambda x: reference.linear(f"{module}.g_proj", x))
+        attention.g_a_proj = Function(lambda x: reference.linear(f"{module}.g_proj", x))
         attention.g_b_proj = nn.Identity()
 
     taps = torch.cat([reference.tensor(f"{module}.{name}_conv1d.weight") for name in "qkv"])
@@ -210,11 +210,11 @@ def _unrotated_attention(values: dict[str, Any], reference: Reference, module: s
         setattr(attention, name, _stand_for(part, reference, f"{module}.{name}", eps))
     if values.get("mla_use_output_gate"):
         opening = reference.linear(f"{module}.g_proj", x).sigmoid()
-        attention.o_proj = _Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))  # type: ignore[assignment]
+        attention.o_proj = Function(lambda heads: reference.linear(f"{module}.o_proj", heads * opening))  # type: ignore[assignment]
     return attention.eval()
 
 
-class _Function(nn.Module):
+class Function(nn.Module):
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.forward = function
@@ -222,10 +222,10 @@ class _Function(nn.Module):
 
 def _stand_for(part: nn.Module, reference: Reference, module: str, latent_eps: float = LATENT_NORM_EPS) -> nn.Module:
     if isinstance(part, nn.Linear):
-        return _Function(lambda x: reference.linear(module, x))
+        return Function(lambda x: reference.linear(module, x))
     if f"{module}.weight" not in reference.weights:
         return nn.Identity()
-    return _Function(lambda x: reference.norm(module, x, latent_eps if module.endswith("_a_layernorm") else None))
+    return Function(lambda x: reference.norm(module, x, latent_eps if module.endswith("_a_layernorm") else None))
 
 
 def _text_settings(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

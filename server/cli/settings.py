@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from mlaserve.models.config import DrafterSpec
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.families import read_config
 from mlaserve.models.files import locate
@@ -185,14 +186,15 @@ def _speculative_fields(args: argparse.Namespace, findings: Findings) -> dict[st
     method = config.pop("method", None)
     if str(method).endswith("_mtp"):
         method = "mtp"
-    if method not in (None, "mtp", "dspark"):
-        raise ConfigError(f"--speculative-config: the method {method} is not supported, only mtp and dspark")
-    if config.pop("model", None) not in (None, args.model_name, args.model):
-        raise ConfigError("--speculative-config: drafts come from the model's own draft layers, not from another model")
-    count = config.pop("num_speculative_tokens", 1)
+    methods = DrafterSpec.methods()
+    if method not in (None, *methods):
+        raise ConfigError(f"--speculative-config: the method {method} is not supported, only {', '.join(methods)}")
+    fields = {"num_speculative_tokens": config.pop("num_speculative_tokens", 1), "speculative_method": method}
+    if (model := config.pop("model", None)) not in (None, args.model_name, args.model):
+        fields |= {"speculative_model": model, "speculative_revision": config.pop("revision", None)}
     if config:
         findings.warnings.append(f"These keys of --speculative-config have no effect here: {', '.join(config)}")
-    return {"num_speculative_tokens": count, "speculative_method": method}
+    return fields
 
 
 def _profiler_fields(args: argparse.Namespace) -> dict[str, Any]:
