@@ -27,7 +27,7 @@ def draft_definition(folder: Path, model: Definition, max_positions: int) -> Def
     if latent:
         values = {"q_lora_rank": None} | values | {"num_key_value_heads": values["num_attention_heads"]}
     attention = _DraftAttention("deepseek_v3" if latent else "llama", values)
-    return model._replace(norm_eps=values["rms_norm_eps"], residual_scale=1.0, mixer=attention, clamps_shared=False)
+    return model._replace(norm_eps=values["rms_norm_eps"], mixer=attention)
 
 
 class _DraftAttention(Attention):

@@ -9,8 +9,7 @@ from torch import Tensor
 from mlaserve.models.config import DRAFT_PREFIX, Eagle3, ModelConfig, Mtp, PagedDspark, StreamMtp
 from mlaserve.models.specs import PreNorm, ResidualSpec
 from mlaserve.server.checks.deviation import Finding
-from mlaserve.server.checks.own_definition import own_definition
-from mlaserve.server.checks.reference import Definition, Reference
+from mlaserve.server.checks.reference import Reference
 
 _LOGITS = 256  # evenly spread over the drafter's vocabulary
 
@@ -38,12 +37,6 @@ class DraftLayer(NamedTuple):
 
     def ids(self, point: str) -> Tensor:
         return self.shown(point)[0].long()
-
-
-def own_draft_definition(config: ModelConfig) -> Definition:
-    definition = own_definition(config.for_drafter())
-    apart = config.drafter and config.drafter.checkpoint  # and so with plain layers, whatever the model's
-    return definition._replace(residual_scale=1.0, clamps_shared=False) if apart else definition
 
 
 def _pair(x: Tensor) -> Tensor:

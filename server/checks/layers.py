@@ -98,6 +98,8 @@ def compare_layers(
     fp8_cache = trace.runner.config.kv_cache_dtype == "fp8"
     reference = Reference(model, stored, definition, fp8_cache)
     comparison = _Comparison(trace, reference, scope)
+    if model.config.drafter and model.config.drafter.checkpoint:  # whose layers are plain, whatever the model's
+        draft_definition = draft_definition._replace(residual_scale=1.0, clamps_shared=False)
     of_drafter = _Comparison(trace, Reference(model, stored, draft_definition, fp8_cache), scope)
     of_drafter.reference.names = model.config.for_drafter().names
     findings = list[Finding]()

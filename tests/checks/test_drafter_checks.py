@@ -30,7 +30,8 @@ ROUGH = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
     ("kind", "layout", "flags"),
     [
         ("llama", "tp2", {"dtype": "bfloat16"}),
-        ("dspark-causal", "tp1", {}),
+        ("dspark-causal@kimi_k3", "tp1", {}),
+        slow("dspark@kimi_k31", "tp2", ROUGH),
         *(slow(kind, "tp1", {"load_format": "dummy"}) for kind in KINDS),
         *(slow(kind, "dp2-tp2", ROUGH) for kind in KINDS),
         *(slow(kind, "tp1", {"max_model_len": size}) for kind in ("mla", "dspark") for size in (2, 3, 9)),

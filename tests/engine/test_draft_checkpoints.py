@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from engine.test_speculation import acceptance, plain, tokens_of
 from engine.test_split_families import Side, assert_pulled, hand_over
+from support.checkpoints import edit_config
 from support.engines import random_prompts
-from support.plain_drafters import KINDS, pair
+from support.plain_drafters import KINDS, PlainDrafter, pair
 from support.ranks import ThreadEngine
 from support.stock import assert_matches
 
@@ -55,7 +57,8 @@ def assert_drafts_follow(engine, drafter, prompt, steps=3):
     ("kind", "layout", "drafts"),
     [
         *(("llama", "tp2", 3), ("mla", "tp1", 3), ("speculators", "tp1", 2)),
-        *(("dspark", "tp2", 7), ("dspark-causal", "tp1", 3)),
+        *(("dspark@kimi_k3", "tp2", 7), ("dspark-causal", "tp1", 3)),
+        *(slow("dspark-causal@kimi_k31", "dp2-tp2", 5), slow("mla@kimi_k3", "tp1", 2)),
         *(slow(kind, layout, drafts) for kind in KINDS for layout, drafts in (("dp2-tp2-a2a", 4), ("tp4", 1))),
     ],
 )
@@ -66,12 +69,12 @@ def test_drafts_are_those_of_the_plain_drafter(kind, layout, drafts, poisoned):
     prompts = text, [*text[:32], 7, 8], text[:1]  # in chunks, with drafts across a page's end; from a prefix hit
     replies = [assert_drafts_follow(engine, both.drafter, prompt) for prompt in prompts]
     # EAGLE's last keys in a page depend on the token after that page.
-    assert replies[1].cached_tokens == (32 if "dspark" in kind else 16)
+    assert replies[1].cached_tokens == (32 if "dspark" in kind else 0 if "@" in kind else 16)
 
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("llama", "tp1"), ("dspark", "tp1"), *(slow(kind, "dp2-tp2") for kind in KINDS)],
+    [("llama", "tp1"), slow("dspark", "tp1"), *(slow(kind, "dp2-tp2") for kind in KINDS)],
 )
 def test_partly_accepted_drafts_change_nothing_through_chunks_preemption_and_host_memory(kind, layout, poisoned):
     both = pair(kind)
@@ -89,6 +92,43 @@ def test_partly_accepted_drafts_change_nothing_through_chunks_preemption_and_hos
         assert assert_drafts_follow(engine, both.drafter, turn, steps=1).cached_tokens == 48
 
 
+@pytest.mark.parametrize(
+    ("kind", "layout", "drafts"),
+    [("dspark@kimi_k3", "tp1", 7), slow("dspark@kimi_k3", "dp2-tp2-a2a", 3), slow("dspark-causal@kimi_k31", "tp4", 5)],
+)
+def test_k3s_recurrent_layers_end_with_the_state_of_plain_decoding(kind, layout, drafts, poisoned):
+    """Every logprob rests on that state, and the next turn resumes from a snapshot that rejected drafts ran past."""
+    both = pair(kind)
+    engine = ThreadEngine(both.folder, layout, max_num_batched_tokens=40, **both.flags(drafts))
+    prompts = random_prompts([13, 14, 47])
+    replies = engine.generate(prompts, max_tokens=24, **TWO_TOKENS)
+    accepted = engine.stats[0].accepted_by_position
+    assert 0 < accepted[2] < accepted[0] < engine.stats[0].drafts
+    assert tokens_of(replies) == tokens_of(plain(both.folder).generate(prompts, max_tokens=24, **TWO_TOKENS))
+    replies += engine.generate([prompts[0] + replies[0].tokens + [9]], max_tokens=4)
+    assert replies[-1].cached_tokens == 32
+    assert_matches(both.model, replies)
+
+
+@pytest.mark.parametrize("kind", [slow("mla"), slow("llama")])
+def test_a_drafter_in_quarks_fp8_beside_an_unquantized_model(kind):
+    both = pair(kind)
+    drafter = PlainDrafter(kind, both.drafter.target)
+    folder = drafter.save()
+    stored = dict(drafter.tensors)
+    for name in [name for name in stored if "_proj" in name]:
+        scale = stored[name].abs().max() / 448
+        stored[name] = (stored[name] / scale).to(torch.float8_e4m3fn)
+        stored |= {f"{name}_scale": scale, name.replace(".weight", ".input_scale"): torch.tensor(0.1)}
+        drafter.tensors[name] = stored[name].float() * scale
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, folder / "model.safetensors")
+    fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+    quark = {"global_quant_config": {"weight": fp8, "input_tensors": fp8}, "exclude": ["fc", "lm_head"]}
+    edit_config(folder, quantization_config=quark | {"quant_method": "quark"})
+    engine = ThreadEngine(both.folder, self_check=True, speculative_model=str(folder), num_speculative_tokens=2)
+    assert_drafts_follow(engine, drafter, random_prompts([20])[0])
+
+
 @pytest.mark.parametrize("kind", ["mla", "dspark", slow("llama"), slow("dspark-causal")])
 def test_no_draft_passes_the_end_of_the_context(kind, poisoned):
     """The rotary table and the pool end with the context."""
@@ -100,7 +140,7 @@ def test_no_draft_passes_the_end_of_the_context(kind, poisoned):
         assert_matches(both.model, replies)
 
 
-@pytest.mark.parametrize("kind", ["llama", slow("mla"), slow("dspark")])
+@pytest.mark.parametrize("kind", ["llama", slow("mla"), slow("dspark"), slow("dspark@kimi_k3")])
 def test_a_decode_server_drafts_from_the_pulled_state_unless_its_drafter_is_another(kind):
     both = pair(kind)
     prefill = Side(both.folder, "tp2", "kv_producer", **both.flags())

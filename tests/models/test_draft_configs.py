@@ -23,6 +23,7 @@ from mlaserve.server.memory.capacity import planner_for
 from support.checkpoints import edit_config
 from support.engines import LocalEngine
 from support.plain_drafters import pair
+from support.server import serve
 from support.stock import stock
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -138,6 +139,16 @@ def test_unknown_keys_are_warned_of(tmp_path, caplog):
     edit_config(tmp_path, novelty=1)
     read_model(make_config(model=str(both.folder), **both.flags() | {"speculative_model": str(tmp_path)}))
     assert "draft checkpoint's config.json: novelty" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_command_serves_it_and_counts_its_drafts():
+    both = pair("dspark@kimi_k3")
+    drafts = json.dumps({"model": str(both.draft_folder), "method": "dspark", "num_speculative_tokens": 7})
+    with serve(both.folder, "--device", "cpu", "--skip-tokenizer-init", "-tp", 2, "-sc", drafts) as server:
+        reply = server.complete([5, 6], max_tokens=20, ignore_eos=True, logit_bias={"4": 100})
+        assert reply["usage"]["completion_tokens"] == 20
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") >= 14
 
 
 def test_vllms_spelling():

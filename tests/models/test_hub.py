@@ -13,6 +13,10 @@ import pytest
 from mlaserve.models import files
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.files import locate
+from mlaserve.server.config import make_config
+from mlaserve.server.engine.preflight import fetch_weights, read_model
+from support.engines import LocalEngine
+from support.plain_drafters import pair
 from support.server import serve
 from support.stock import stock
 
@@ -29,7 +33,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         parts = self.path.split("?")[0].split("/")
         commit = next((COMMITS[part] for part in parts if part in COMMITS), NEW)
-        held = {path.name: path.read_bytes() for path in stock("deepseek_v3")[0].iterdir()}
+        held = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
         held["commit.json"] = json.dumps({"commit": commit}).encode()
         held |= dict.fromkeys([ENCODER, "encoding/tests/input.json", "inference/model.py", "model.py"], b"# unused")
         if "resolve" in parts:
@@ -58,9 +62,9 @@ def _hash(data):
 
 @pytest.fixture
 def hub(monkeypatch):
-    stock("deepseek_v3")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.folder = stock("deepseek_v3")[0]
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
@@ -124,3 +128,16 @@ def test_a_server_starts_offline_at_a_commit(hub, go_offline, tmp_path):
     flags = "--revision", OLD, "--download-dir", tmp_path, "--device", "cpu", "--skip-tokenizer-init"
     with serve(NAME, *flags, env={"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": hub.url}) as server:
         assert server.complete([5, 6], max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+
+
+def test_a_draft_checkpoint_is_fetched_once_and_found_by_the_ranks(hub, tmp_path):
+    both = pair("speculators")
+    hub.folder = both.draft_folder
+    flags = both.flags() | {"speculative_model": "a/draft", "speculative_revision": "v1", "download_dir": str(tmp_path)}
+    config = make_config(model=str(both.folder), **flags)
+    folder, model = read_model(config)
+    assert not list(tmp_path.rglob("*.safetensors"))  # which `plan` and `compile` do without
+    fetch_weights(config, folder, model)
+    hub.requests.clear()
+    headers = LocalEngine(folder, self_check=False, **flags).runner.model.headers
+    assert headers["draft.fc.weight"].path.parent.name == OLD and not hub.requests

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+from support import kimi
 from support.stock import stock
 
 _ROOT = tempfile.TemporaryDirectory(prefix="drafters-")
@@ -60,6 +61,14 @@ def target_of(model):
         return seen
 
     return Target(model.model.embed_tokens.weight, model.lm_head.weight, states)
+
+
+def target_of_k3(plain):
+    def states(tokens):
+        plain(torch.tensor([tokens]))
+        return plain.sums
+
+    return Target(plain.weights["model.embed_tokens.weight"], plain.weights["lm_head.weight"], states)
 
 
 class PlainDrafter:
@@ -211,7 +220,8 @@ class Pair(NamedTuple):
 
 @functools.cache
 def pair(kind, seed=0):
-    """A tiny Kimi-K2 and a drafter for it. Change neither folder."""
-    folder, model = stock("kimi_k2", num_hidden_layers=LAYERS)
-    drafter = PlainDrafter(kind, target_of(model), seed)
+    """A tiny drafter, and a Kimi-K2 or the K3 that follows its name, as in "dspark@kimi_k3". Change neither folder."""
+    kind, _, k3 = kind.partition("@")
+    folder, model = kimi.tiny(k3) if k3 else stock("kimi_k2", num_hidden_layers=LAYERS)
+    drafter = PlainDrafter(kind, (target_of_k3 if k3 else target_of)(model), seed)
     return Pair(folder, model, drafter.save(), drafter)
