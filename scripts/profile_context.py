@@ -8,6 +8,7 @@ A decode step's context holds random entries. With drafts, this is a step's cost
 """
 
 import argparse
+import itertools
 import tempfile
 import time
 from collections import Counter
@@ -83,13 +84,13 @@ def bytes_read(model: Model) -> float:
 
 
 def decode_step(stage: Stage, context: int) -> Callable[[], object]:
-    """Each call runs the same step of one row."""
+    """Each call runs a step of one row, at four late positions in turn. So one in four closes an entry of ratio 4."""
     runner = stage.runner
     plan = stage.set([context], graph=GraphShape(1) if runner.graphs else None)
-    lengths = runner.table.requests.length.clone()
+    lengths = itertools.cycle([(runner.table.requests.length - back).clamp(min=0) for back in range(2, 6)])
 
     def step() -> None:
-        runner.table.requests.length.copy_(lengths)
+        runner.table.requests.length.copy_(next(lengths))
         runner.launch(plan)
 
     plan.replicas[0].admits = []

@@ -13,7 +13,7 @@ A job's `tiles_per_job` tiles of rows share one pipelined loop, which matters wh
 The variant "fused_quantize" quantizes FP8 activations inside the loop, which saves a launch when the loop is short.
 The variant "scale_sums" scales INT4's sums, not its weights. It gives a token a column for each group of a step, which
 costs nothing where few tokens would leave most of a matrix instruction empty. There `block_m` may be less than 16.
-The variants "hopper" and "gemv" are the modules `hopper.gemm` and `gemv`.
+The variants "hopper" and "gemv" are the modules `hopper.gemm`, and `gemv` or `gemv_fp8`.
 """
 
 import math
@@ -26,6 +26,7 @@ from torch import Tensor
 
 from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.gpu.gemv import launch_gemv
+from mlaserve.kernels.gpu.gemv_fp8 import launch_gemv_fp8
 from mlaserve.kernels.gpu.jobs import (
     GemmSchedule,
     Pairs,
@@ -267,13 +268,16 @@ def _suits_hopper(runtime: Runtime, x: Tensor, weight: Weight) -> bool:
 
 def weight_key(runtime: Runtime, x: Tensor, weight: Weight) -> KeyFields:
     """What the choice of tiles may depend on, apart from the batch."""
-    return {
+    key: KeyFields = {
         "format": format_field(weight.format, weight.activations),
         "bytes": max(x.element_size(), weight.data.element_size()),
         "rows": weight.rows,
         "columns": weight.columns,
         "hopper": int(_suits_hopper(runtime, x, weight)),
     }
+    if weight.activations.scale == "power_of_two":
+        key["power_of_two"] = 1
+    return key
 
 
 def block_k_for(weight: Weight, tiles: Tiles) -> int:
@@ -305,7 +309,9 @@ def launch_gemm(
     """Fill `out` [split-K parts, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
     assert weight.shuffled == (weight.format.bits == 4 and not weight.activations.quantized)
     if tiles.variant == "gemv":
-        assert not weight.format.quantized and pairs is None and len(out) == 1
+        assert pairs is None and len(out) == 1
+        if weight.format.quantized:
+            return launch_gemv_fp8(runtime, x, weight, out[0, :, None], tiles, gated, swiglu_limit)
         return launch_gemv(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated, swiglu_limit)
     if not (weight.format.bits == 8 and tiles.variant == "fused_quantize"):
         x = quantized(runtime, x, weight, valid_inputs)

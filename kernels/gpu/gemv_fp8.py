@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.formats import NumberFormat
+from mlaserve.kernels.formats import Limit, NumberFormat
 from mlaserve.kernels.gpu.quantize import quantize_fp8
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
-from mlaserve.kernels.gpu.swiglu import clamp_gate, clamp_up, silu
+from mlaserve.kernels.gpu.swiglu import activate, clamp_up
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Activations, Weight
 
@@ -99,7 +99,7 @@ def _gemv_fp8(
     token = _load_token(x + place * x_stride, x_scales, COLUMNS, BLOCK_K, GROUP, gate[0].dtype, ACTIVATIONS)
     total = _row_dots(gate, gate_scales, token)
     if GATED:
-        total = silu(clamp_gate(total, SWIGLU_LIMIT)) * clamp_up(_row_dots(up, up_scales, token), SWIGLU_LIMIT)
+        total = activate(total, SWIGLU_LIMIT) * clamp_up(_row_dots(up, up_scales, token), SWIGLU_LIMIT)
     own = first_row + tl.arange(0, BLOCK_N)
     tl.store(out + place * rows + own, total, own < rows)
 
@@ -116,7 +116,7 @@ def launch_gemv_fp8(
     out: Tensor,
     tiles: Tiles,
     gated: bool = False,
-    swiglu_limit: float | None = None,
+    swiglu_limit: Limit = None,
 ) -> None:
     """Fill `out` [tokens, heads, rows] from `x` [tokens * heads, columns]. Each head has a matrix of the stack."""
     tokens, heads, rows = out.shape

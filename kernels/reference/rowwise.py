@@ -4,6 +4,8 @@ BLAS picks its blocking by the batch, and vectorised functions treat a tail diff
 same call on the same shapes is sure to give the same bits. Inputs are copied, because alignment counts too.
 """
 
+from collections import abc
+
 import torch
 from torch import Tensor
 
@@ -230,10 +232,12 @@ class RowwiseOps(Ops):
         entries: Entries | None,
         settings: WindowSettings,
         rotary: Rotary,
+        kept: abc.Sequence[tuple[Tensor, Tensor]] = (),
     ) -> Tensor:
         out = query.new_empty(query.shape)
         for token in (places.rows >= 0).nonzero():
             out[token] = attend_window(query, current, ring, places, entries, settings, rotary, token).to(out.dtype)
+        Ops.keep_rows(places, kept)
         return out
 
     @staticmethod
@@ -264,9 +268,14 @@ class RowwiseOps(Ops):
 
     @staticmethod
     def experts(
-        x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None
+        x: Activations,
+        ids: Tensor,
+        weights: Tensor,
+        held: ExpertWeights,
+        valid: Tensor | None = None,
+        addend: abc.Callable[[], Tensor] | None = None,
     ) -> Tensor:
         out = torch.zeros_like(x.values)
         for i, row in enumerate(_each(x.values)[: len(ids) if valid is None else int(valid[0])]):
             out[i] = Ops.experts(Activations(row), ids[i, None], weights[i, None], held)[0]
-        return out
+        return Ops.add(out, addend()) if addend else out

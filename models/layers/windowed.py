@@ -127,9 +127,8 @@ class Windowed(Mixer):
         entries = self._entries(x, batch, cache)
         settings = self.settings._replace(block=batch.draft_block)
         query = query.unflatten(1, (self.heads, -1))
-        mixed = ops.window_attention(query, current, cache.window, batch.places, entries, settings, self.rotary)
-        if not batch.draft_block:
-            ops.keep_rows(batch.places, for_rings)
+        kept = [] if batch.draft_block else for_rings
+        mixed = ops.window_attention(query, current, cache.window, batch.places, entries, settings, self.rotary, kept)
         by_group = mixed.view(len(mixed), self.group_output.weight.stack, -1)
         return self.output(ops.grouped_matmul(by_group, self.group_output.weight, self.output.weight))
 

@@ -111,8 +111,18 @@ def window_attention(
     entries: Entries | None,
     settings: WindowSettings,
     rotary: Rotary,
+    kept: Sequence[tuple[Tensor, Tensor]],
 ) -> Outcome:
-    out = run(query, current, ring, places, entries, settings, rotary)
+    """The reference has to read the ring as it was, so the overwritten rows go back in for a while."""
+    _, where = _ring_places(places, ring.shape[1])
+    ring_rows = ring.flatten(0, 1)
+    before = ring_rows[where]
+    out, written = keep_rows(
+        lambda *_: run(query, current, ring, places, entries, settings, rotary, kept), places, kept
+    )
+    after = ring_rows[where]
+    ring_rows[where] = before
+
     real = finite_rows(query) & finite_rows(current)
     if settings.block:
         real = real.view(-1, settings.block).all(1).repeat_interleave(settings.block)
@@ -121,21 +131,26 @@ def window_attention(
         if len(tokens := batch[real[batch]]):
             wanted = compressed.attend_window(query, current, ring, places, entries, settings, rotary, tokens)
             deviations.append(measure(out[tokens], wanted, rounding_tolerance(out.dtype), cancels=False))
-    return out, worst(*deviations)
+    ring_rows[where] = after
+    return out, worst(*deviations, written) if deviations else None
+
+
+def _ring_places(places: TokenPlaces, length: int) -> tuple[Tensor, Tensor]:
+    """The tokens that a ring keeps, and their rows among all its state slots."""
+    tokens = kept_tokens(places, length)
+    return tokens, places.state_slots[places.rows[tokens]].long() * length + places.positions[tokens] % length
 
 
 def keep_rows(run: Run, places: TokenPlaces, pairs: Sequence[tuple[Tensor, Tensor]]) -> Outcome:
     writes = []
     for _, ring in pairs:
-        length = ring.shape[1]
-        tokens = kept_tokens(places, length)
-        where = places.state_slots[places.rows[tokens]].long() * length + places.positions[tokens] % length
+        tokens, where = _ring_places(places, ring.shape[1])
         writes.append((tokens, where, SlotGuard(ring, where)))
-    run(places, pairs)
+    out = run(places, pairs)
 
     right = []
     for (current, ring), (tokens, where, guard) in zip(pairs, writes, strict=True):
         counted = guard.written_once & finite_rows(current)[tokens]
         if counted.any():
             right.append(torch.equal(ring.flatten(0, 1)[where[counted]], current[tokens[counted]]) and guard.intact())
-    return None, exactly(all(right)) if right else None
+    return out, exactly(all(right)) if right else None

@@ -5,7 +5,7 @@ That is why FP8 and MXFP4 need no tolerance of their own.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -106,7 +106,33 @@ def route(
 
 
 def experts(
-    run: Run, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None = None
+    run: Run,
+    x: Activations,
+    ids: Tensor,
+    weights: Tensor,
+    held: ExpertWeights,
+    valid: Tensor | None = None,
+    addend: Callable[[], Tensor] | None = None,
+) -> Outcome:
+    """An addend would hide slight faults. So the experts are judged with zeros for it, and then their sum with it."""
+    if addend is None:
+        return _experts_alone(run, x, ids, weights, held, valid)
+    more = addend()
+    alone, deviation = _experts_alone(
+        lambda *given: run(*given, lambda: torch.zeros_like(more)), x, ids, weights, held, valid
+    )
+    out = run(x, ids, weights, held, valid, lambda: more)
+    batches = row_batches(_real_rows(x.values, valid) & finite_rows(alone) & finite_rows(more), more.shape[1])
+    added = all(torch.equal(out[rows], alone[rows] + more[rows]) for rows in batches)
+    return out, deviation if added else exactly(False)
+
+
+def _real_rows(x: Tensor, valid: Tensor | None) -> Tensor:
+    return finite_rows(x) & (torch.arange(len(x), device=x.device) < (len(x) if valid is None else valid[0]))
+
+
+def _experts_alone(
+    run: Run, x: Activations, ids: Tensor, weights: Tensor, held: ExpertWeights, valid: Tensor | None
 ) -> Outcome:
     """Each of the two GEMMs is judged on the kernel's own input to it, where that input is quantized.
 
@@ -114,7 +140,7 @@ def experts(
     moves a result as far as a real fault does.
     """
     values = x.values
-    real = finite_rows(values) & (torch.arange(len(ids), device=ids.device) < (len(ids) if valid is None else valid[0]))
+    real = _real_rows(values, valid)
     routed = real & (ids >= 0).any(1)
     _visit_every_expert(ids, routed, held)
     local = ids.long() - held.first

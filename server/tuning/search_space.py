@@ -15,7 +15,7 @@ def neighbours(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> lis
     if kernel == "shared_expert":
         return [Tiles(variant="" if tiles.variant else "second_stream")]
     if tiles.variant == "gemv":  # timed alone, another variant could seem faster and yet lose what PDL gains
-        return _gemv_tiles(tiles)
+        return _gemv_tiles(tiles, key)
     if tiles.variant == "library":
         found = _own_first_tiles(int(key["tokens"]), target)
     elif tiles.variant == "hopper":
@@ -24,12 +24,16 @@ def neighbours(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> lis
         found = _portable_tiles(kernel, key, tiles, target)
     if kernel in ("expand", "matmul") and not format_in(key).quantized and int(key["tokens"]) <= 2:
         found.append(Tiles(block_n=2, block_k=1024, variant="gemv"))
+    if kernel == "matmul" and format_in(key).bits == 8 and key["tokens"] == 1 and int(key["columns"]) <= 8192:
+        found.append(Tiles(block_n=4, block_k=2048 if target.amd else 1024, variant="gemv"))
     return found
 
 
-def _gemv_tiles(tiles: Tiles) -> list[Tiles]:
+def _gemv_tiles(tiles: Tiles, key: KeyFields) -> list[Tiles]:
     rows = [replace(tiles, block_n=n) for n in (tiles.block_n // 2, tiles.block_n * 2) if 1 <= n <= 32]
     warps = [replace(tiles, num_warps=n) for n in (tiles.num_warps // 2, tiles.num_warps * 2) if 1 <= n <= 8]
+    if format_in(key).quantized:  # a piece keeps eight columns for each thread
+        warps = [replace(each, block_k=tiles.block_k * each.num_warps // tiles.num_warps) for each in warps]
     return rows + warps
 
 

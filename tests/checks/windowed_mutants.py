@@ -4,6 +4,7 @@ import torch
 from checks.kernel_mutants import mutant
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.reference.rings import keep_rows
 
 DEPLOYMENTS = ("v4", "v41")
 
@@ -52,8 +53,8 @@ def the_newest_block_is_not_pinned(run, *arguments):
 
 
 @mutant("window_attention", "v4")
-def the_window_is_one_token_short(run, query, current, ring, places, entries, settings, rotary):
-    return run(query, current, ring, places, entries, settings._replace(window=settings.window - 1), rotary)
+def the_window_is_one_token_short(run, query, current, ring, places, entries, settings, *rest):
+    return run(query, current, ring, places, entries, settings._replace(window=settings.window - 1), *rest)
 
 
 @mutant("window_attention", "v4")
@@ -61,9 +62,20 @@ def heavily_compressed_entries_are_left_out(run, query, current, ring, places, e
     return run(query, current, ring, places, entries if entries and entries.ratio < 128 else None, *rest)
 
 
-@mutant("keep_rows", "v4")
-def the_compressors_ring_is_not_written(run, places, pairs):
-    run(places, pairs[:1])
+@mutant("window_attention", "v4")
+def the_compressors_ring_is_not_written(run, *arguments):
+    return run(*arguments[:-1], arguments[-1][:1])
+
+
+@mutant("window_attention", "v4")
+def the_ring_is_written_before_it_is_read(run, query, current, ring, places, *rest):
+    keep_rows(places, rest[-1])
+    return run(query, current, ring, places, *rest)
+
+
+@mutant("keep_rows", "v41")
+def the_memorys_ring_is_written_one_position_late(run, places, pairs):
+    run(places._replace(positions=places.positions + 1), pairs)
 
 
 @mutant("grouped_matmul", "v4")

@@ -76,6 +76,35 @@ def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
     assert tokens > 1 or {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"gemv"}
 
 
+@pytest.mark.parametrize(
+    ("form", "rows", "columns"),
+    [
+        ("fp8_power_of_two", 9, 2176),
+        ("fp8_g32", 36, 576),
+        ("fp8_g32", 12, 1280),
+        on_gpu("fp8_power_of_two", 2048, 7168),
+        on_gpu("fp8_power_of_two", 7168, 2048),
+        on_gpu("fp8_g32", 8192, 1280),
+    ],
+)
+def test_one_token_times_fp8_rows_in_registers(form, rows, columns):
+    ops = kernel_ops("sm90", rules=[rule for rule in default_rules("sm90") if rule.use.variant == "gemv"])
+    weight = ops.prepare(random_weight(form, (1, rows, columns), BF16, DEVICE), BF16)
+    x = Activations((torch.randn(1, columns) * torch.logspace(-1, 1, columns)).to(BF16))
+    wanted = packing.fake_quantize(x.values, weight) @ packing.decode(weight, 0).T
+    for given in (x, quantized(ops.runtime, x, weight)):
+        assert_rows_close(ops.matmul(given, weight, False, True), wanted, 1e-4)
+    assert {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"gemv"}
+
+
+def test_one_token_times_fp8_gate_and_up():
+    ops = kernel_ops("sm90", rules=[rule for rule in default_rules("sm90") if rule.use.variant == "gemv"])
+    weight = ops.prepare(random_weight("fp8_g32", (1, 64, 96), BF16, DEVICE), BF16)
+    x = Activations(torch.randn(1, 96, dtype=BF16))
+    assert_rows_close(ops.matmul(x, weight, True, False, 0.5), Ops.matmul(x, weight, True, False, 0.5))
+    assert {tiles.variant for tiles in ops.runtime.tuning.picked.values()} == {"gemv"}
+
+
 def test_float32_results_are_not_rounded(each_chip):
     check_matmul(each_chip, "dense", tokens=2, rows=50, columns=1040, float32=True)
 

@@ -80,6 +80,16 @@ def test_each_expert_has_its_own_global_scales_and_zero_points(ops, form):
     check_experts(ops, held, tokens=8, choices=2)
 
 
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_an_addend_gives_the_bits_of_a_separate_sum(ops, rounds, monkeypatch):
+    if rounds > 1:
+        monkeypatch.setattr(fused, "SCRATCH_BYTES", 2 * 2 * 96 * 2)
+    x, more = torch.randn(2, 3, 96, dtype=BF16)
+    arguments = Activations(x), *random_routes(3, 4, 2), make_experts(ops, count=2, hidden=96, total=4), None
+    for implementation in (ops, Ops):
+        assert torch.equal(implementation.experts(*arguments, lambda: more), implementation.experts(*arguments) + more)
+
+
 @pytest.mark.parametrize("path", ["reference", "fused", "split-K", "two regimes", on_gpu("defaults")])
 def test_swiglu_is_clamped_at_its_limit(path, monkeypatch):
     rules = [Rule("gate_up", Tiles(block_n=32, split_programs=8 * (path == "split-K")))]
