@@ -9,6 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.packing import decoded
 from mlaserve.kernels.reference import (
     attention,
+    balancing,
     blocks,
     cache,
     compressed,
@@ -75,6 +76,7 @@ class Ops:
     add_memory = staticmethod(ngrams.add_memory)
 
     route = staticmethod(moe.route)
+    assign_slots = staticmethod(balancing.assign_slots)
     experts = staticmethod(moe.experts)
 
     gather = staticmethod(step.gather)

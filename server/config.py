@@ -82,6 +82,16 @@ class KvTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return self.kv_connector.removesuffix("Connector").lower()
 
 
+class EplbConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    window_size: Positive = 1000  # the steps whose load a rearrangement goes by
+    step_interval: Positive = 3000  # between two rearrangements
+    num_redundant_experts: Index = 0  # of each layer, on all ranks together
+    log_balancedness: bool = False
+    log_balancedness_interval: Positive = 1
+    use_async: bool = True  # a few moves with each step; otherwise all of them before one
+    policy: Literal["default"] = "default"
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the scheduler and the workers need. None means "chosen from the model and the device"."""
 
@@ -122,6 +132,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     decode_context_parallel_size: Positive = 1
     enable_expert_parallel: bool = False
     all2all_backend: Literal["allgather_reducescatter", "all_to_all"] = "allgather_reducescatter"
+    enable_eplb: bool = False
+    eplb_config: EplbConfig = EplbConfig()
     disable_custom_all_reduce: bool = False  # keeps every collective on RCCL or NCCL
     distributed_timeout_seconds: Annotated[float, Meta(gt=0)] = 600.0
 
@@ -173,15 +185,26 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
+    def balances_experts(self) -> bool:
+        """Where there are several ranks. A move regroups a token's sum over its experts, and so its last bits."""
+        return self.enable_eplb and self.enable_expert_parallel and not self.deterministic
+
+    @property
     def layout(self) -> Layout:
         all_to_all = self.enable_expert_parallel and self.all2all_backend == "all_to_all"
-        return Layout(
+        layout = Layout(
             tp=self.tensor_parallel_size,
             dp=self.data_parallel_size,
             expert_parallel=self.enable_expert_parallel,
             all_to_all=all_to_all,
             dcp=self.decode_context_parallel_size,
         )
+        return self.with_balancing(layout)
+
+    def with_balancing(self, layout: Layout) -> Layout:
+        if not self.balances_experts or layout.world == 1:
+            return layout
+        return layout._replace(balanced=True, redundant_experts=self.eplb_config.num_redundant_experts)
 
     @property
     def ranks(self) -> range:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import (
     absorb,
+    balancing,
     blocks,
     cache,
     experts,
@@ -80,6 +81,7 @@ _KERNELS = (
     kda_decode,
     gated_norm,
     router.route,
+    balancing.assign_slots,
     experts.experts,
     step.gather,
     step.commit,

@@ -20,6 +20,7 @@ from mlaserve.models.formats.base import Matrix
 from mlaserve.models.layers.base import FeedForward, Site
 from mlaserve.models.layers.exchange import Exchange
 from mlaserve.models.layers.mlp import Mlp, down_part, gate_up_parts
+from mlaserve.models.layers.slots import ExpertSlots
 from mlaserve.models.layout import share
 from mlaserve.models.mesh import RankGroup
 from mlaserve.models.specs import Experts
@@ -39,6 +40,7 @@ class Moe(FeedForward):
         self.ops = build.ops
         self.mesh = build.mesh
         self.show = site.show
+        self.slots = ExpertSlots(build, spec.count) if build.mesh.layout.balanced else None
         self.exchange = _shared_exchange(build, spec)
 
         # Routing is in float32, so a router that is stored in float32 must not be rounded.
@@ -69,7 +71,7 @@ class Moe(FeedForward):
             group = RankGroup() if self.exchange and not spec.latent else build.mesh.tp
             self.shared = Mlp(build, shared, spec.shared * spec.width, group, shared_limit)
 
-        total = spec.count + always
+        total = spec.count + always + build.mesh.layout.redundant_experts
         if whole_experts:
             own = share(total, world.size, world.index)
             units = range(spec.width)
@@ -78,9 +80,11 @@ class Moe(FeedForward):
             units = build.width_share(spec.width, world, f"{first_expert}.{names.in_expert.down}")
 
         def matrices(index: int) -> tuple[list[Matrix], Matrix]:
-            expert = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
-            return _expert_matrices(config, spec, layer, expert, units)
+            slot = min(own.start + index, total - 1)  # a rank without experts still asks for their shape
+            return _expert_matrices(config, spec, layer, self.slots.expert_in(slot) if self.slots else slot, units)
 
+        if self.slots:
+            self.slots.require_one_format(build, lambda expert: _expert_matrices(config, spec, layer, expert, units))
         self.gate_up = build.stack(len(own), lambda index: matrices(index)[0])
         self.down = build.stack(len(own), lambda index: [matrices(index)[1]])
         self._first = own.start
@@ -108,7 +112,7 @@ class Moe(FeedForward):
         ids, weights = self.ops.route(x, self.router.weight, self.bias, self.routing, valid, hashed)
         self.show("router.ids", ids)
         self.show("router", weights)
-        return ids, weights
+        return self.slots.assign(ids) if self.slots else ids, weights
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.mix(x, x, batch, self.shared)
@@ -152,7 +156,7 @@ def _shared_exchange(build: Builder, spec: Experts) -> Exchange | None:
     if not mesh.layout.all_to_all or mesh.world.size == 1:
         return None
     capacity = -(-build.max_tokens // mesh.tp.size)
-    sizes = spec.count, spec.top_k, spec.latent or build.config.hidden_size, capacity
+    sizes = spec.count + mesh.layout.redundant_experts, spec.top_k, spec.latent or build.config.hidden_size, capacity
     return build.shared((Exchange, sizes), lambda: Exchange(mesh.world, *sizes, build.device, build.dtype))
 
 

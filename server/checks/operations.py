@@ -9,7 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
 from mlaserve.kernels.types import Activations, BlockMixing, StreamMixing, Streams, Weight
-from mlaserve.server.checks import attention, compressed, gemms, kda, ngrams, sparse, tokens
+from mlaserve.server.checks import attention, balancing, compressed, gemms, kda, ngrams, sparse, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
@@ -100,6 +100,7 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "mix_blocks": mix_blocks,
     "matmul": gemms.matmul,
     "route": gemms.route,
+    "assign_slots": balancing.assign_slots,
     "experts": gemms.experts,
     "rotate": attention.rotate,
     "store_latent": attention.store_latent,

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -48,7 +48,8 @@ def recheck_graph(runner: Runner, turn: int) -> None:
     """Call on every rank, while no request is running. Each turn takes the next graph."""
     shapes = graph_shapes(runner.limits)
     stage = Stage(runner, preserve=True)
-    finding = check_graph(stage, shapes[turn % len(shapes)])
+    with runner.experts.uncounted() if runner.experts else nullcontext():
+        finding = check_graph(stage, shapes[turn % len(shapes)])
     stage.clear()
     if faults := describe_faults(runner, [finding]):
         raise SelfCheckFailed(f"{faults}. It was right at the start. --enforce-eager serves without graphs")

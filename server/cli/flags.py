@@ -5,7 +5,7 @@ from typing import Any
 
 from mlaserve.server.cli.foreign import add_foreign_flags
 from mlaserve.server.cli.settings import engine_fields
-from mlaserve.server.cli.values import json_object, size
+from mlaserve.server.cli.values import json_object, json_or_text, size
 from mlaserve.server.config import FIT_MEMORY
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -74,6 +74,8 @@ ENGINE_FLAGS: Flags = {
         ("--decode-context-parallel-size -dcp", _INT, "GPUs of a replica that share out its MLA cache (1)"),
         ("--enable-expert-parallel -ep", _SWITCH, "give each GPU whole experts"),
         ("--all2all-backend", _NAME, "allgather_reducescatter (the default) or all_to_all"),
+        ("--enable-eplb", _SWITCH, "move experts between the GPUs to even out their load"),
+        ("--eplb-config", _JSON | {"type": json_or_text}, 'such as {"num_redundant_experts": 32}'),
         ("--disable-custom-all-reduce", _SWITCH, "use only RCCL's or NCCL's collectives, never peer memory"),
         ("--distributed-timeout-seconds", _SECONDS, "how long a step, a process or a start may hang (600)"),
         ("--nnodes -n", _INT, "machines, each with an equal share of the ranks (1)"),

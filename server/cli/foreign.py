@@ -24,14 +24,11 @@ class _Ignored(NamedTuple):
     same: tuple[bool | str, ...] = ()  # the values that ask for just that; booleans make it a switch
 
 
-_NO_BALANCING = "experts stay where they were loaded, with no redundant copies"
 _NO_RAY = "Ray is not used; start each machine yourself, with --nnodes and --node-rank"
 _PARTIAL_PREFILLS = "only --long-prefill-token-threshold limits how prompts share a step"
 _TURNS = "context-parallel ranks take turns token by token"
 # They change what vLLM does in a way that an operator or a client can see.
 _IGNORED = {
-    "enable-eplb": _Ignored(_NO_BALANCING, (False,)),
-    "eplb-config": _Ignored(_NO_BALANCING),
     "enable-dbo": _Ignored("a step is one batch, whose expert exchange overlaps with no other's compute", (False,)),
     "async-scheduling": _Ignored("the next step is always planned while one runs", (True,)),
     "enable-chunked-prefill": _Ignored("long prompts are always computed in chunks", (True,)),

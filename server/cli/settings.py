@@ -98,6 +98,9 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
     if args.all2all_backend:
         with findings.noting():
             fields["all2all_backend"] = _all2all_backend(fields.pop("all2all_backend"), args, findings)
+    fields.pop("eplb_config", None)
+    with findings.noting():
+        fields |= _eplb_fields(args, findings)
     if args.speculative_config:
         with findings.noting():
             fields |= _speculative_fields(args, findings)
@@ -153,6 +156,28 @@ def _all2all_backend(name: str, args: argparse.Namespace, findings: Findings) ->
     elif backend != name:
         findings.warnings.append(f"--all2all-backend {name} becomes {backend}")
     return backend
+
+
+def _eplb_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]:
+    config = args.eplb_config
+    if not args.enable_eplb:
+        if config is not None:
+            findings.warnings.append("--eplb-config is ignored without --enable-eplb")
+        return {}
+    sizes = [size for size in (args.tensor_parallel_size, args.data_parallel_size) if size is not None]
+    has_one_rank = set(sizes) <= {1} and (sizes or not hasattr(args, "gpu"))  # `plan` tries other layouts
+    if not args.enable_expert_parallel or has_one_rank:
+        findings.warnings.append("--enable-eplb is ignored: it needs --enable-expert-parallel on several GPUs")
+    elif args.deterministic:
+        findings.warnings.append("--enable-eplb is ignored under --deterministic: a move changes the last bits of sums")
+    if config is None:
+        return {}
+    if not isinstance(config, dict):
+        raise ConfigError(f"--eplb-config: {config!r} is not a JSON object")
+    config = {key.replace("-", "_"): value for key, value in config.items() if value is not None}
+    if (communicator := config.pop("communicator", "torch_nccl")) != "torch_nccl":
+        findings.warnings.append(f"--eplb-config: the communicator {communicator} is ignored, for torch_nccl")
+    return {"eplb_config": config}
 
 
 def _kv_events_warnings(events: dict[str, Any], caching: bool) -> list[str]:

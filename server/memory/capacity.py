@@ -88,7 +88,7 @@ class Planner:
                 whole = gpus > 8 or (self.config.enable_expert_parallel and gpus > 1)
                 layout = Layout(tp, gpus // tp, whole, whole and self.config.all2all_backend == "all_to_all")
                 for dcp in sorted({1, tp if shareable else 1}):
-                    fit = self.measure(layout._replace(dcp=dcp))
+                    fit = self.measure(self.config.with_balancing(layout._replace(dcp=dcp)))
                     if fit.kv_tokens >= self.context:
                         yield fit
 

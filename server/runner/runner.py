@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from mlaserve.kernels.types import KEPT_COUNT, KEPT_TOKENS
@@ -15,6 +16,7 @@ from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.messages import TokenLogprob
 from mlaserve.server.ipc.wire import SAMPLE, Limits, Masks, Plan, ReplicaPlan, Result, Transfer
 from mlaserve.server.memory.sizing import state_layout
+from mlaserve.server.runner.balancing import ExpertMover
 from mlaserve.server.runner.copies import run_copies
 from mlaserve.server.runner.graphs import Graphs
 from mlaserve.server.runner.host import HostMemory
@@ -35,6 +37,7 @@ class Launched(NamedTuple):
     checksums: Tensor | None  # per token: not finite if the token's state is not
     offsets: tuple[int, ...]
     done: torch.cuda.Event | None
+    expert_load: Tensor | None
 
 
 class Unsampled(NamedTuple):
@@ -57,6 +60,9 @@ class Runner:
         self.graphs: Graphs | None = None
         self.host: HostMemory | None = None
         self.start_transfer: Callable[[Transfer], None] | None = None
+        self.experts = ExpertMover(model) if model.mesh.layout.balanced else None
+        if self.experts:
+            self.limits = replace(limits, balanced_layers=self.experts.layers)
         self.state_layout = state_layout(config, model.config, model.dtype, model.mesh.tp.size, model.mesh.dcp.size)
         self.allocate(limits.pages)
 
@@ -111,6 +117,7 @@ class Runner:
         if step.done:
             step.done.synchronize()
         self.model.mesh.raise_if_stalled()
+        load = self.experts.checked(step.expert_load) if self.experts and step.expert_load is not None else b""
         kept = step.kept.numpy()
         logprobs: list[list[TokenLogprob]] = [[] for _ in step.plan.logprobs]
         for indexes, batch in step.scores:
@@ -128,7 +135,7 @@ class Runner:
             prompt_logprobs.append(
                 to_messages(scored.numpy(), chunk.prompt_logprobs or 0) if sound and scored is not None else []
             )
-        return Result(self.replica, kept.tobytes(), logprobs, prompt_logprobs, faulty)
+        return Result(self.replica, kept.tobytes(), logprobs, prompt_logprobs, faulty, load)
 
     def _graphs_for(self, plan: Plan) -> Graphs | None:
         """Until the graphs are captured, a plan for one runs eagerly, with the same padding."""
@@ -137,6 +144,8 @@ class Runner:
     def _prepare(self, plan: Plan, graphs: Graphs | None) -> StepInputs:
         own = plan.replicas[self.replica]
         self.launch_copies(own)
+        if self.experts and plan.balancing:
+            self.experts.move(plan.balancing.moves)
         self.table.apply(own)
         return self.inputs(plan, graphs.inputs if graphs else None)
 
@@ -155,11 +164,12 @@ class Runner:
             by_width.setdefault(batch_width(top), []).append(index)
         scores = [(indexes, self._score_samples(own, indexes, outputs)) for indexes in by_width.values()]
         kept = download(outputs.kept[: plan.sequences[self.replica]])
+        load = self.experts.read() if self.experts and plan.balancing else None
         done = None
         if self.model.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
-        return Launched(own, kept, scores, prompt_scores, checksums, inputs.offsets, done)
+        return Launched(own, kept, scores, prompt_scores, checksums, inputs.offsets, done, load)
 
     def _score_samples(self, plan: ReplicaPlan, indexes: list[int], outputs: StepOutputs) -> Tensor:
         """A chunk has only one sample; it fills its other rows with repeats."""

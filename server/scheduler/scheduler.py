@@ -27,6 +27,7 @@ from mlaserve.server.ipc.wire import (
     ReplicaPlan,
     Result,
 )
+from mlaserve.server.scheduler.balancing import Balancer
 from mlaserve.server.scheduler.replica import Replica
 from mlaserve.server.scheduler.request import Request
 from mlaserve.server.scheduler.split.sides import Split, open_split
@@ -68,6 +69,7 @@ class Scheduler:
         self._latest: Request | None = None
         self._owes_masks = False  # to the last plan
         self._split: Split | None = None
+        self._balancer = Balancer(config, limits, self.replicas[0].stats) if limits.balanced_layers else None
         self.in_flight = 0
 
     def join_split(self, ranks: list[Reachable], clock: Callable[[], float] = time.monotonic) -> Split:
@@ -133,7 +135,8 @@ class Scheduler:
             replica.launched(step, graph=graph is not None)
         self.in_flight += 1
         self._owes_masks = any(step.guided_rows for step in steps)
-        return Plan(plans, tokens, sequences, graph, awaits_masks=self._owes_masks)
+        balancing = self._balancer.plan() if self._balancer else None
+        return Plan(plans, tokens, sequences, graph, awaits_masks=self._owes_masks, balancing=balancing)
 
     def copies(self) -> Copies | None:
         """Call when there is no plan to carry them. Another server waits for transfers, and for a lease's copies."""
@@ -157,6 +160,8 @@ class Scheduler:
         self._results[result.replica].append(result)
         if not all(self._results):
             return False
+        if self._balancer and (reading := self._results[0][0].expert_load):
+            self._balancer.update(reading)
         for index, (replica, results) in enumerate(zip(self.replicas, self._results, strict=True)):
             hits = replica.stats.sentinel_hits
             replica.update(results.popleft())

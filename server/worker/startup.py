@@ -4,7 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -117,6 +117,8 @@ def start(
             f"{device} ran out of memory while starting. Lower --max-num-batched-tokens, --max-num-seqs or "
             f"--gpu-memory-utilization, or stop what else is using it. {error}"
         ) from error
+    if runner.experts:
+        runner.experts.forget_load()  # of made-up steps
     gc.collect()
     gc.freeze()
     return runner
@@ -193,10 +195,11 @@ def _check_and_capture(runner: Runner, folder: Path, agree: Agree, announce: Ann
         announce("checking the collectives")
         check.collectives()
         announce("comparing with the checkpoint")
-        if config.verify:
-            layers = check.whole_model(folder, _layer_progress(announce, len(runner.model.layers)))
-        else:
-            check.checkpoint()
+        with runner.experts.displaced() if runner.experts else nullcontext():
+            if config.verify:
+                layers = check.whole_model(folder, _layer_progress(announce, len(runner.model.layers)))
+            else:
+                check.checkpoint()
     announce("capturing graphs")
     sample_from_shares(runner, agree)
     warmup.capture_graphs(runner, agree)

@@ -24,6 +24,7 @@ SELECTION = [
     f"{KERNELS}/test_attention.py::test_ragged_prefill_on_each_chips_tiles[native]",
     f"{KERNELS}/test_attention.py::test_absorption_and_expansion[native-70-False]",
     f"{KERNELS}/test_partials.py::test_the_merged_parts_are_one_softmax[3-3-37-dtype0]",
+    f"{KERNELS}/test_balancing.py::test_each_choice_gets_a_slot_of_its_expert_and_only_real_ones_count[200-70000]",
     f"{KERNELS}/test_cache.py::test_latent_entries[sm90-1536-512-64-True]",
     f"{KERNELS}/test_cache.py::test_grouped_entries[True-5-1-48-True]",
     f"{KERNELS}/test_cache.py::test_rotation_is_a_complex_product[True]",

@@ -130,6 +130,12 @@ def shares_are_not_renormalized(run, x, router, bias, routing, *rest):
     return run(x, router, bias, routing._replace(renormalize=False), *rest)
 
 
+@mutant("assign_slots", "balanced")
+def copies_are_looked_up_one_slot_on(run, ids, slots, first_row):
+    bounds, listed = slots.table.tensor_split([slots.experts + 1])
+    return run(ids, slots._replace(table=torch.cat([bounds, listed.roll(1)])), first_row)
+
+
 # Experts
 
 

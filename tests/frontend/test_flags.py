@@ -189,16 +189,39 @@ def test_other_commands_report_their_own_flags_with_the_shared_ones():
     assert len(faults("bench --concurrency x --bogus --port 0")) == 3
 
 
+def test_expert_balancing_takes_vllms_keys_and_names_what_it_does_not_do(log):
+    line = "m -dp 8 -ep --enable-eplb"
+    engine, _ = configs(line + """ --eplb-config '{"window_size": 5}' --eplb-config.num_redundant_experts 32""")
+    assert (engine.eplb_config.window_size, engine.eplb_config.step_interval) == (5, 3000)
+    assert engine.layout.balanced and engine.layout.redundant_experts == 32 and not log.messages
+    for words, warning in [
+        ("m -dp 8 --enable-eplb", "needs --enable-expert-parallel on several GPUs"),
+        ("m -ep --enable-eplb", "needs --enable-expert-parallel on several GPUs"),
+        (f"{line} --deterministic", "ignored under --deterministic"),
+        ("m -dp 8 -ep --eplb-config.num_redundant_experts 8", "ignored without --enable-eplb"),
+    ]:
+        log.clear()
+        layout = configs(words)[0].layout
+        assert warning in log.text and not layout.balanced and not layout.redundant_experts
+    configs(f"{line} --eplb-config.communicator nixl")
+    assert "the communicator nixl is ignored" in log.text
+    for words, fault in [(".policy flat", "policy"), (".window 3", "window"), (".step_interval 0", "step_interval")]:
+        with pytest.raises(ConfigError, match=f"--eplb-config.*{fault}"):
+            configs(f"{line} --eplb-config{words}")
+    with pytest.raises(ConfigError, match="--eplb-config: 3 is not a JSON object"):
+        configs(f"{line} --eplb-config 3")
+
+
 def test_a_flag_that_would_change_vllms_behaviour_gets_its_own_warning(log):
-    configs("m --enable-eplb --no-enable-chunked-prefill --distributed-executor-backend ray --linear-backend aiter")
+    configs("m --enable-dbo --no-enable-chunked-prefill --distributed-executor-backend ray --linear-backend aiter")
     assert len(log.messages) == 4
-    assert "--enable-eplb is ignored: experts stay where they were loaded" in log.text
+    assert "--enable-dbo is ignored: a step is one batch" in log.text
     assert "--no-enable-chunked-prefill is ignored: long prompts are always computed in chunks" in log.text
     assert "--distributed-executor-backend is ignored: Ray is not used" in log.text
     log.clear()
-    configs("m --no-enable-eplb --enable-chunked-prefill --stream-interval 1")
+    configs("m --no-enable-dbo --enable-chunked-prefill --stream-interval 1")
     assert log.messages == [
-        "These flags have no effect here: --no-enable-eplb, --enable-chunked-prefill, --stream-interval"
+        "These flags have no effect here: --no-enable-dbo, --enable-chunked-prefill, --stream-interval"
     ]
 
 

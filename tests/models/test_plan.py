@@ -51,6 +51,14 @@ def test_layouts_weights_and_kv_tokens(table):
     assert min(gpus for gpus, *_ in table("--gpu", "h100").values()) == 16
 
 
+def test_redundant_experts_count(table):
+    plain = table("--gpu", "mi300x", "-ep")
+    balanced = table("--gpu", "mi300x", "-ep", "--enable-eplb", "--eplb-config.num_redundant_experts", "32")
+    four_copies = 58 * 4 * 3 * 7168 * 2048 / 2**30
+    assert balanced["-tp 8 -ep"][1] - plain["-tp 8 -ep"][1] == pytest.approx(four_copies, abs=0.1)
+    assert balanced["-tp 8 -ep"][2] < plain["-tp 8 -ep"][2]
+
+
 def test_the_flags_count(table):
     assert "-tp 4" not in table("--gpu", "mi300x", "--max-model-len", "160K", "--gpu-memory-utilization", "0.88")
     assert "-tp 2 -dp 3" in table("--gpu", "mi300x", "-tp", "2", "-dp", "3")

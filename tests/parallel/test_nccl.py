@@ -68,3 +68,25 @@ def test_agrees_with_one_rank(layout, drafts, tiny, one_rank):
     # The scheduler names a graph only if every rank captured it, and a rank that is told one replays it or fails.
     assert stats.graph_steps >= 4 if GPU else stats.graph_steps == 0
     assert (stats.accepted_tokens > 0) == (drafts > 0)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("dp2-a2a", marks=pytest.mark.gpu if GPU else pytest.mark.slow),
+        pytest.param("tp2-ep", marks=pytest.mark.gpu),
+    ],
+)
+def test_experts_move_under_graphs(layout, tiny):
+    """The self-check compares moved experts with the checkpoint, and the choice of slots with its reference."""
+    folder, model = tiny
+    flags = FLAGS | layout_flags(layout) | {"self_check": True, "enable_eplb": True}
+    flags["eplb_config"] = {"window_size": 4, "step_interval": 4, "num_redundant_experts": 2}
+    with cluster(folder, flags, equal_nodes(2)) as (engine, _), engine:
+        replies = engine.generate(random_prompts([3, 7, 1]), max_tokens=16)
+    stats = engine.stats[0]
+    error = errors_against(model, replies).sort().values[:-1].mean()
+    print(f"{layout}: mean gap to transformers in float32 {error:.1e}; {stats}")
+    assert error < MEAN_ERROR and stats.expert_moves > 0
+    assert stats.graph_steps == (stats.steps if GPU else 0)
