@@ -18,6 +18,7 @@ from mlaserve.kernels.reference import (
     moe,
     ngrams,
     partials,
+    pooled,
     rings,
     sampling,
     sparse,
@@ -54,6 +55,8 @@ class Ops:
     score_index = staticmethod(sparse.score_index)
     select_top = staticmethod(sparse.select_top)
     sparse_attention = staticmethod(sparse.sparse_attention)
+    pool_keys = staticmethod(pooled.pool_keys)
+    list_tokens = staticmethod(pooled.list_tokens)
     gate = staticmethod(sparse.gate)
 
     normalize_latents = staticmethod(compressed.normalize_latents)

@@ -194,6 +194,15 @@ class Pooling(NamedTuple):
     eps: float
 
 
+class KeyPooling(NamedTuple):
+    """How the index keys of a block of tokens become one."""
+
+    gain: Tensor  # of each token's LayerNorm, like the next two
+    bias: Tensor
+    eps: float
+    position_bias: Tensor  # float32 [tokens of a block, dim], on the gates
+
+
 class Entries(NamedTuple):
     """The compressed entries that tokens attend to beside their windows."""
 

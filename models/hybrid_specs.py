@@ -1,6 +1,7 @@
 """More specs: the parts of the models that keep a recurrent state in most layers. Imports no torch."""
 
-from mlaserve.models.specs import MixerSpec, ResidualSpec, heads_obstacle
+from mlaserve.models.specs import HyperConnections, MixerSpec, ResidualSpec, SparseLatentAttention, heads_obstacle, vector_pages
+from mlaserve.models.errors import ConfigError
 from mlaserve.models.state import Buffer, Recurrent, State, StateSettings, Window
 
 
@@ -27,6 +28,35 @@ class DeltaAttention(MixerSpec, frozen=True, kw_only=True):
 
     def working_elements(self, tokens: int, tp: int) -> int:
         return 15 * tokens * self.heads // tp * self.dim
+
+
+class PooledLatentAttention(SparseLatentAttention, frozen=True, kw_only=True):
+    """The indexer has one key for each `block` of tokens. A token attends to whole blocks, and to the open one."""
+
+    block: int
+
+    def state(self, settings: StateSettings) -> tuple[State, ...]:
+        """The latents, the blocks' keys, and the keys and gates of the open block's tokens."""
+        assert self.indexer
+        if settings.page_size % self.block:
+            raise ConfigError(
+                f"this model keeps an index key for every {self.block} tokens, "
+                f"so --block-size must be a multiple of that, not {settings.page_size}"
+            )
+        latents, _ = super().state(settings)
+        keys = vector_pages(self.indexer.dim, settings, settings.prefers_fp8, self.block)
+        return latents, keys, Window((Buffer((2 * self.indexer.dim,), settings.dtype),), self.block)
+
+    def working_elements(self, tokens: int, tp: int) -> int:
+        return super().working_elements(tokens, tp) + 2 * tokens * self.top_k // self.block
+
+
+class StreamMean(HyperConnections, frozen=True):
+    """At a model's end: the plain mean of the streams."""
+
+    @property
+    def weight_counts(self) -> tuple[int, ...]:
+        return ()
 
 
 class AttentionResiduals(ResidualSpec, frozen=True):

@@ -32,7 +32,8 @@ from mlaserve.server.bench.display import caveats, save_plot
 from mlaserve.server.bench.results import Level
 from mlaserve.server.client.remote import RemoteError
 
-MODELS = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank")
+MODELS: tuple[str, ...] = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank")
+MODELS += ("linear-slice",)
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
 VLLM_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -47,6 +48,8 @@ VLLM_MODEL_ENVIRONMENT = {
     "r1-dp-rank": {"VLLM_USE_DEEP_GEMM": "0"},
     **dict.fromkeys(("v32-slice", "glm52-slice"), {"VLLM_USE_DEEP_GEMM": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}),  # noqa: RUF024
 }
+# vLLM caches the prefixes of a model with recurrent layers only when asked to.
+MODEL_FLAGS = {"linear-slice": ["--enable-prefix-caching"]}
 CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
@@ -157,6 +160,7 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
 
 def _compare(args: argparse.Namespace, comparison: Comparison, save: Callable[[], None]) -> None:
     for model in args.models:
+        flags = _serve_flags(args.workloads) + MODEL_FLAGS.get(model, [])
         with _checkpoint(model, args) as folder, tempfile.TemporaryDirectory() as fresh:
             for engine in args.engines:
                 run = Run(
@@ -165,7 +169,7 @@ def _compare(args: argparse.Namespace, comparison: Comparison, save: Callable[[]
                     started=datetime.now(UTC).isoformat(timespec="seconds"),
                     device=_device(),
                     versions=_versions(engine, "torch", "triton"),
-                    flags=_serve_flags(args.workloads) + args.serve_flags + getattr(args, f"{engine}_flags"),
+                    flags=flags + args.serve_flags + getattr(args, f"{engine}_flags"),
                     environment=VLLM_ENVIRONMENT | VLLM_MODEL_ENVIRONMENT.get(model, {}) if engine == "vllm" else {},
                 )
                 comparison.runs.append(run)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from presets_kimi import KIMI_PRESETS, is_kimi_linear, kimi_config
 from presets_v4 import V4_PRESETS, is_v4, v4_config, v4_tensors
 from quantize import FORMATS, RECIPES, Recipe, Shards, make_empty_folder, quantization_config, write_json
 from safetensors import SafetensorError
@@ -96,7 +97,7 @@ PRESETS: dict[str, tuple[Config, str | None]] = {
     "glm52-slice": (_GLM52 | _sizes(6144, 8, 2048, dense=1536, expert=256, vocabulary=19456), "fp8"),  # of TP8
     "glm-slice": (_GLM_FLASH | _sizes(2048, 20, 768, dense=10240, expert=1536, vocabulary=154880), None),  # unsplit
     "r1-dp-rank": (_R1_DP | _sizes(7168, 128, 1536, dense=18432, expert=2048, vocabulary=32768), "fp8"),  # of DP8, EP
-    **{name: (config, None) for name, config in V4_PRESETS.items()},  # whose configs name their formats
+    **{name: (config, None) for name, config in (V4_PRESETS | KIMI_PRESETS).items()},  # they name their formats
 }
 
 
@@ -107,6 +108,8 @@ def preset_config(preset: str, layers: int | None = None, mtp: bool = False, tin
         raise ValueError(f"a model needs at least one layer, not {layers}")
     if is_v4(config):
         return v4_config(config, layers, mtp, tiny)
+    if is_kimi_linear(config):
+        return kimi_config(config, layers, mtp, tiny)
     if tiny:
         config |= _sizes(256, 4, config["q_lora_rank"] and 128, dense=512, expert=128, vocabulary=2048)
         config |= {"num_hidden_layers": 2, "n_routed_experts": 32, "first_k_dense_replace": 1}
@@ -241,7 +244,7 @@ def write_weights(folder: Path, config: Config, recipe: Recipe | None, seed: int
     return sum(size for _, size in shards.tensors.values())
 
 
-def write_v4_weights(folder: Path, config: Config, seed: int, device: str) -> int:
+def write_expected_weights(folder: Path, config: Config, seed: int, device: str) -> int:
     """Returns the bytes written."""
     shards = Shards(folder)
     tensors: dict[str, Tensor] = {}
@@ -298,14 +301,15 @@ def make_checkpoint(
     folder: Path, config: Config, recipe_name: str | None, seed: int = 0, device: str = "cpu", threads: int = 1
 ) -> int:
     """Returns the bytes of weights. config.json comes last, so a folder that has it is whole."""
-    if is_v4(config) and recipe_name:
-        raise ValueError("DeepSeek-V4 is written only in its makers' formats")
+    as_published = is_v4(config) or is_kimi_linear(config)
+    if as_published and recipe_name:
+        raise ValueError(f"{config['model_type']} is written only in its makers' formats")
     make_empty_folder(folder)
     write_tokenizer(folder, config)
     if "engram_layer_ids" in config:
         config = config | {"engram_compressed_vocab_size": max(token_classes(folder, config["vocab_size"])) + 1}
-    if is_v4(config):
-        size = write_v4_weights(folder, config, seed, device)
+    if as_published:
+        size = write_expected_weights(folder, config, seed, device)
     else:
         size = write_weights(folder, config, RECIPES[recipe_name] if recipe_name else None, seed, device, threads)
     write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})

@@ -121,7 +121,7 @@ def store_latent(
         _store_latent, (len(projected), 3 if query else 2), Tiles(num_warps=1),
         projected, query_norm, latent_norm, positions, rotary.table, slots, cache.data, cache.scales,
         projected.shape[1], eps, QUERY=query, LATENT=latent, ROPE=rope, ADJACENT=rotary.adjacent_pairs,
-        PADDED_QUERY=padded(query), PADDED_LATENT=padded(latent), PADDED_ROPE=padded(rope),
+        PADDED_QUERY=padded(query), PADDED_LATENT=padded(latent), PADDED_ROPE=padded(rope, 2),
         launch_next_early=len(projected) == 1,
     )  # fmt: skip
 

@@ -37,7 +37,7 @@ from mlaserve.kernels.gpu.kda.norm import gated_norm
 from mlaserve.kernels.gpu.kda.prefill import kda_prefill
 from mlaserve.kernels.gpu.kda.sequences import plan_sequences
 from mlaserve.kernels.gpu.runtime import Runtime
-from mlaserve.kernels.gpu.sparse import attention, keys, scores, top_k
+from mlaserve.kernels.gpu.sparse import attention, keys, pooled, scores, top_k
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import shuffle, to_fnuz
 from mlaserve.kernels.types import Weight
@@ -61,6 +61,8 @@ _KERNELS = (
     scores.score_index,
     top_k.select_top,
     attention.sparse_attention,
+    pooled.pool_keys,
+    pooled.list_tokens,
     attention.gate,
     entries.normalize_latents,
     entries.pool_entries,

@@ -1,6 +1,7 @@
 """Rotation, and the way into and out of the KV cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.kernels.packing import FP8_MAX, SMALLEST_KV_AMAX
@@ -65,7 +66,8 @@ def write_cache(cache: KVCache, slots: Tensor, value: Tensor, key: Tensor) -> No
     parts = [value[real], key[real]]
     if cache.scales is not None:
         largest = FP8_MAX[cache.data.dtype]
-        scales = [part.float().abs().amax(-1, keepdim=True).clamp(min=SMALLEST_KV_AMAX) / largest for part in parts]
+        sizes = [F.pad(part.float().abs(), (0, 1), value=SMALLEST_KV_AMAX) for part in parts]  # a key part may be empty
+        scales = [size.amax(-1, keepdim=True) / largest for size in sizes]
         parts = [part.float() / scale for part, scale in zip(parts, scales, strict=True)]
         cache.scales.flatten(0, 1)[where] = torch.cat(scales, -1)
     cache.data.flatten(0, 1).view(torch.uint8)[where] = torch.cat(parts, -1).to(cache.data.dtype).view(torch.uint8)

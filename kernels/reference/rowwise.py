@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlaserve.kernels.formats import Limit
 from mlaserve.kernels.ops import Ops
-from mlaserve.kernels.reference import kda
+from mlaserve.kernels.reference import kda, pooled
 from mlaserve.kernels.reference.compressed import attend_window, closing_tokens, store_entries
 from mlaserve.kernels.reference.dense import add_residual, rmsnorm
 from mlaserve.kernels.reference.sparse import Sequence, attend_lists, planned_tokens, score_sequence, sequences
@@ -25,6 +25,7 @@ from mlaserve.kernels.types import (
     IndexCache,
     IndexQueries,
     IndexSettings,
+    KeyPooling,
     KVCache,
     PagedPlan,
     Pooling,
@@ -187,6 +188,11 @@ class RowwiseOps(Ops):
     ) -> None:
         for token in planned_tokens(plan).tolist():
             out[token] = attend_lists(query[token, None].clone(), cache, lists[token, None], sinks, scale)[0]
+
+    @staticmethod
+    def pool_keys(rows: Tensor, ring: Tensor, places: TokenPlaces, pooling: KeyPooling, cache: IndexCache) -> None:
+        for token in pooled.closers(places, len(pooling.position_bias)).view(-1, 1):
+            pooled.store_keys(rows, ring, places, pooling, cache, token)
 
     @staticmethod
     def gate(x: Tensor, logits: Tensor) -> None:

@@ -44,14 +44,14 @@ def read(keys: Keys) -> ModelConfig:
     config = read_model(keys, layers, positions, names=_NAMES, activation="situ" if limit else "silu")
     if isinstance(config.final_norm, AttentionResiduals):
         config = replace(config, final_norm=replace(config.final_norm, closing_norm=""))
-    return config
+    rules = config.quantization.rules and ((_UNQUANTIZED, "dense"), *config.quantization.rules)
+    return replace(config, quantization=replace(config.quantization, rules=rules))
 
 
 def read_k3(keys: Keys) -> ModelConfig:
     config = read_text_model(keys, "kimi_linear", read, _VISION_KEYS)
     names = replace(_NAMES, prefix="language_model.", foreign=("vision_tower.", "mm_projector."))
-    rules = config.quantization.rules and ((_UNQUANTIZED, "dense"), *config.quantization.rules)
-    quantization = replace(config.quantization, prefix=names.prefix, rules=rules)
+    quantization = replace(config.quantization, prefix=names.prefix)
     model_type = keys.get(str, "model_type")
     return replace(config, model_type=model_type, names=names, quantization=quantization, prompt_format="kimi_k3")
 

@@ -37,8 +37,10 @@ class LatentMoe(Moe):
         return self.to_latent.weight
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        inputs = Activations(self.to_latent(x))
         shared = self.shared and self.ops.on_side_stream(partial(self.shared, x, batch), x.values)
-        mixed = self.mix(x, Activations(self.to_latent(x)), batch, None)
+        mixed = self.mix(x, inputs, batch, None)
         normed, _ = self.mesh.tp.all_reduce_norm(self.ops, mixed, None, self.gain, self._eps, 1.0, None)
+        of_shared = shared() if shared else None
         out = self.from_latent(Activations(normed.values[:, self._columns]))
-        return self.ops.add(out, shared()) if shared else out
+        return out if of_shared is None else self.ops.add(out, of_shared)

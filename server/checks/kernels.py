@@ -44,10 +44,10 @@ _BY_POSITION = (
     *("rotate", "store_latent", "store_grouped", "absorb_query", "paged_attention"),
     *("store_index", "score_index", "select_top", "sparse_attention"),
     *("normalize_latents", "pool_entries", "index_queries", "plan_entries", "block_maxima", "window_attention"),
-    *("keep_rows", "hash_ngrams"),
+    *("keep_rows", "hash_ngrams", "pool_keys", "list_tokens"),
 )
 # A launch whose longest context is short may never give these anything to do.
-_IDLE_WHEN_SHORT = {"score_index", "select_top", "pool_entries", "block_maxima"}
+_IDLE_WHEN_SHORT = {"score_index", "select_top", "pool_entries", "block_maxima", "pool_keys"}
 _OUTPUTS = {"paged_attention": 4, "sparse_attention": 6}  # the argument in which each leaves padding rows unwritten
 
 

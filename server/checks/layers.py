@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.models.hooks import ENDS
+from mlaserve.models.hybrid_specs import PooledLatentAttention
 from mlaserve.models.specs import (
     Experts,
     MixerSpec,
@@ -23,7 +24,7 @@ from mlaserve.models.specs import (
     WindowedAttention,
 )
 from mlaserve.models.state import Window
-from mlaserve.server.checks import windowed
+from mlaserve.server.checks import pooled, windowed
 from mlaserve.server.checks.calls import finite_rows
 from mlaserve.server.checks.deviation import (
     ROUTER_TOLERANCE,
@@ -183,7 +184,11 @@ class _Comparison:
         seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
         if isinstance(spec, SparseLatentAttention):  # the served choice, since a near-tie may go either way
             seen = selected_keys(self._copies("slots")[0], self._copies("selection")[0])
-            yield from self._selection(spec, self.reference.mixer_name(self.at), x, seen)
+            module = self.reference.mixer_name(self.at)
+            if isinstance(spec, PooledLatentAttention):
+                yield from self._pooled_selection(spec, module, x, seen)
+            else:
+                yield from self._selection(spec, module, x, seen)
         yield self._judge("attention", self._sum("mlp_norm.partial"), self.reference.mixer(self.at, x, seen))
 
     def _windowed(self, spec: WindowedAttention, x: Tensor) -> Iterator[Finding]:
@@ -234,6 +239,14 @@ class _Comparison:
             scores = copies[0]
         lists = self._copies("selection")
         yield self._none_wrong("index_selection", wrong_lists(seen, spec.top_k, scores) | _differing(lists))
+
+    def _pooled_selection(self, spec: PooledLatentAttention, module: str, x: Tensor, seen: Tensor) -> Iterator[Finding]:
+        query, keys, weights = (self._copies(f"index.{name}").float() for name in ("query", "key", "weights"))
+        copies = pooled.block_scores(query, keys[:, spec.block - 1 :: spec.block], weights, spec.block)
+        if copies.numel():
+            yield self._judge("index_scores", copies, pooled.plain_block_scores(spec, self.reference, module, x))
+        wrong = pooled.wrong_token_lists(spec, seen, copies[0])
+        yield self._none_wrong("index_selection", wrong | _differing(self._copies("selection")))
 
     def _none_wrong(self, operation: str, wrong: Tensor) -> Finding:
         where = self._place(int(wrong.int().argmax())) if wrong.any() else "all positions"

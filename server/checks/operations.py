@@ -9,7 +9,7 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
 from mlaserve.kernels.types import Activations, BlockMixing, StreamMixing, Streams, Weight
-from mlaserve.server.checks import attention, balancing, compressed, gemms, kda, ngrams, sparse, tokens
+from mlaserve.server.checks import attention, balancing, compressed, gemms, kda, ngrams, pooled, sparse, tokens
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
@@ -113,6 +113,8 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "score_index": sparse.score_index,
     "select_top": sparse.select_top,
     "sparse_attention": sparse.sparse_attention,
+    "pool_keys": pooled.pool_keys,
+    "list_tokens": pooled.list_tokens,
     "gate": sparse.gate,
     "normalize_latents": compressed.normalize_latents,
     "pool_entries": compressed.pool_entries,
@@ -154,7 +156,7 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "kda_decode": (4,),
 }
 # And those of the rings that it only reads. They are whole pools, which are too large to sum for every call.
-_RINGS = {"pool_entries": (1,), "window_attention": (2,), "hash_ngrams": (1,)}
+_RINGS = {"pool_keys": (1,), "pool_entries": (1,), "window_attention": (2,), "hash_ngrams": (1,)}
 
 
 def compare(name: str, run: Run, *arguments: Any) -> Outcome:

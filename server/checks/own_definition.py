@@ -12,7 +12,7 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.types import Routing
 from mlaserve.models.config import ModelConfig
-from mlaserve.models.hybrid_specs import DeltaAttention
+from mlaserve.models.hybrid_specs import DeltaAttention, PooledLatentAttention
 from mlaserve.models.layers.rotary import rotary_table
 from mlaserve.models.specs import (
     DenseMlp,
@@ -95,6 +95,7 @@ def _grouped(spec: GroupedAttention, reference: Reference, module: str, x: Tenso
 PLAIN_MIXERS: dict[type, Callable[[Any, Reference, str, Tensor, Tensor], Tensor]] = {
     LatentAttention: _latent,
     SparseLatentAttention: _sparse,
+    PooledLatentAttention: _sparse,
     GroupedAttention: _grouped,
     DeltaAttention: plain_delta_attention,
 }
@@ -106,7 +107,7 @@ def _attend(
     query, key, value = heads
     positions = torch.arange(len(seen), device=query.device)
     rotary = rotary_table(spec.rope, len(seen), query.device)
-    for copy in (*query, *key):
+    for copy in (*query, *key) if spec.rope.rotates else ():
         Ops.rotate(copy[..., -spec.rope.dim :], positions, rotary)
     return attend(query, key, value, spec.softmax_scale, seen, sinks).flatten(2)
 

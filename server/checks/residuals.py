@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlaserve.models.hybrid_specs import AttentionResiduals
+from mlaserve.models.hybrid_specs import AttentionResiduals, StreamMean
 from mlaserve.models.specs import HyperConnections, PreNorm
 from mlaserve.server.checks.reference import Reference
 
@@ -63,6 +63,11 @@ def _stream_weights(spec: HyperConnections, reference: Reference, module: str, s
     return torch.cat([pre, post, carry.flatten(1)], 1)
 
 
+def _stream_mean(spec: StreamMean, reference: Reference, module: str, served: Points) -> Points:
+    mean = served["stream"].unflatten(1, (spec.streams, -1)).mean(1)
+    return {"stream": joined_streams(spec.streams, served), "normed": reference.norm(module, mean)}
+
+
 def _attention_residuals(spec: AttentionResiduals, reference: Reference, module: str, served: Points) -> Points:
     gain, projection = (reference.tensor(spec.tensor(module, name)) for name in ("norm", "proj"))
     candidates = [*served["blocks"].unbind(1), served["stream"]] if "blocks" in served else [served["stream"]]
@@ -76,5 +81,6 @@ def _attention_residuals(spec: AttentionResiduals, reference: Reference, module:
 PLAIN_RESIDUALS: dict[type, Callable[[Any, Reference, str, Points], Points]] = {
     PreNorm: _pre_norm,
     HyperConnections: _hyper_connections,
+    StreamMean: _stream_mean,
     AttentionResiduals: _attention_residuals,
 }

@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
     """If the flags name a layout, that one has to fit too."""
     from mlaserve.server.memory.capacity import layout_flags, planner_for
     from mlaserve.server.memory.sizing import GIB
+    from mlaserve.server.scheduler.stateful import most_running
 
     config = engine_config(args)
     planner = planner_for(config, read_model(config)[1], int(GPU_MEMORY[args.gpu] * GIB))
@@ -43,16 +44,17 @@ def run(args: argparse.Namespace) -> int:
 
     numbers = ["GPUs", "weights/GPU", "KV tokens/replica", "KV tokens in all"]
     if any(fit.state_slots for fit in fits):
-        numbers.append("state slots/replica")
+        numbers += ["requests/replica", "state slots/replica"]
     table = Table("flags", *(Column(title, justify="right") for title in numbers), box=None, pad_edge=False)
     for fit in fits:
         layout = fit.layout
         tokens = fit.kv_tokens
         cells = [str(layout.world), f"{fit.weights / GIB:.1f} GiB", f"{tokens:,}", f"{tokens * layout.dp:,}"]
         if fit.state_slots:
+            cells.append(f"{most_running(config, planner.limits.max_seqs, fit.state_slots):,}")
             cells.append(f"{fit.state_slots:,} of {fit.per_request / 2**20:.3g} MiB")
         table.add_row(layout_flags(layout, short=True), *cells)
-    console = Console(highlight=False, width=120)
+    console = Console(highlight=False, width=140)
     console.print(table)
     console.print(
         f"\nFor {planner.budget / GIB:.1f} GiB of each {args.gpu} and a context of at least {planner.context:,}. "

@@ -31,13 +31,17 @@ class _Snapshots:
     position: int = 0
 
 
+def most_running(config: EngineConfig, max_seqs: int, state_slots: int) -> int:
+    """A request holds its own slot and at most one for a snapshot. With room for both, taking one never fails."""
+    return min(max_seqs, max(state_slots // 2, 1) if config.caches_prefixes else state_slots)
+
+
 class StatefulCacheManager(CacheManager):
     def __init__(self, config: EngineConfig, limits: Limits) -> None:
         super().__init__(config, limits)
         self.slots = SlotPool(limits.state_slots)
-        # A request holds its own slot and at most one for a snapshot. With room for both, taking one never fails.
         self.caching = self.takes_snapshots = config.caches_prefixes and limits.state_slots > 1
-        self.max_running = min(limits.max_seqs, limits.state_slots // (2 if self.takes_snapshots else 1))
+        self.max_running = most_running(config, limits.max_seqs, limits.state_slots)
         self._snapshots: dict[Request, _Snapshots] = {}
         if limits.host_snapshots:
             self.slots.on_evict = self.host_snapshots.store

@@ -45,6 +45,8 @@ SELECTION = [
     f"{KERNELS}/test_sparse.py::test_the_gate",
     f"{KERNELS}/test_sparse.py::test_mixing_streams[17-200-4-2-False]",
     f"{KERNELS}/test_kda.py::test_the_kernels_serve_mixed_steps_as_the_references_do[2]",
+    f"{KERNELS}/test_pooled.py::test_pooling_keys_from_the_step_and_from_the_ring[True]",
+    f"{KERNELS}/test_pooled.py::test_listing_the_tokens_of_chosen_blocks",
     f"{KERNELS}/test_blocks.py::test_mixing_blocks[2-True-True-600-dtype1]",
     f"{KERNELS}/test_situ.py::test_situ_from_tiny_values_to_those_at_its_bounds[fused]",
     f"{KERNELS}/test_windowed.py::test_normalizing_latents[native]",
