@@ -149,7 +149,7 @@ def _mix_streams(
         pre = tl.sigmoid(_logits(*projection, STREAMS * HIDDEN, LOGITS, SPANS, PADDED_SPANS)) + eps
     total = tl.zeros((PADDED,), tl.float32)
     for stream in tl.static_range(len(values)):
-        term = values[stream].to(tl.float32)
+        term: tl.tensor = values[stream].to(tl.float32)
         if not DELAYED:
             term *= tl.sum(tl.where(logit == stream, pre, 0.0))
         elif old_weights is not None:
