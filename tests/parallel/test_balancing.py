@@ -21,6 +21,7 @@ from mlaserve.server.checks.selfcheck import SelfCheckFailed, recheck_graph
 from mlaserve.server.ipc.wire import Plan
 from mlaserve.server.process.child import EngineDied
 from mlaserve.server.runner.balancing import ExpertMover
+from support import kimi, v4
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import kernel_ops
 from support.ranks import Crew, ThreadEngine, layout_flags
@@ -80,6 +81,21 @@ def test_replies_stay_while_experts_move(layout, name, recipe, drafts, redundant
     metrics.update(engine.stats, 0.0)
     sent = sum(1 + move.swap for move in moves_of(engine))
     assert f'mlaserve:expert_moves_total{{engine="0",model_name="m"}} {sent}.0' in metrics.render().decode()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "name", "drafts"), [(kimi, "kimi_k3", 0), (v4, "v4", 1), (v4, "v41", 2)])
+@pytest.mark.parametrize("layout", ["dp2-ep", "tp2-a2a"])
+def test_latent_experts_hashed_routing_and_a_drafter_with_fewer_experts(layout, family, name, drafts):
+    folder = family.tiny(name).folder
+    engine = ThreadEngine(folder, layout, **balanced(2), num_speculative_tokens=drafts)
+    prompts = random_prompts([20, 3], vocabulary=200)
+    replies = engine.generate(prompts, max_tokens=10)
+    for ours, alone in zip(
+        replies, LocalEngine(folder, self_check=False).generate(prompts, max_tokens=10), strict=True
+    ):
+        assert ours.tokens == alone.tokens and (ours.values - alone.values).abs().max() < 1e-3
+    assert len({move.layer for move in moves_of(engine)}) > 1
 
 
 def test_a_move_carries_every_tensor_of_every_format():

@@ -30,7 +30,7 @@ def test_tensor_parallelism_spans_nodes_and_the_first_one_stops_the_other():
     folder, model = stock("hy_v3")
     nodes = equal_nodes(2)
     nodes[1] |= {"safetensors_load_strategy": "eager"}  # their disks may differ
-    with cluster(folder, {"tensor_parallel_size": 2}, nodes) as (engine, (other,)):
+    with cluster(folder, {"tensor_parallel_size": 2}, nodes, probes=True) as (engine, (other,)):
         with engine:
             assert_agrees(engine, folder, model)
             processes = [*family().values(), *family(other.process.pid).values()]
@@ -46,7 +46,7 @@ def test_replicas_span_nodes_and_the_loss_of_one_ends_the_engine():
     flags |= {"data_parallel_size_local": 1, "data_parallel_address": "127.0.0.1"}
     flags |= {"data_parallel_rpc_port": free_port(), "speculative_config": {"method": "deepseek_mtp"}}
     nodes = [{}, {"headless": True, "data_parallel_start_rank": 1}]
-    with cluster(folder, flags, nodes) as (engine, (other,)), engine:
+    with cluster(folder, flags, nodes, probes=True) as (engine, (other,)), engine:
         assert engine.engine.config.layout.all_to_all and "mori_high_throughput becomes all_to_all" in other.log
         assert_agrees(engine, folder, model)
         (worker,), killed = family(other.process.pid).values(), time.monotonic()
@@ -100,7 +100,7 @@ def test_a_probes_event_loop_ends_before_the_process_whatever_its_clients_do():
 def test_nodes_that_differ_are_refused_on_both_sides():
     nodes = equal_nodes(2)
     nodes[1] |= {"max_model_len": 256, "hf_overrides": {"rms_norm_eps": 0.1}}
-    with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, nodes) as (engine, (other,)):
+    with cluster(stock("hy_v3")[0], {"tensor_parallel_size": 2}, nodes, probes=True) as (engine, (other,)):
         with pytest.raises(ConfigError, match="max_model_len is 256 there and 512 on the first node") as refusal:
             engine.engine.wait_ready()
         assert "the digest of config.json" in str(refusal.value)

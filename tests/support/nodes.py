@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -13,7 +15,14 @@ from mlaserve.server.cli.main import parse
 from mlaserve.server.cli.parser import spell
 from mlaserve.server.cli.settings import engine_config
 from support.engines import SMALL, ProcessEngine
-from support.server import serve
+
+_BARE_NODE = """
+import sys
+from mlaserve.server.cli.main import parse
+from mlaserve.server.cli.settings import engine_config
+from mlaserve.server.engine.headless import run_headless
+run_headless(engine_config(parse(sys.argv[1:])[1]))
+"""
 
 
 def free_port():
@@ -34,12 +43,28 @@ def _as_host(node):
 
 
 @contextlib.contextmanager
-def cluster(folder, flags, nodes):
-    """Each of `nodes` adds its own flags. Gives the first node's engine, not yet entered, and the others' processes."""
+def _bare_node(*words, wait, env):
+    """It logs to this process's output."""
+    with subprocess.Popen([sys.executable, "-P", "-c", _BARE_NODE, *words], env=os.environ | env) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # its ranks never outlive it
+
+
+@contextlib.contextmanager
+def cluster(folder, flags, nodes, probes=False):
+    """Each of `nodes` adds its own flags. Gives the first node's engine, not yet entered, and the others' processes.
+
+    Without health `probes`, no node needs an HTTP library.
+    """
+    start = _bare_node
+    if probes:
+        from support.server import serve as start
     first, *others = ([str(folder), *spell(SMALL | flags | node)] for node in nodes)
     with contextlib.ExitStack() as stack:
         followers = [
-            stack.enter_context(serve(*words, wait=False, env=_as_host(node))) for node, words in enumerate(others, 1)
+            stack.enter_context(start(*words, wait=False, env=_as_host(node))) for node, words in enumerate(others, 1)
         ]
         stack.enter_context(mock.patch.dict(os.environ, _as_host(0)))
         fields = msgspec.structs.asdict(engine_config(parse(first)[1]))
@@ -48,7 +73,7 @@ def cluster(folder, flags, nodes):
         try:
             yield engine, followers
         except BaseException:
-            for node, follower in enumerate(followers, 1):
+            for node, follower in enumerate(followers if probes else (), 1):
                 print(f"--- node {node}\n{follower.log[-3000:]}")
             raise
 
