@@ -20,6 +20,9 @@ class PagedShape(NamedTuple):
     longest_expanded: int = 0  # it can take a chunk as `Expanded` if that ends by this position
     selects: bool = False  # it chooses among the cached keys, also for an expanded chunk
     counting: Hashable = None  # how it counts keys, where its plans are not in terms of tokens
+    most_absorbed: int = (
+        ANY_LENGTH  # prompt tokens of a step that should attend through the pages, if there is a choice
+    )
 
 
 class Context(NamedTuple):
@@ -28,6 +31,7 @@ class Context(NamedTuple):
     slots: Tensor  # in the pages
     segments: Tensor
     starts: Tensor  # the position of each segment's first key
+    order: Tensor | None = None  # if set, `slots` are this rank's, and this is each key's place among all the ranks'
 
 
 class Expanded(NamedTuple):
@@ -45,6 +49,13 @@ class Carried(NamedTuple):
 
     tensors: dict[str, Tensor]  # [tokens, ...] each
     given: bool = False  # they come from an earlier pass, and no layer is to replace them
+
+
+class OwnTokens(NamedTuple):
+    """This rank's part in a pass under context parallelism."""
+
+    slots: Tensor  # int32 [tokens], in its own pages; -1 where it is not to keep the token
+    attended: Tensor  # int32 [paged tokens]: 0 for padding, and where it holds no key that the token sees
 
 
 class Batch(NamedTuple):
@@ -66,6 +77,7 @@ class Batch(NamedTuple):
     page_size: int = 0
     draft_block: int = 0  # if set, each row brings so many tokens, which all see each other and write no ring
     sequences: tuple[Sequences, ...] = ()  # for recurrent layers: the decode rows, then the chunks, where there are any
+    own: OwnTokens | None = None
 
     @property
     def places(self) -> TokenPlaces:

@@ -7,7 +7,14 @@ from msgspec.structs import replace
 
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.quantization import Quantization
-from mlaserve.models.specs import FeedForwardSpec, HyperConnections, MixerSpec, NgramMemory, ResidualSpec
+from mlaserve.models.specs import (
+    FeedForwardSpec,
+    GroupedAttention,
+    HyperConnections,
+    MixerSpec,
+    NgramMemory,
+    ResidualSpec,
+)
 from mlaserve.models.state import State, StateLayout, StateSettings
 
 MOST_DRAFTS = 7  # a decode row has at most 8 tokens
@@ -300,7 +307,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return None
 
     def dcp_obstacle(self, drafting: bool) -> str | None:
-        return next(filter(None, (layer.mixer.dcp_obstacle() for layer in self.all_layers(drafting))), None)
+        """A drafter's grouped-query layers are few, so they may keep all tokens, cut by head as ever."""
+        drafters = (layer.mixer for layer in self.all_layers(drafting)[len(self.layers) :])
+        mixers = [layer.mixer for layer in self.layers]
+        mixers += (mixer for mixer in drafters if not isinstance(mixer, GroupedAttention))
+        return next(filter(None, (mixer.dcp_obstacle() for mixer in mixers)), None)
 
     def check_dcp(self, dcp: int, drafting: bool) -> None:
         if dcp > 1 and (reason := self.dcp_obstacle(drafting)):

@@ -7,11 +7,11 @@ from mlaserve.models import hybrid_specs, specs
 from mlaserve.models.builder import Builder
 from mlaserve.models.layers.base import FeedForward, Mixer, Residual, Site
 from mlaserve.models.layers.blocks import BlockNorm
+from mlaserve.models.layers.context_parallel import dense_mla
 from mlaserve.models.layers.gqa import Gqa
 from mlaserve.models.layers.hyper import HyperNorm
 from mlaserve.models.layers.kda import Kda
 from mlaserve.models.layers.latent_moe import LatentMoe
-from mlaserve.models.layers.mla import Mla
 from mlaserve.models.layers.mlp import dense_mlp
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.layers.norm import AddNorm
@@ -24,7 +24,7 @@ RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
     hybrid_specs.AttentionResiduals: BlockNorm,
 }
 MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
-    specs.LatentAttention: Mla,
+    specs.LatentAttention: dense_mla,
     specs.SparseLatentAttention: SparseMla,
     specs.WindowedAttention: Windowed,
     specs.GroupedAttention: Gqa,

@@ -116,8 +116,16 @@ class LatentAttention(MixerSpec, frozen=True, kw_only=True):
     gate: str = ""  # the name of a projection of the input, whose sigmoid scales the heads' outputs
 
     def state(self, settings: StateSettings) -> tuple[State, ...]:
-        """Every rank keeps the whole latent."""
-        return (_kv_pages(1, self.kv_rank + self.rope.dim, settings),)
+        """Every rank keeps the whole latent: of all tokens, or under context parallelism of its turns."""
+        return (Paged(_kv_pages(1, self.kv_rank + self.rope.dim, settings).buffers, ranks=settings.dcp),)
+
+    def dcp_obstacle(self) -> str | None:
+        return None
+
+    def gathered_elements(self, tokens: int, layout: Layout) -> int:
+        """The group's queries, their results, and those as sent and as received."""
+        heads = self.heads // layout.tp * layout.dcp
+        return 4 * tokens * heads * (self.kv_rank + self.rope.dim) if layout.dcp > 1 else 0
 
     def tp_obstacle(self, tp: int, quantized: bool) -> str | None:
         return heads_obstacle(self.heads, self.value_dim, tp, quantized)
@@ -155,6 +163,9 @@ class SparseLatentAttention(LatentAttention, frozen=True):
         if self.indexer is None:
             return latents
         return *latents, vector_pages(self.indexer.dim, settings, settings.prefers_fp8)
+
+    def dcp_obstacle(self) -> str | None:
+        return "its sparse attention chooses the best of all keys, and a rank would see only its own"
 
     def working_elements(self, tokens: int, tp: int) -> int:
         absorbed = tokens * self.heads // tp * (2 * self.kv_rank + self.rope.dim)

@@ -36,6 +36,7 @@ from mlaserve.server.worker.startup import load_model
 ALL_TO_ALL = "--enable-expert-parallel --all2all-backend all_to_all"
 LAYOUTS = [
     "-tp 8",
+    "-tp 8 -dcp 8",
     "-dp 2 -tp 4",
     "-dp 8 --enable-expert-parallel",
     f"-dp 8 {ALL_TO_ALL}",
@@ -59,9 +60,9 @@ class CountingGroup(RankGroup):
         self._messages[f"{self._name} {operation}"].append(x.nbytes)
         return getattr(RankGroup(self.size), operation)
 
-    def all_to_all(self, x: Tensor, out: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         self._messages[f"{self._name} all_to_all"].append(x.nbytes)
-        return out
+        return x if out is None else out
 
 
 @torch.inference_mode()
@@ -70,7 +71,7 @@ def count(folder: Path, flags: str, rows: int, all_logits: bool = False) -> Mess
     config = engine_config(parse([str(folder), *shlex.split(flags)])[1])
     layout = config.layout
     messages: Messages = defaultdict(list)
-    sizes = {"tp": layout.tp, "dp": layout.dp, "world": layout.world}
+    sizes = {"tp": layout.tp, "dp": layout.dp, "world": layout.world, "dcp": layout.dcp}
     mesh = Mesh(layout, *(CountingGroup(name, size, messages) for name, size in sizes.items()))
     runtime = DryRuntime(TARGETS["gfx950"], Tuning("gfx950"))
     model, limits = load_model(config, folder, META, mesh, GpuOps(runtime))

@@ -174,7 +174,7 @@ def paged_attention(
             _attend_pages, grid, tiles, query, cache.data, cache.scales, *rest,
             KV_HEADS=kv_heads, GROUP=heads // kv_heads, LATENT=cache.latent,
             PADDED_VALUE=padded(value, 16), PADDED_KEY=padded(width - value, 16),
-            BLOCK_N=min(tiles.block_n, page), STAGES=tiles.num_stages, DIES=runtime.target.dies, **sizes,
+            BLOCK_N=math.gcd(tiles.block_n, page), STAGES=tiles.num_stages, DIES=runtime.target.dies, **sizes,
             KEYS_LEFT=tiles.variant == "keys_left", SPLIT_KEYS=tiles.variant == "split_keys",
         )  # fmt: skip
     if splits:

@@ -4,6 +4,8 @@ A message is [ranks, tokens, a rank's heads, row]. A row holds a result, and in 
 log-sum-exp. So one collective carries both.
 """
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -40,5 +42,5 @@ def merge_partials(message: Tensor, out: Tensor) -> None:
     results, sums = message_parts(message, out.shape[2])
     top = sums.amax(0).clamp(min=torch.finfo(sums.dtype).min)
     weights = (sums - top).exp()
-    total = (results.float() * weights[..., None]).sum(0)
-    out.copy_(total / weights.sum(0).clamp(min=1)[..., None])  # the top one alone gives 1
+    total = reduce(torch.add, results.float() * weights[..., None])  # in rank order, whatever the shape
+    out.copy_(total / reduce(torch.add, weights).clamp(min=1)[..., None])  # the top one alone gives 1

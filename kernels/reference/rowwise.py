@@ -153,6 +153,11 @@ class RowwiseOps(Ops):
             Ops.expand_values(row, value_up, out[i, None])
 
     @staticmethod
+    def merge_partials(message: Tensor, out: Tensor) -> None:
+        for i in range(len(out)):
+            Ops.merge_partials(message[:, i, None].clone(memory_format=torch.contiguous_format), out[i, None])
+
+    @staticmethod
     def store_index(
         query: Tensor,
         key: Tensor,

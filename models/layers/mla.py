@@ -6,12 +6,13 @@ prompt chunk is cheaper the other way: expand latents to per-head keys and value
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from mlaserve.kernels.types import Activations, KeyMask, KVCache, PagedPlan, Weight
-from mlaserve.models.batch import ANY_LENGTH, Batch, Expanded, PagedShape
+from mlaserve.models.batch import ANY_LENGTH, Batch, Context, Expanded, PagedShape
 from mlaserve.models.builder import OUTPUT_GAIN, Builder
 from mlaserve.models.cache import StateTensors
 from mlaserve.models.formats.base import Matrix
@@ -112,6 +113,10 @@ class LatentHeads:
             self.ops.gate(heads, self.gate(x))
         return self.output(Activations(heads))
 
+    def read_context(self, context: Context, cache: KVCache) -> Tensor:
+        """[keys, latent | key]."""
+        return self.ops.read_cache(cache, context.slots, cache.dtype)[:, 0]
+
     def _absorbed(self, query: Tensor, batch: Batch, mix: MixLatents, out: Tensor) -> None:
         up = self.latent_up.weight.data.view(self.heads, -1, self.spec.kv_rank)
         key_up, value_up = up.tensor_split([self.spec.nope_dim], 1)
@@ -133,18 +138,19 @@ class LatentHeads:
             self.ops.prefill_attention(query, key, shared_key, value, segments, self.scale, out, lse, context, mask)
 
         attend(own_entries, work.segments, work.starts, context=False)
-        for slots, segments, starts in work.contexts:
-            attend(self.ops.read_cache(cache, slots, query.dtype)[:, 0], segments, starts, context=True)
+        for earlier in work.contexts:
+            attend(self.read_context(earlier, cache), earlier.segments, earlier.starts, context=True)
 
 
 class Mla(Mixer):
+    core_type: type[LatentHeads] = LatentHeads
     paged_shape: PagedShape
 
     def __init__(self, build: Builder, spec: LatentAttention, site: Site) -> None:
         self.ops = build.ops
         self.spec = spec
         self.dtype = build.dtype
-        self.core = LatentHeads(build, spec, site)
+        self.core = self.core_type(build, spec, site)
         self.heads = self.core.heads
         block_tokens = self.ops.prompt_block_tokens(self.heads)
         self.paged_shape = PagedShape(self.heads, spec.kv_rank + spec.rope.dim, block_tokens, ANY_LENGTH)
@@ -162,14 +168,19 @@ class Mla(Mixer):
     def remember(self, x: Activations, batch: Batch, cache: KVCache) -> None:
         self.core.store(x, batch, cache)
 
+    def mix(self, batch: Batch, cache: KVCache, absorbed: Tensor, mixed: Tensor) -> None:
+        self.attend_pages(batch, cache, absorbed, mixed)
+
+    def attend_pages(self, batch: Batch, cache: KVCache, queries: Tensor, out: Tensor) -> Tensor:
+        """Fills `out`, and returns the log-sum-exps."""
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        for plans in batch.paged:
+            self.ops.paged_attention(queries, cache, plans[self.paged_shape], self.core.scale, out, lse)
+        return lse
+
     def __call__(self, x: Activations, batch: Batch, cache: KVCache) -> Tensor:
         core = self.core
-
-        def mix(absorbed: Tensor, mixed: Tensor) -> None:
-            lse = mixed.new_empty(mixed.shape[:2], dtype=torch.float32)
-            for plans in batch.paged:
-                self.ops.paged_attention(absorbed, cache, plans[self.paged_shape], core.scale, mixed, lse)
-
+        mix = partial(self.mix, batch, cache)
         query, entries = core.store(x, batch, cache)
         if core.query_up:
             query = core.query_up(Activations(query))

@@ -26,6 +26,7 @@ def check_collectives(runner: Runner) -> list[Finding]:
         uses += [("data-parallel", mesh.dp, name, 1) for name in ("all_gather", "reduce_scatter")]
         if mesh.dp.size > 1 and mesh.tp.size > 1:
             uses.append(("world", mesh.world, "all_reduce", 1))
+    uses += [("context-parallel", mesh.dcp, name, mesh.dcp.size) for name in ("all_gather", "all_to_all")]
     findings = []
     scalar = torch.empty((), dtype=model.dtype, device=model.device)
     for label, group, name, divisor in uses:
@@ -65,5 +66,5 @@ def _run(group: RankGroup, name: str, like: Tensor) -> Iterator[tuple[Tensor, Te
         if name == "reduce_scatter":
             yield group.reduce_scatter(sections.flatten(0, 1)), message(ranks, me)
         else:
-            received = group.all_to_all(sections, torch.full_like(sections, torch.nan))
+            received = group.all_to_all(sections, None if group.peers else torch.full_like(sections, torch.nan))
             yield from zip(received, (message([rank], me) for rank in ranks), strict=True)

@@ -9,7 +9,18 @@ from torch import Tensor
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.dense import rmsnorm
 from mlaserve.kernels.types import Activations, BlockMixing, StreamMixing, Streams, Weight
-from mlaserve.server.checks import attention, balancing, compressed, gemms, kda, ngrams, pooled, sparse, tokens
+from mlaserve.server.checks import (
+    attention,
+    balancing,
+    compressed,
+    gemms,
+    kda,
+    ngrams,
+    partials,
+    pooled,
+    sparse,
+    tokens,
+)
 from mlaserve.server.checks.calls import Outcome, Run, finite_rows, row_batches
 from mlaserve.server.checks.deviation import ROUTER_TOLERANCE, exactly, measure, rounding_tolerance, worst
 
@@ -109,6 +120,8 @@ COMPARISONS: dict[str, Callable[..., Outcome]] = {
     "paged_attention": attention.paged_attention,
     "expand_values": attention.expand_values,
     "prefill_attention": attention.prefill_attention,
+    "pack_partials": partials.pack_partials,
+    "merge_partials": partials.merge_partials,
     "store_index": sparse.store_index,
     "score_index": sparse.score_index,
     "select_top": sparse.select_top,
@@ -145,6 +158,7 @@ WRITTEN: dict[str, tuple[int, ...]] = {
     "expand_values": (2,),
     "paged_attention": (4, 5),
     "prefill_attention": (6, 7),
+    "merge_partials": (1,),
     "store_index": (1,),
     "select_top": (3, 4),
     "sparse_attention": (6,),

@@ -62,11 +62,10 @@ class Planner:
         named = config.max_model_len == limits.max_model_len
         least = config.page_size if self.kv_bytes else _LEAST_CONTEXT
         self.context = limits.max_model_len if named else min(least, limits.max_model_len)
+        self._weights: dict[Layout, int] = {}
 
     def measure(self, layout: Layout) -> Fit:
-        """By building the first rank, which is never smaller than another, without storage."""
-        build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
-        weights = Model(build, drafting=self.config.num_speculative_tokens > 0).weight_bytes
+        weights = self._weight_bytes(layout._replace(dcp=1))  # which cuts no weight
         state = state_layout(self.config, self.model, self.dtype, layout.tp, layout.dcp)
         working = self._working_bytes(layout)
         spare = max(self.budget - weights - working, 0)
@@ -116,6 +115,13 @@ class Planner:
             f"{cache} {self.budget / GIB:.1f} GiB. "
             + (f"This would fit: {layout_flags(better.layout)} ({better.describe()})" if better else "No layout fits")
         )
+
+    def _weight_bytes(self, layout: Layout) -> int:
+        """By building the first rank, which is never smaller than another, without storage."""
+        if layout not in self._weights:
+            build = Builder(self.model, unconnected_mesh(layout), Ops(), META, self.dtype)
+            self._weights[layout] = Model(build, drafting=self.config.num_speculative_tokens > 0).weight_bytes
+        return self._weights[layout]
 
     def _working_bytes(self, layout: Layout) -> int:
         """The largest step's tensors, the table of requests, and an allowance for libraries and graphs."""

@@ -164,8 +164,11 @@ def _mixed_inputs(plan: Plan, model: Model, table: Table, page_size: int, buffer
     block_tokens = min((shape.block_tokens for shape in model.paged_shapes), default=size)
     expanded_end = 0 if plan.graph else longest_expanded(model)
 
+    short = sum(chunk.size for chunk in own.chunks if chunk.start and chunk.size <= _LONGEST_ABSORBED)
+    longest_absorbed = _LONGEST_ABSORBED if all(short <= shape.most_absorbed for shape in model.paged_shapes) else 0
+
     def expands(chunk: Chunk) -> bool:
-        return chunk.start + chunk.size <= expanded_end and (chunk.start == 0 or chunk.size > _LONGEST_ABSORBED)
+        return chunk.start + chunk.size <= expanded_end and (chunk.start == 0 or chunk.size > longest_absorbed)
 
     layout = _Layout(size, len(decode) * decode_len, table.host_pages, page_size, block_tokens)
     offsets = [0] * len(own.chunks)

@@ -19,6 +19,7 @@ from mlaserve.kernels.reference.sampling import Share
 from mlaserve.kernels.types import PagedPlan, Requests, TokenInputs
 from mlaserve.models.batch import Batch, Carried, Expanded, PagedShape
 from mlaserve.models.model import Model
+from mlaserve.models.turns import with_own_tokens
 from mlaserve.server.ipc.wire import GRAPH_CHUNKS
 from mlaserve.server.runner.inputs import PromptInputs, StepInputs
 
@@ -78,7 +79,7 @@ class StepFunction:
     def batch(
         self, tokens: TokenInputs, valid: Tensor, plans: list[_Plans], paged: int, expanded: Expanded | None = None
     ) -> Batch:
-        return Batch(
+        batch = Batch(
             ids=tokens.ids,
             positions=tokens.positions,
             slots=tokens.slots,
@@ -91,6 +92,7 @@ class StepFunction:
             carried=Carried({}),
             page_size=self.page_size,
         )
+        return with_own_tokens(batch, self.model.mesh.dcp)
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """From all logits, the replica's first rank binds the others, whatever they drew."""

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 
 import pytest
-from checks import faults, kernel_mutants, model_mutants, windowed_mutants
+from checks import context_mutants, faults, kernel_mutants, model_mutants, windowed_mutants
 from checks.mutation import DEPLOYMENTS, clean_replies, deployment, judge
 
 from mlaserve.server.checks.kernels import check_kernels
@@ -29,13 +29,12 @@ def test_every_operation_has_a_mutant():
     assert {mutant.operation for mutant in kernel_mutants.MUTANTS.values()} == set(COMPARISONS)
 
 
-WINDOWED = [
-    name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in windowed_mutants.DEPLOYMENTS
-]
+SLOW_TO_START = {*windowed_mutants.DEPLOYMENTS, context_mutants.DEPLOYMENT}
+COSTLY = [name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in SLOW_TO_START]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in WINDOWED)) for name in kernel_mutants.MUTANTS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in kernel_mutants.MUTANTS]
 )
 def test_a_fault_in_a_kernel(name, tally):
     operation, where, fault = kernel_mutants.MUTANTS[name]
@@ -60,7 +59,7 @@ def assert_the_kernels_check_names_it(runner, name, monkeypatch):
     assert operation in {finding.operation for finding in findings if not finding.deviation.ok}
 
 
-@pytest.mark.parametrize("name", WINDOWED)
+@pytest.mark.parametrize("name", COSTLY)
 def test_a_fault_in_a_kernel_of_a_started_model(name, monkeypatch):
     """In a fraction of the time of two starts and a workload."""
     assert_the_kernels_check_names_it(cpu_runner(kernel_mutants.MUTANTS[name].deployment), name, monkeypatch)

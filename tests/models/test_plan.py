@@ -75,10 +75,11 @@ def test_a_fixed_kv_cache_takes_the_place_of_the_share_of_memory(table):
     rows = table(*cache, str(60 * 2**30))
     assert "-tp 4" not in rows  # 157 GiB of weights leave no 60
     assert rows["-tp 8"][2] == 60 * 2**30 // (61 * 576 * 2) // 64 * 64
+    assert rows["-tp 8 -dcp 8"][2] == 8 * rows["-tp 8"][2]
     with pytest.raises(ConfigError, match=r"60\.0 GiB for --kv-cache-memory-bytes, but it has 191\.9 GiB.*size 8"):
         table(*cache, str(60 * 2**30), "-tp", "4")
-    with pytest.raises(ConfigError, match="context of 8,192 tokens in --kv-cache-memory-bytes 100,000,000"):
-        table(*cache, "100000000", "--max-model-len", "8192")
+    with pytest.raises(ConfigError, match="context of 8,192 tokens in --kv-cache-memory-bytes 10,000,000"):
+        table(*cache, "10000000", "--max-model-len", "8192")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def one_rank(tiny):
     ("layout", "drafts"),
     [
         pytest.param("tp2", 2, marks=pytest.mark.gpu if GPU else pytest.mark.slow),
+        pytest.param("tp2-dcp2", 2, marks=pytest.mark.gpu if GPU else pytest.mark.slow),
         pytest.param("dp2-tp2-a2a", 0, marks=pytest.mark.gpu),
         pytest.param("dp2-tp4", 0, marks=pytest.mark.gpu),
     ],

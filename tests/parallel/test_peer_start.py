@@ -111,6 +111,18 @@ def test_an_engine_serves_through_peer_memory(layout, kernels, memory, launches,
     assert memory.spans() == inboxes, "ROCm/aiter#2638: ranks share nothing but what they allocated at the start"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp2-dcp2", "tp6-dcp3"])
+def test_context_parallel_ranks_gather_and_merge_through_peer_memory(layout, memory, caplog, poisoned, monkeypatch):
+    engine = new_engine(layout, max_num_batched_tokens=2, max_num_seqs=2)
+    link(engine, memory, sizes=(16,))
+    for mesh in engine.meshes:
+        mesh.tp.peers = None  # which are slow here, and have tests of their own
+    monkeypatch.delattr(torch.distributed, "all_to_all_single")
+    serves_rightly(engine)
+    assert "peer memory in the context-parallel group equalled" in caplog.text and not warnings(caplog)
+
+
 def test_each_size_goes_to_the_fastest_on_its_slowest_rank(memory, caplog):
     def ours(function, tokens):
         seconds = {"one_shot": [0.1, 0.6, 2], "two_shot": [0.2, 0.5, 0.9]}.get(function.__name__, [3] * 3)[tokens - 1]

@@ -81,7 +81,7 @@ class LocalEngine(Driver):
         self.config = make_config(model=str(folder), **SMALL | flags)
         device = torch.device(self.config.device)
         ops = ops or choose_ops(self.config, device)
-        self.runner = startup.start(self.config, Path(folder), device, unconnected_mesh(), ops)
+        self.runner = startup.start(self.config, Path(folder), device, unconnected_mesh(self.config.layout), ops)
         self.scheduler = Scheduler(self.config, self.runner.limits, start_guide)
         self.flying, self.plans, self.unsampled = deque(), [], None
         poison(self.runner, "pages", slice(None))
