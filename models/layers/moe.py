@@ -104,7 +104,11 @@ class Moe(FeedForward):
 
     @property
     def first_weight(self) -> Weight | None:
-        return self.gate_up.weight if self.mesh.dp.size == 1 and not self.exchange else None
+        if self.exchange:
+            return None
+        if self.mesh.dp.size == 1 and self.gate_up.weight.activations.quantized:
+            return self.gate_up.weight
+        return self.shared.first_weight if self.shared else None
 
     def route(self, x: Tensor, valid: Tensor, token_ids: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """Only hashed routing asks for the `token_ids`."""
@@ -127,8 +131,7 @@ class Moe(FeedForward):
         shared = mlp and self.ops.on_side_stream(partial(mlp, x, batch), x.values)
         if dp.size == 1:
             routes = self.route(x.values, batch.valid, lambda: batch.ids)
-            out = self.ops.experts(inputs, *routes, self.held, batch.valid)
-            return self.ops.add(out, shared()) if shared else out
+            return self.ops.experts(inputs, *routes, self.held, batch.valid, shared)
         everyone = dp.all_gather(x.values)
         routes = self.route(everyone, batch.valid, lambda: dp.all_gather(batch.ids))
         all_inputs = everyone if inputs is x else dp.all_gather(inputs.values)

@@ -44,7 +44,7 @@ def embedding_lacks_its_last_row(run, ids, table, *rest):
     return run(ids, table[:-1], *rest)
 
 
-@mutant("add", "int4")
+@mutant("add", "dp2-a2a")
 def sum_skips_the_last_columns(run, x, other):
     other[:, -8:] = 0
     return run(x, other)

@@ -88,6 +88,13 @@ def the_shared_expert_is_not_clamped(run, x, weight, gated, float32, limit):
     return run(x, weight, gated, float32, None)
 
 
+@mutant("experts", "v4")
+def the_shared_experts_last_columns_are_not_added(run, *arguments):
+    more = arguments[-1]().clone()
+    more[:, -8:] = 0
+    return run(*arguments[:-1], lambda: more)
+
+
 @mutant("route", "v4")
 def the_table_of_hashed_routing_is_ignored(run, *arguments):
     return run(*arguments[:-1], None)

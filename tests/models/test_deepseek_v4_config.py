@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from presets_v4 import V4_FLASH, V4_PRO, V4_PRO_DSPARK, V41_FLASH
+from profile_context import layer_launches
 from safetensors.torch import load_file, save_file
 
 from mlaserve.models.errors import ConfigError
@@ -33,6 +34,12 @@ def test_a_token_takes_no_more_than_in_records_of_584_bytes(config, in_vllm, pag
 def test_the_heads_primes_add_up_to_the_published_tables():
     memories = [layer.memory for layer in parse_config(V41).layers if layer.memory]
     assert [sum(memory.primes) for memory in memories] == V41["engram_num_embeddings"]
+
+
+@pytest.mark.parametrize(("preset", "fewest", "most"), [("v4-slice", 21, 25), ("v41-slice", 19, 28)])
+def test_a_decode_layer_gains_no_launches(preset, fewest, most):
+    launches = layer_launches(preset, 8192)
+    assert 0 < min(launches) <= fewest and max(launches) <= most
 
 
 @pytest.mark.slow
