@@ -24,7 +24,7 @@ def step_times(args: argparse.Namespace, **flags: Any) -> list[float]:
     """Milliseconds, for each number of rows."""
     rows = max(args.decode)
     limits = {"max_model_len": 2048, "max_num_seqs": rows, "max_num_batched_tokens": 2048, "block_size": PAGE}
-    runner = start(args.preset, num_gpu_blocks_override=rows * (CONTEXT // PAGE + 2), **limits, **flags)
+    runner = start(args.preset, num_gpu_blocks_override=rows * (CONTEXT // PAGE + 4), **limits, **flags)
     times = []
     for count in args.decode:
         step = decode_step(runner, count)

@@ -32,7 +32,8 @@ CONTEXT = 1152  # halfway through a request of the serving benchmark
 
 def start(preset: str, tiny: bool = False, **flags: Any) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
-        sizes = make_checkpoint.preset_config(preset, None, bool(flags.get("num_speculative_tokens")), tiny)
+        own_drafter = bool(flags.get("num_speculative_tokens")) and not flags.get("speculative_model")
+        sizes = make_checkpoint.preset_config(preset, None, own_drafter, tiny)
         make_checkpoint.write_config(Path(folder), sizes, make_checkpoint.PRESETS[preset][1])
         limits = {"max_model_len": 16384, "max_num_seqs": 256, "num_gpu_blocks_override": 5500}
         config = make_config(model=folder, load_format="dummy", **limits | flags)

@@ -34,7 +34,7 @@ class Proposal(Protocol):
 
 
 class Drafter(ABC):
-    """Unless its spec `runs_on_steps`, each layer shows the "context" that it remembers, and its rows' "positions"."""
+    """Unless its spec `runs_on_steps`, each layer shows the "context" that it remembers."""
 
     layers: list[Layer]  # as `DrafterSpec.layers`. The cache of each is `caches[layer.index]`
 

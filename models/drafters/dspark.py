@@ -59,8 +59,7 @@ class DsparkDrafter(Drafter):
         block = proposal.block(spec.noise_token_id, isinstance(spec, PagedDspark), spec.causal)
         partial = self._vocabulary.embed(block.ids)
         stream = None
-        for layer, show in zip(self.layers, self._shows, strict=True):
-            show("positions", block.positions)
+        for layer in self.layers:
             partial, stream = layer(partial, stream, block, caches[layer.index])
         logits = self._vocabulary.own_logits(self.norm(partial, stream)[0].values).unflatten(0, (-1, proposal.drafts))
 

@@ -58,7 +58,6 @@ class Eagle3Drafter(Drafter):
         stream = proposal.at_last_kept(stream)
         rows = proposal.last_kept()
         for draft in range(1, proposal.drafts + 1):
-            self._show("positions", rows.positions)
             self._show("attention_norm.normed", x)
             normed, stream = self.norm(*layer.from_mixer(Activations(x), stream, rows, cache))
             logits = self.vocabulary.logits(normed.values)

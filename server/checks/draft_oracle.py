@@ -22,7 +22,7 @@ def draft_definition(folder: Path, model: Definition, max_positions: int) -> Def
     stored = {key: value for key, value in stored.get("transformer_layer_config", stored).items() if value is not None}
     latent = "kv_lora_rank" in stored
     keys = f"{_LAYER_KEYS} {_LATENT_KEYS if latent else 'head_dim'}".split()
-    values = {"rms_norm_eps": 1e-6, "max_position_embeddings": max_positions}
+    values: dict[str, Any] = {"rms_norm_eps": 1e-6, "max_position_embeddings": max_positions}
     values |= {key: stored[key] for key in keys if key in stored}
     if latent:
         values = {"q_lora_rank": None} | values | {"num_key_value_heads": values["num_attention_heads"]}

@@ -17,7 +17,8 @@ _LOGITS = 256  # evenly spread over the drafter's vocabulary
 class DraftLayer(NamedTuple):
     """One of a drafter's layers, in the comparison."""
 
-    index: int
+    number: int
+    first_row: int  # the position of a proposal's
     config: ModelConfig
     reference: Reference  # with the drafter's names and settings
     model: Reference  # with the model's
@@ -29,7 +30,7 @@ class DraftLayer(NamedTuple):
 
     @property
     def module(self) -> str:
-        return self.reference.names.layer(self.index)
+        return self.reference.names.layer(self.number)
 
     def own(self, point: str) -> Tensor:
         """The first rank's."""
@@ -79,7 +80,7 @@ def _eagle3(spec: Eagle3, layer: DraftLayer) -> Iterator[Finding]:
     embedder = reference if weights.has_matrix(reference.names.embedding) else layer.model
     embedded = embedder.embed(layer.ids("context.ids")) / embedder.definition.embedding_scale
     x = torch.cat([_pair(reference.norm(f"{module}.input_layernorm", embedded)), normed], 2)
-    rows = layer.ids("positions")
+    rows = slice(layer.first_row, layer.first_row + 1)
     yield layer.judge("draft_input", layer.shown("context"), x)
     yield layer.judge("attention_norm", layer.shown("attention_norm.normed"), x[:, rows])
     stream = normed if spec.normed_residual else states
@@ -98,7 +99,7 @@ def _eagle3(spec: Eagle3, layer: DraftLayer) -> Iterator[Finding]:
 def _paged_dspark(spec: PagedDspark, layer: DraftLayer) -> Iterator[Finding]:
     reference = layer.reference
     names = spec.names(layer.config)
-    stage = layer.index - len(layer.config.layers)
+    stage = layer.number - len(layer.config.layers)
     if stage == 0:
         taps = torch.cat([layer.own(f"context.tap.{index}") for index in range(len(spec.tapped))], 1)
         context = reference.norm(names.context_norm, reference.linear(names.context_proj, _pair(taps)))

@@ -135,8 +135,8 @@ class _Comparison:
 
     def draft_layer(self, index: int, model: Reference) -> Iterator[Finding]:
         self.at = index
-        parts = partial(self.layer, index), self._from_mixer
-        layer = DraftLayer(index, self.config, self.reference, model, self._copies, self._judge, self._norm, *parts)
+        parts = self._copies, self._judge, self._norm, partial(self.layer, index), self._from_mixer
+        layer = DraftLayer(index, self.trace.first_row, self.config, self.reference, model, *parts)
         return PLAIN_DRAFTERS[type(self.config.drafter)](self.config.drafter, layer)
 
     def layer(self, index: int) -> Iterator[Finding]:
@@ -156,7 +156,7 @@ class _Comparison:
         spec = self.config.all_layers()[self.at]
         x = self._pair("attention_norm.normed")
         if self.at in self.trace.on_proposals:
-            yield self._attention_from_rows(x)
+            yield from self._attention_from_rows(x)
         elif isinstance(spec.mixer, WindowedAttention):
             yield from self._windowed(spec.mixer, x)
         else:
@@ -168,17 +168,18 @@ class _Comparison:
         else:
             yield self._judge("mlp", self._sum("mlp"), reference.mlp(f"{name}.{names.mlp}", x))
 
-    def _attention_from_rows(self, rows: Tensor) -> Finding:
-        """A proposal's, which follow the context that the layer remembers. Those past the last position repeat it."""
-        positions = self._copies("positions")[0]
-        first = int(positions[0])
-        count = int(positions[-1]) + 1 - first
+    def _attention_from_rows(self, rows: Tensor) -> Iterator[Finding]:
+        """A proposal's, which follow the context that the layer remembers. Any past the last position are idle."""
+        first = self.trace.first_row
+        count = min(rows.shape[1], self.trace.runner.limits.max_model_len - 1 - first)
+        if count < 1:
+            return
         x = torch.cat([self._pair("context")[:, :first], rows[:, :count]], 1)
         seen = torch.ones(first + count, first + count, dtype=torch.bool, device=x.device).tril()
         assert self.config.drafter
         seen[first:] |= not self.config.drafter.causal
         wanted = self.reference.mixer(self.at, x, seen)[:, first:]
-        return self._judge("attention", self._sum("mlp_norm.partial")[:, :count], wanted)
+        yield self._judge("attention", self._sum("mlp_norm.partial")[:, :count], wanted)
 
     def _attention(self, spec: MixerSpec, x: Tensor) -> Iterator[Finding]:
         seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
@@ -322,9 +323,10 @@ class _Comparison:
             spread = _HEADROOM * float(noise.mean()) / math.sqrt(len(exact))
             deviations.append(Deviation(abs(_gain(copies[0], exact) - _gain(rough, exact)), _GAIN_TOLERANCE + spread))
         position = len(self.trace.kinds) - len(errors) + int(errors.argmax())
-        place = self._place(position) if by_position else "sampled positions"
         if self.at in self.trace.on_proposals:
             place = "the drafts after the prompt"
+        else:
+            place = self._place(position) if by_position else "sampled positions"
         return Finding(operation, place, max(deviations, key=lambda deviation: deviation.share), layer)
 
     def _place(self, position: int) -> str:

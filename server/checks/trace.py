@@ -45,6 +45,8 @@ class Trace:
         with torch.inference_mode(), self.model.hooks.watching(self._record):
             for kind, plan in self._steps(prompt, crowded):
                 self._run(kind, plan)
+        prompt_tokens = sum(kind.startswith("prefill") for kind in self.kinds)
+        self.first_row = prompt_tokens - (drafter.lookahead() if drafter else 0)  # the position of that pass
         self.records = {key: torch.cat(parts, 1) for key, parts in self._parts.items()}
 
     def _record(self, layer: int, point: str, tensor: Tensor) -> None:

@@ -44,7 +44,8 @@ def test_no_false_alarm(kind, layout, flags):
     ranks = verified(both.folder, start_ranks, **flags)
     assert not report.faults(ranks)
     operations = {check.operation for rank in ranks for check in rank.checks if (check.layer or 0) >= LAYERS}
-    assert {"draft_input", "attention_norm", "attention", "mlp", "draft_norm", "draft_head"} <= operations
+    assert {"draft_input", "attention_norm", "mlp", "draft_norm", "draft_head"} <= operations
+    assert "attention" in operations or flags["max_model_len"] <= 3  # where no position is left for a block
 
 
 def after_building(monkeypatch, part, change):

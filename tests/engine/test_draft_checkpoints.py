@@ -148,7 +148,7 @@ def test_a_decode_server_drafts_from_the_pulled_state_unless_its_drafter_is_anot
     seen, prompts = watch_logits(decode), random_prompts([40])
     (reply,) = hand_over(prefill, decode, prompts, max_tokens=8)
     assert_pulled([reply])
-    wanted = both.drafter.logits(prompts[0] + reply.tokens[:1], 1)[0]
+    wanted = both.drafter.logits(prompts[0] + reply.tokens[:1], 3)[0]
     assert any(torch.allclose(logits.where(logits > -1e4, -torch.inf), wanted, atol=2e-4) for logits in seen)
 
     other = Side(both.folder, "tp1", "kv_consumer", **pair(kind, seed=1).flags())

@@ -148,7 +148,7 @@ def test_the_command_serves_it_and_counts_its_drafts():
     with serve(both.folder, "--device", "cpu", "--skip-tokenizer-init", "-tp", 2, "-sc", drafts) as server:
         reply = server.complete([5, 6], max_tokens=20, ignore_eos=True, logit_bias={"4": 100})
         assert reply["usage"]["completion_tokens"] == 20
-        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") >= 14
+        assert server.metric("spec_decode_num_accepted_tokens_total") >= 14
 
 
 def test_vllms_spelling():
