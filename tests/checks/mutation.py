@@ -38,7 +38,7 @@ DEPLOYMENTS = {  # name: (model, recipe, flags)
     "v4": ("v4", None, {}),
     "v41": ("v41", None, {}),
     "gqa": ("hy_v3", None, {"num_gpu_blocks_override": 16}),
-    "balanced": ("deepseek_v3", None, layout_flags("dp2-ep") | {"enable_eplb": True, "max_model_len": 200}),
+    "balanced": ("deepseek_v3", None, layout_flags("dp2-ep") | {"enable_eplb": True}),
     "tp2-dcp2": ("deepseek_v3", None, layout_flags("tp2-dcp2")),
     "gqa-tp2": ("hy_v3", None, layout_flags("tp2")),
     **{name: ("deepseek_v3", None, layout_flags(name)) for name in ("tp2", "tp2-ep", "dp2", "dp2-a2a", "dp2-tp2")},
