@@ -1,7 +1,14 @@
 """More specs: the parts of the models that keep a recurrent state in most layers. Imports no torch."""
 
-from mlaserve.models.specs import HyperConnections, MixerSpec, ResidualSpec, SparseLatentAttention, heads_obstacle, vector_pages
 from mlaserve.models.errors import ConfigError
+from mlaserve.models.specs import (
+    HyperConnections,
+    MixerSpec,
+    ResidualSpec,
+    SparseLatentAttention,
+    heads_obstacle,
+    vector_pages,
+)
 from mlaserve.models.state import Buffer, Recurrent, State, StateSettings, Window
 
 

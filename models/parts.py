@@ -15,13 +15,16 @@ from mlaserve.models.layers.latent_moe import LatentMoe
 from mlaserve.models.layers.mlp import dense_mlp
 from mlaserve.models.layers.moe import Moe
 from mlaserve.models.layers.norm import AddNorm
+from mlaserve.models.layers.pooled import PooledMla
 from mlaserve.models.layers.sparse import SparseMla
+from mlaserve.models.layers.stream_mean import MeanNorm
 from mlaserve.models.layers.windowed import Windowed
 
 RESIDUALS: dict[type, Callable[[Builder, Any, Site], Residual]] = {
     specs.PreNorm: AddNorm,
     specs.HyperConnections: HyperNorm,
     hybrid_specs.AttentionResiduals: BlockNorm,
+    hybrid_specs.StreamMean: MeanNorm,
 }
 MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
     specs.LatentAttention: dense_mla,
@@ -29,6 +32,7 @@ MIXERS: dict[type, Callable[[Builder, Any, Site], Mixer]] = {
     specs.WindowedAttention: Windowed,
     specs.GroupedAttention: Gqa,
     hybrid_specs.DeltaAttention: Kda,
+    hybrid_specs.PooledLatentAttention: PooledMla,
 }
 FEED_FORWARDS: dict[type, Callable[[Builder, Any, Site], FeedForward]] = {
     specs.DenseMlp: dense_mlp,

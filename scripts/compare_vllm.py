@@ -32,8 +32,10 @@ from mlaserve.server.bench.display import caveats, save_plot
 from mlaserve.server.bench.results import Level
 from mlaserve.server.client.remote import RemoteError
 
-MODELS: tuple[str, ...] = ("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank")
-MODELS += ("linear-slice",)
+MODELS = (
+    *("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank"),
+    "linear-slice",
+)
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
 VLLM_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from presets_kimi import GLM53_FLASH, K3, K31, KIMI_LINEAR
 from presets_v4 import V4_PRO, V4_PRO_DSPARK, V41_FLASH
 
 Config = dict[str, Any]
@@ -92,10 +93,15 @@ DEPLOYMENTS: dict[str, tuple[Config, str]] = {
     "hy4": (_HY4, "-tp 8"),
 }
 _DSPARK = """--speculative-config '{"method": "dspark", "num_speculative_tokens": 5}'"""
-# Compiled only under --all or by name, since they take as long again. Their flags are in docs/deepseek-v4.md.
+_GLM53_FP8 = _FP8 | {"modules_to_not_convert": [r"re:.*\.(indexer\..*|([qkvb]|[fg]_[ab])_proj)$"]}
+# Compiled only under --all or by name, since they take as long again. Their flags are in the models' own pages.
 FURTHER_DEPLOYMENTS: dict[str, tuple[Config, str]] = {
     "v4-pro-dspark": (V4_PRO_DSPARK, f"-tp 8 --block-size 256 --max-num-seqs 64 {_DSPARK}"),
     "v4-pro-dp": (V4_PRO, f"-dp 8 --enable-expert-parallel --block-size 256 --max-num-seqs 32 {_DRAFTS}"),
+    "kimi-linear": (KIMI_LINEAR, "--max-num-seqs 256"),
+    "kimi-k3": (K3, "-tp 8 --max-num-seqs 64"),
+    "kimi-k31": (K31, "-tp 8 --kv-cache-dtype fp8 --max-num-seqs 64"),
+    "glm53-flash": (GLM53_FLASH | {"quantization_config": _GLM53_FP8}, f"-tp 4 --max-num-seqs 64 {_DRAFTS}"),
     "v41-flash": (V41_FLASH, f"-tp 4 --block-size 256 --max-num-seqs 64 {_DSPARK}"),
 }
 
@@ -113,7 +119,7 @@ def main() -> int:
     parser.add_argument("--arch", nargs="+", default=["gfx942", "gfx950"])
     known = DEPLOYMENTS | FURTHER_DEPLOYMENTS
     parser.add_argument("--only", nargs="+", choices=known, default=list(DEPLOYMENTS))
-    parser.add_argument("--all", dest="only", action="store_const", const=list(known), help="DeepSeek-V4's too")
+    parser.add_argument("--all", dest="only", action="store_const", const=list(known), help="the further ones too")
     parser.add_argument("--triton", metavar="VERSION", help="a release to use in place of the installed one")
     args, flags_for_all = parser.parse_known_args()
     if args.triton:

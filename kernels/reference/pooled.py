@@ -37,7 +37,7 @@ def store_keys(
 
 
 def list_tokens(chosen: Tensor, places: TokenPlaces, page_table: Tensor, page_size: int, size: int) -> Tensor:
-    """The lists for `sparse_attention`, int32 [tokens, (blocks + 1) * size], from those of blocks that `select_top` made.
+    """From `select_top`'s lists of blocks, those for `sparse_attention`: int32 [tokens, (blocks + 1) * size].
 
     The chosen blocks' tokens come first, then those of the open block, then -1s. Padding gets only -1s.
     """
@@ -47,4 +47,6 @@ def list_tokens(chosen: Tensor, places: TokenPlaces, page_table: Tensor, page_si
     in_blocks = F.pad(chosen, (0, 1)).repeat_interleave(size, 1) * size + index % size
     page = page_table[places.rows.clamp(min=0), places.positions // page_size][:, None]
     in_open_block = page * page_size + (seen - seen % size) % page_size + index - complete
-    return torch.where(index < complete, in_blocks, torch.where(index < complete + seen % size, in_open_block, -1)).int()
+    return torch.where(
+        index < complete, in_blocks, torch.where(index < complete + seen % size, in_open_block, -1)
+    ).int()

@@ -8,7 +8,18 @@ from msgspec.structs import replace
 
 from mlaserve.models.config import ModelConfig
 from mlaserve.models.errors import ConfigError
-from mlaserve.models.families import deepseek, deepseek_v4, deepseek_v41, glm, granite, hy3, hy4, kimi, kimi_linear
+from mlaserve.models.families import (
+    deepseek,
+    deepseek_v4,
+    deepseek_v41,
+    glm,
+    glm_next,
+    granite,
+    hy3,
+    hy4,
+    kimi,
+    kimi_linear,
+)
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_other_files
@@ -27,6 +38,7 @@ FAMILIES: dict[str, Callable[[Keys], ModelConfig]] = {  # by model_type
     "kimi_k31": kimi_linear.read_k31,
     "glm4_moe_lite": glm.read_flash,
     "glm_moe_dsa": glm.read_v5,
+    "glm5_next": glm_next.read,
     "hy_v3": hy3.read,
     "hy_v4": hy4.read,
     "granitemoe": granite.read,

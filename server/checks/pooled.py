@@ -33,7 +33,9 @@ def pool_keys(
     return None, worst(*deviations, exactly(guard.intact())) if deviations else None
 
 
-def list_tokens(run: Run, chosen: Tensor, places: TokenPlaces, page_table: Tensor, page_size: int, size: int) -> Outcome:
+def list_tokens(
+    run: Run, chosen: Tensor, places: TokenPlaces, page_table: Tensor, page_size: int, size: int
+) -> Outcome:
     out = run(chosen, places, page_table, page_size, size)
     right = []
     for rows in row_batches(places.rows >= 0, 8 * out.shape[1]):

@@ -16,6 +16,7 @@ from checks.rigs import start_ranks
 from mlaserve.server.checks import report
 from mlaserve.server.checks.selfcheck import SelfCheckFailed
 from mlaserve.server.scheduler.scheduler import Scheduler
+from support import glm_next, kimi
 from support.checkpoints import VOCAB
 from support.engines import Driver, random_prompts
 from support.ranks import Crew, ThreadEngine, layout_flags
@@ -37,6 +38,8 @@ DEPLOYMENTS = {  # name: (model, recipe, flags)
     "streams": ("hy_v4", None, {}),
     "v4": ("v4", None, {}),
     "v41": ("v41", None, {}),
+    "kimi_k3": ("kimi_k3", None, {}),
+    "glm5_next": ("glm5_next", None, {"num_speculative_tokens": 2}),
     "gqa": ("hy_v3", None, {"num_gpu_blocks_override": 16}),
     "balanced": ("deepseek_v3", None, layout_flags("dp2-ep") | {"enable_eplb": True}),
     "tp2-dcp2": ("deepseek_v3", None, layout_flags("tp2-dcp2")),
@@ -69,6 +72,8 @@ def deployment(name):
     flags = {"dtype": "bfloat16", "max_model_len": 256} | flags
     if model in WINDOWED:
         return tiny(model).folder, flags
+    if model in kimi.MODELS or model == "glm5_next":
+        return kimi.tiny(model).folder if model in kimi.MODELS else glm_next.folder(), flags
     shape = SHAPE | (EIGHT_OF_SIXTEEN if model == "deepseek_v3" else {})
     depth = {"draft": True} if "num_speculative_tokens" in flags else {"num_hidden_layers": 2}
     return stock(model, recipe, **depth, **shape)[0], flags

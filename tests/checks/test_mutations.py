@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 
 import pytest
-from checks import context_mutants, faults, kernel_mutants, model_mutants, windowed_mutants
+from checks import context_mutants, faults, hybrid_mutants, kernel_mutants, model_mutants, windowed_mutants
 from checks.mutation import DEPLOYMENTS, clean_replies, deployment, judge
 
 from mlaserve.server.checks.kernels import check_kernels
@@ -29,7 +29,7 @@ def test_every_operation_has_a_mutant():
     assert {mutant.operation for mutant in kernel_mutants.MUTANTS.values()} == set(COMPARISONS)
 
 
-SLOW_TO_START = {*windowed_mutants.DEPLOYMENTS, context_mutants.DEPLOYMENT}
+SLOW_TO_START = {*windowed_mutants.DEPLOYMENTS, *hybrid_mutants.DEPLOYMENTS, context_mutants.DEPLOYMENT}
 COSTLY = [name for name, mutant in kernel_mutants.MUTANTS.items() if mutant.deployment in SLOW_TO_START]
 
 

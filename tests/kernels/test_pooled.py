@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.sparse import read_index_keys
-from mlaserve.kernels.types import BLOCK_FIELDS, PagedPlan, IndexCache, KeyPooling, KVCache, Rotary, TokenPlaces
+from mlaserve.kernels.types import BLOCK_FIELDS, IndexCache, KeyPooling, KVCache, PagedPlan, Rotary, TokenPlaces
 from support.compare import BF16, assert_rows_close, ints
 
 SIZE, PAGE = 4, 16

@@ -5,6 +5,7 @@ They hold what decides the tensors and the arithmetic, and no token ids.
 
 from compile_deployments import DEPLOYMENTS
 from make_checkpoint import preset_config
+from presets_kimi import GLM53_FLASH, K3, K31, KIMI_LINEAR
 from presets_v4 import V4_FLASH, V4_FLASH_DSPARK, V4_PRO, V4_PRO_DSPARK, V41_FLASH
 
 from mlaserve.models.families import parse_config
@@ -68,6 +69,10 @@ PUBLISHED = {
     "DeepSeek-V4-Pro": V4_PRO,
     "DeepSeek-V4-Pro-0813": V4_PRO_DSPARK,
     "DeepSeek-V4.1-Flash": V41_FLASH,
+    "Kimi-Linear-48B-A3B-Instruct": KIMI_LINEAR,
+    "Kimi-K3": K3,
+    "Kimi-K3.1-Pro": K31,
+    "GLM-5.3-Flash": GLM53_FLASH,
 }
 
 

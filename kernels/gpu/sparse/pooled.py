@@ -33,7 +33,9 @@ def _pool_keys(
     back = SIZE - 1 - member
     fresh = in_step(positions, rows, token, position, row, back)
     new = current + (token - back) * stride
-    old = ring + (tl.load(state_slots + row * state_stride).to(tl.int64) * LENGTH + (position - back) % LENGTH) * 2 * DIM
+    old = (
+        ring + (tl.load(state_slots + row * state_stride).to(tl.int64) * LENGTH + (position - back) % LENGTH) * 2 * DIM
+    )
     keys = load_columns(new, fresh, DIM, PADDED).to(tl.float32) + load_columns(old, ~fresh, DIM, PADDED)
     gates = load_columns(new + DIM, fresh, DIM, PADDED).to(tl.float32) + load_columns(old + DIM, ~fresh, DIM, PADDED)
 
