@@ -75,8 +75,15 @@ def check_kernels(runner: Runner, every_variant: bool) -> list[Finding]:
     starved = Deviation(math.inf, 1)
     return [
         *probe.findings,
-        *(Finding(name, "no finite input", starved) for name in probe.called - compared - _IDLE_WHEN_SHORT),
+        *(Finding(name, "no finite input", starved) for name in probe.called - compared - _may_idle(runner)),
     ]
+
+
+def _may_idle(runner: Runner) -> set[str]:
+    """Under context parallelism, a rank's turn may never come if no chunk is as long as a round."""
+    ranks = runner.model.mesh.dcp.size
+    longest_chunk = min(runner.limits.max_tokens, runner.limits.max_model_len // 2 - 1)
+    return _IDLE_WHEN_SHORT | ({"store_latent", "paged_attention"} if ranks > max(longest_chunk, 1) else set())
 
 
 def _run(step: _StepShape, stage: Stage, probe: "_Probe") -> None:

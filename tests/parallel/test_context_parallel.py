@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from checks import context_mutants
+from checks import context_mutants, faults
 from checks.mutation import clean_replies, judge
 from checks.rigs import start_ranks, verified
 from compile_deployments import DEPLOYMENTS
@@ -22,6 +22,7 @@ from mlaserve.models.layout import Layout
 from mlaserve.models.mesh import RankGroup
 from mlaserve.models.turns import own_blocks, with_own_tokens
 from mlaserve.server.checks import report
+from mlaserve.server.checks.kernels import check_kernels
 from mlaserve.server.config import make_config
 from mlaserve.server.engine.preflight import read_model
 from mlaserve.server.memory.capacity import planner_for
@@ -150,6 +151,17 @@ def test_preempted_requests_resume():
     assert engine.stats[0].preemptions
 
 
+def test_the_sentinel_sees_damage_on_a_rank_that_does_not_report():
+    folder, model = stock("deepseek_v3")
+    engine = ThreadEngine(folder, "tp2-dcp2")
+    prompts = random_prompts([40, 5])
+    engine.generate(prompts[:1], max_tokens=1)
+    poison(engine.runners[1], "pages", slice(None))
+    damaged, sound = engine.generate(prompts, max_tokens=2)
+    assert damaged.error and not damaged.tokens
+    assert_matches(model, [sound, *engine.generate(prompts[:1], max_tokens=2)])  # the prefix has left the cache
+
+
 def test_an_fp8_cache_is_the_same_as_on_one_rank():
     folder, _ = stock("deepseek_v3", num_hidden_layers=1)  # deeper, a last bit could tip a rounding
     flags = {"kv_cache_dtype": "fp8", "block_size": 32}
@@ -191,6 +203,25 @@ def test_state_goes_to_another_layout_with_pages_of_the_same_size(sides):
     replies = hand_over(*servers, random_prompts([70, 33]), max_tokens=3)
     assert [(reply.error, reply.cached_tokens) for reply in replies] == [(None, 64), (None, 32)]
     assert_matches(model, replies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"max_model_len": 2},
+        {"max_model_len": 7},
+        {"max_num_batched_tokens": 2},
+        {"max_model_len": 400, "kv_cache_dtype": "fp8", "dtype": "bfloat16", "num_speculative_tokens": 3},
+    ],
+)
+def test_the_self_check_of_graphs_and_of_every_variant_raises_no_false_alarm(flags, monkeypatch, poisoned):
+    """As on a GPU. Under tiny limits, some ranks never hold a token."""
+    faults.use_eager_graphs(monkeypatch)
+    folder, _ = stock("deepseek_v3", draft=True)
+    runners = start_ranks(folder, **layout_flags("tp3-dcp3"), **{"max_num_batched_tokens": 300} | flags)
+    assert runners[-1].limits.buckets
+    assert [finding for finding in check_kernels(runners[-1], every_variant=True) if not finding.deviation.ok] == []
 
 
 @pytest.mark.slow
