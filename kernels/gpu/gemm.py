@@ -349,7 +349,8 @@ def launch_gemm(
         assert weight.zero_points.stride() == (scale_stack_stride, scale_row_stride, scale_stride)
     groups = 0
     if tiles.variant == "scale_sums":
-        assert weight.format.element == "uint" and values.element_size() == 2
+        if weight.format.element != "uint" or values.element_size() != 2:
+            raise ValueError('a tuning rule picks the variant "scale_sums", which is for INT4 in 16-bit models only')
         groups = cdiv(block_k, weight.format.group)
     in_words = weight.shuffled and scale_stride == 1
     if not weight.column_group:  # one scale serves every step

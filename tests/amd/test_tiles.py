@@ -39,7 +39,7 @@ TEST_MODEL = Path(testmodel.__file__).parent
 def forms(arch, rule):
     if rule.kernel in ("matmul", "gate_up", "down"):
         others = ["fp8", "int4", *["mxfp4"] * (arch == "gfx942")]
-        return {"dense": ["dense"], "mxfp4_native": ["mxfp4"]}.get(rule.when.get("format"), others)
+        return [rule.when["format"].removesuffix("_native")] if "format" in rule.when else others
     return ["dense", "fp8"] if rule.kernel in ("paged", "sparse") and "format" not in rule.when else ["dense"]
 
 
