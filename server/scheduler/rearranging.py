@@ -1,7 +1,7 @@
 """Which experts to move so that a layer's ranks get equal loads.
 
-It improves on the present placement, a move at a time. So few experts travel, every expert has a slot between any two
-moves, and a steady load moves nothing. An expert's copies share its load equally, and lie on different ranks.
+It improves on the present placement, a move at a time. So few experts travel, and every expert has a slot between any
+two moves. An expert's copies share its load equally, and lie on different ranks.
 """
 
 from collections.abc import Iterator
