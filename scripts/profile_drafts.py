@@ -18,13 +18,19 @@ from presets_drafts import DRAFTERS, sliced, write_drafter
 from profile_step import CONTEXT, decode_step, kernel_times, milliseconds, start
 
 PAGE = 64
+ROW_PAGES = CONTEXT // PAGE + 4
 
 
 def step_times(args: argparse.Namespace, **flags: Any) -> list[float]:
     """Milliseconds, for each number of rows."""
     rows = max(args.decode)
-    limits = {"max_model_len": 2048, "max_num_seqs": rows, "max_num_batched_tokens": 2048, "block_size": PAGE}
-    runner = start(args.preset, num_gpu_blocks_override=rows * (CONTEXT // PAGE + 4), **limits, **flags)
+    limits = {
+        "max_model_len": ROW_PAGES * PAGE,
+        "max_num_seqs": rows,
+        "max_num_batched_tokens": 2048,
+        "block_size": PAGE,
+    }
+    runner = start(args.preset, num_gpu_blocks_override=rows * ROW_PAGES, **limits, **flags)
     times = []
     for count in args.decode:
         step = decode_step(runner, count)
