@@ -131,6 +131,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     limits = {"max_model_len": longest, "max_num_seqs": 1, "num_gpu_blocks_override": longest // PAGE + 8}
+    if not args.prefills:  # far fewer kernels to compile
+        limits["max_num_batched_tokens"] = 64
     runner = start(args.preset, num_speculative_tokens=args.drafts, block_size=PAGE, **limits)
     print(f"after the start: {memory_use()}")
     floor = bytes_read(runner.model) / args.bandwidth / 1e9

@@ -12,10 +12,13 @@ from checks.test_verify import located
 from engine.test_split_families import assert_pulled, hand_over, sides
 from mlaserve.kernels.cases import Cases
 from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Rule
 from mlaserve.models.layers.windowed import Windowed
 from mlaserve.server.checks import report
 from mlaserve.server.config import make_config
 from mlaserve.server.tuning.jobs import find_jobs
+from mlaserve.server.tuning.search import Search
+from mlaserve.server.tuning.search_space import neighbours
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import DEVICE, kernel_ops
 from support.ranks import layout_flags
@@ -78,6 +81,23 @@ def test_tune_has_jobs_for_windowed_attention():
     config = make_config(model=str(folder), max_num_seqs=2, max_num_batched_tokens=32, max_model_len=512)
     jobs, _ = find_jobs(config, folder, TARGETS["gfx950"])
     case = next(job for job in jobs if job.method == "window").build(Cases(kernel_ops("gfx950"), DEVICE))
+    assert case.error(*case.expected()) <= 1
+
+
+def test_tune_times_v41s_gemms_on_blocks_of_their_size_and_tries_the_gemv():
+    folder = tiny("v41").folder
+    config = make_config(
+        model=str(folder), dtype="bfloat16", max_num_seqs=1, max_num_batched_tokens=1, max_model_len=64
+    )
+    target = TARGETS["gfx950"]
+    jobs = [job for job in find_jobs(config, folder, target)[0] if job.method == "matmul" and "fp8" in job.arguments[0]]
+    assert {job.build(Cases(kernel_ops(), DEVICE)).operands["weight"].column_group for job in jobs} == {32}
+
+    (finding,) = Search(target, jobs[:1]).findings
+    (gemv,) = (
+        each for each in neighbours("matmul", dict(finding.key.fields), finding.best, target) if each.variant == "gemv"
+    )
+    case = jobs[0].build(Cases(kernel_ops("gfx950", rules=[Rule("matmul", gemv)]), DEVICE))
     assert case.error(*case.expected()) <= 1
 
 
