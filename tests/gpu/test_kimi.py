@@ -15,7 +15,7 @@ FLAGS |= {"max_model_len": 1024, "num_gpu_blocks_override": 64, "enable_prefix_c
 def test_graphs_continue_a_prompt_as_a_prefill_does(name, tmp_path):
     """The start's self-check has by then compared each kernel with its reference, and each graph with an eager step."""
     if name == "glm5_next":
-        engine = LocalEngine(glm_next.folder(index_topk=512), **FLAGS, num_speculative_tokens=3)
+        engine = LocalEngine(glm_next.folder(real_heads=True, index_topk=256), **FLAGS, num_speculative_tokens=3)
     else:
         make_checkpoint.make_checkpoint(tmp_path, make_checkpoint.preset_config(name, tiny=True), None)
         engine = LocalEngine(tmp_path, **FLAGS)

@@ -50,6 +50,9 @@ TEXT = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+_REAL_HEADS = {"kv_lora_rank": 512, "qk_nope_head_dim": 256, "v_head_dim": 256, "index_head_dim": 128}
+_REAL_HEADS |= {"hidden_size": 256, "q_lora_rank": 128, "moe_intermediate_size": 128, "intermediate_size": 256}
+_REAL_HEADS |= {"linear_attn_config": TEXT["linear_attn_config"] | {"head_dim": 128}}
 _VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 96}
 _VISION |= {"projection_intermediate_size": 16}
 _PREFIX = "model.language_model"
@@ -84,9 +87,9 @@ def _layer(t, c, index):
 
 
 @functools.cache
-def folder(**changes):
+def folder(real_heads=False, **changes):
     """Written once a process; change nothing in it."""
-    path, text, t = new_folder(), TEXT | changes, Tensors()
+    path, text, t = new_folder(), TEXT | (_REAL_HEADS if real_heads else {}) | changes, Tensors()
     t.normal(f"{_PREFIX}.embed_tokens.weight", VOCAB, text["hidden_size"])
     t.norm(f"{_PREFIX}.norm", text["hidden_size"])
     t.dense("lm_head", VOCAB, text["hidden_size"])
@@ -100,9 +103,9 @@ def folder(**changes):
 
 
 @functools.cache
-def oracle(**changes):
+def oracle():
     model, report = transformers.Glm5NextForConditionalGeneration.from_pretrained(
-        folder(**changes), dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder(), dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert all(".visual." in key for key in report["missing_keys"]), report
     return model.eval()
