@@ -62,7 +62,9 @@ def _launch(
     rotary: Rotary | None,
 ) -> None:
     heads, inputs, outputs = weights.shape
-    tiles = runtime.tuning.pick(name, bytes=x.element_size(), heads=heads, tokens=runtime.bucket(len(x)))
+    tiles = runtime.tuning.pick(
+        name, bytes=x.element_size(), heads=heads, columns=inputs, tokens=runtime.bucket(len(x))
+    )
     if tiles.variant == "gemv":
         return launch_gemv(runtime, x, weights.mT, out, tiles, launch_next_early=len(x) == 1)
     rope = x.shape[2] - inputs

@@ -26,7 +26,7 @@ from torch import Tensor
 from mlaserve.kernels.types import TokenPlaces
 
 L2_EPS = 1e-6
-_TOKENS_AT_ONCE = 1024
+_TOKENS_AT_ONCE = 512
 
 
 class Sequences(NamedTuple):
@@ -79,9 +79,13 @@ def plan_sequences(places: TokenPlaces, decoding: Tensor, decode_len: int, count
 
 def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, out: Tensor) -> None:
     """Causal and depthwise, then SiLU. `weight` is [taps, channels], with the current token's last."""
+    convolve(x, weight, ring, sequences, out, at_once=_TOKENS_AT_ONCE)
+
+
+def convolve(x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, out: Tensor, at_once: int) -> None:
     taps = len(weight)
     size = ring.shape[1]
-    for tokens, position, slot in runs(sequences):
+    for tokens, position, slot in runs(sequences, at_once):
         earlier = torch.arange(position - taps + 1, position, device=x.device)
         history = torch.where(earlier[:, None] >= 0, ring[slot, earlier % size], 0)
         inputs = torch.cat([history, x[tokens]]).float()
@@ -108,10 +112,11 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, slots: Tenso
     return torch.where(slots[:, None] >= 0, normed * gate.float().sigmoid(), 0).to(x.dtype)
 
 
-def runs(sequences: Sequences) -> Iterator[tuple[slice, int, int]]:
+def runs(sequences: Sequences, longest: int = 2**31) -> Iterator[tuple[slice, int, int]]:
+    """The tokens, the first position and the state slot of each sequence, or of its parts if it is longer."""
     for first, end, position, slot in sequences.spans.tolist():
-        if end > first:
-            yield slice(first, end), position, slot
+        for start in range(first, end, longest):
+            yield slice(start, min(start + longest, end)), position + start - first, slot
 
 
 def recur(inputs: KdaInputs, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor, at_once: int) -> None:

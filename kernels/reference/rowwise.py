@@ -80,10 +80,7 @@ class RowwiseOps(Ops):
 
     @staticmethod
     def short_conv(x: Tensor, weight: Tensor, ring: Tensor, sequences: kda.Sequences, out: Tensor) -> None:
-        for tokens, position, slot in kda.runs(sequences):
-            for i, token in enumerate(range(tokens.start, tokens.stop)):
-                alone = sequences.spans.new_tensor([[token, token + 1, position + i, slot]])
-                Ops.short_conv(x, weight, ring, sequences._replace(spans=alone), out)
+        kda.convolve(x, weight, ring, sequences, out, at_once=1)
 
     @staticmethod
     def kda_prefill(

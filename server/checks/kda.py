@@ -12,7 +12,7 @@ from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.reference.kda import KdaGate, KdaInputs, KdaState, Sequences, resume, runs
 from mlaserve.kernels.types import TokenPlaces
 from mlaserve.models.hybrid_specs import DeltaAttention
-from mlaserve.server.checks.calls import Outcome, Run, SlotGuard, finite_rows, row_batches
+from mlaserve.server.checks.calls import ELEMENTS_AT_ONCE, Outcome, Run, SlotGuard, finite_rows, row_batches
 from mlaserve.server.checks.deviation import Deviation, exactly, measure, rounding_tolerance, worst
 from mlaserve.server.checks.reference import Reference
 
@@ -31,10 +31,11 @@ def plan_sequences(
 class _Sample:
     """Some of a call's sequences, with slots numbered anew for copies of their states. It guards the `pool`."""
 
-    def __init__(self, sequences: Sequences, pool: Tensor) -> None:
+    def __init__(self, sequences: Sequences, pool: Tensor, inputs: Tensor) -> None:
         spans = sequences.spans[sequences.spans[:, 1] > sequences.spans[:, 0]]
         self.guard = SlotGuard(pool[None], spans[:, 3].long())
-        spans = spans[self.guard.written_once]
+        unsound = F.pad((~finite_rows(inputs)).cumsum(0), (1, 0))  # before each token
+        spans = spans[self.guard.written_once & (unsound[spans[:, 0]] == unsound[spans[:, 1]])]
         picked = torch.linspace(0, len(spans) - 1, min(len(spans), _MOST_SEQUENCES), dtype=torch.float64)
         spans = spans[picked.round().long().to(spans.device)]
         self.slots = spans[:, 3].long()
@@ -48,13 +49,12 @@ class _Sample:
         return torch.empty_like(out)
 
     def judge(self, got: Tensor, wanted: Tensor, tolerance: float) -> list[Deviation | None]:
-        parts = (slice(tokens.start, tokens.stop) for tokens, _, _ in runs(self.sequences))
-        pairs = (pair for part in parts for pair in zip(got[part].split(1024), wanted[part].split(1024), strict=True))
-        return [measure(rows, wanted_rows.float(), tolerance) for rows, wanted_rows in pairs]
+        parts = runs(self.sequences, max(ELEMENTS_AT_ONCE // (4 * got.shape[1]), 1))
+        return [measure(got[tokens], wanted[tokens].float(), tolerance) for tokens, _, _ in parts]
 
 
 def short_conv(run: Run, x: Tensor, weight: Tensor, ring: Tensor, sequences: Sequences, out: Tensor) -> Outcome:
-    sample = _Sample(sequences, ring)
+    sample = _Sample(sequences, ring, x)
     wanted_ring = ring[sample.slots]
     wanted = sample.blank(out)
     run(x, weight, ring, sequences, out)
@@ -75,7 +75,7 @@ def _recur(
     out: Tensor,
 ) -> Outcome:
     """The state is judged as the next step would find it: if no draft is kept, and if all are."""
-    sample = _Sample(sequences, state.matrices)
+    sample = _Sample(sequences, state.matrices, inputs.qkv)
     wanted_state = KdaState(*(tensor[sample.slots] for tensor in state if tensor is not None))
     wanted = sample.blank(out)
     run(inputs, gate, state, sequences, out)
