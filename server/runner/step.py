@@ -126,8 +126,8 @@ class StepFunction:
         if not self.model.recurrent:
             return batch
         prompts = inputs.prompts
-        has_chunks = prompts is not None and (prompts.blocks is not None or prompts.expanded is not None)
-        counts = {False: len(inputs.decode_rows), True: max(len(inputs.offsets), GRAPH_CHUNKS) * has_chunks}
+        may_be_mixed_graph = prompts is not None and prompts.blocks is not None and not prompts.expanded
+        counts = {False: len(inputs.decode_rows), True: max(len(inputs.offsets), GRAPH_CHUNKS * may_be_mixed_graph)}
         plan = partial(self.model.ops.plan_sequences, batch.places, inputs.decoding, self.decode_len)
         return batch._replace(sequences=tuple(plan(count, chunks) for chunks, count in counts.items() if count))
 
