@@ -75,8 +75,7 @@ def main(job, folder, layout, rank, store):
     mesh = connected_mesh(config.layout, False)
     clock = Clock(favourite, DeviceClock() if job == "rounds" else None)
     link = functools.partial(peers.link_peers, trial=peers.Trial(clock=clock, sizes=(1, 16), rounds=20))
-    with torch.inference_mode(job == "rounds"):
-        {"rounds": rounds, "start": start}[job](config, Path(folder), mesh, agree, link)
+    {"rounds": rounds, "start": start}[job](config, Path(folder), mesh, agree, link)
     torch.cuda.synchronize()
     mesh.raise_if_stalled()
     agree(0)
