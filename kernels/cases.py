@@ -10,6 +10,7 @@ from torch import Tensor
 from mlaserve.kernels import types as t
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.packing import live_experts
+from mlaserve.kernels.reference import kda
 from mlaserve.kernels.reference.compressed import attend_window
 from mlaserve.kernels.reference.sparse import attend_lists
 from mlaserve.kernels.samples import decode_blocks, random_cache, random_index, random_weight
@@ -240,6 +241,36 @@ class Cases:
             lambda picked: attend_window(*tensors, places, entries, settings, rotary, picked.to(self.device)),
             tokens, lists.numel() * cache.data[0, 0].nbytes, 4 * tokens * (window + top_k) * heads * dim,
         )  # fmt: skip
+
+    def kda(self, heads: int, dim: int, rows: int, width: int, lower_bound: float | None, chunk: int = 2048) -> Case:
+        """Decode rows of `width` tokens, or chunks where that is 0. `plan` puts the states back as they were."""
+        length = width or chunk
+        inputs = kda.KdaInputs(*(self._normal(rows * length, size * heads) for size in (3 * dim, dim, 1)))
+        rates = torch.ones(heads, device=self.device)
+        gate = kda.KdaGate(rates, self._normal(heads * dim).float() - 4, lower_bound)
+        before = self._normal(heads, dim, dim).float() / 10
+        log = ((2 * width - 1, heads, 3, dim), (2 * width - 1, 1)) if width > 1 else ()
+        state = kda.KdaState(*(before.new_zeros(rows, *shape) for shape in (before.shape, *log)))
+        spans = self._ints([(row * length, (row + 1) * length, 1, row) for row in range(rows)])
+        name = "kda_decode" if width else "kda_prefill"
+
+        def run(ops: Ops = self.ops, spans: Tensor = spans) -> Tensor:
+            out = torch.empty_like(inputs.forget)
+            getattr(ops, name)(inputs, gate, state, kda.Sequences(spans, width), out)
+            return out
+
+        def reset() -> None:
+            state.matrices.copy_(before)
+            for tensor in state[1:]:
+                if tensor is not None:
+                    tensor.zero_()
+
+        def reference(picked: Tensor) -> Tensor:
+            reset()
+            return run(Ops(), spans[(picked // length).unique()])[picked]
+
+        operations = 8 * rows * length * before.numel()
+        return Case(run, reference, rows * length, 2 * state.matrices.nbytes, operations, plan=reset)
 
     def prefill(
         self, heads: int, sizes: list[int], dims: tuple[int, int, int] = (128, 64, 128), masked: bool = False

@@ -114,15 +114,15 @@ class Case:
         return step if self.shape.width else chunks
 
 
-def our_variants(runtime: Runtime, shape: Shape, sweep: bool) -> dict[str, Callable[..., None]]:
+def our_variants(runtime: Runtime, case: Case, sweep: bool) -> dict[str, Callable[..., None]]:
     """The default tiles first."""
     tiles: dict[str, Any]
-    if shape.width:
-        tiles = {"ours": decode.TILES}
+    if case.shape.width:
+        tiles = {"ours": decode.default_tiles(runtime, case.heads, len(case.shape.lengths))}
         for values, warps in ((4, 1), (8, 1), (32, 2), (32, 4)) * sweep:
-            tiles[f"{values} values, {warps} warps"] = replace(decode.TILES, block_n=values, num_warps=warps)
+            tiles[f"{values} values, {warps} warps"] = replace(tiles["ours"], block_n=values, num_warps=warps)
         return {name: partial(decode.kda_decode, runtime, tiles=each) for name, each in tiles.items()}
-    usual = prefill.default_tiles(runtime, torch.bfloat16)
+    usual = prefill.default_tiles(runtime, case.heads, torch.bfloat16)
     tiles = {"ours": usual}
     if sweep:
         tiles |= {
@@ -197,7 +197,7 @@ def main() -> int:
     cases = [Case(shape, heads, "cuda") for heads in args.heads for shape in SHAPES]
     with runtime.compiling():
         for case in cases:
-            for function in our_variants(runtime, case.shape, args.sweep).values():
+            for function in our_variants(runtime, case, args.sweep).values():
                 case.run(function, case.new_state())
     for process in compilers:
         process.join()
@@ -207,7 +207,7 @@ def main() -> int:
     print(f"{torch.cuda.get_device_name()}: copies {rate / 1e3:,.0f} GB/s\n")
     print("| Case | Tiles | µs | Error | Share of the ceiling | vLLM, µs | Its error | Ratio |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    results = [compare(case, our_variants(runtime, case.shape, args.sweep), has_peer, timer, rate) for case in cases]
+    results = [compare(case, our_variants(runtime, case, args.sweep), has_peer, timer, rate) for case in cases]
     return int(not all(results))
 
 

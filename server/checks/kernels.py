@@ -227,7 +227,7 @@ def _describe(argument: object, count: Callable[[int], int]) -> str:
     if isinstance(argument, StreamMixing):
         return f"{len(argument.projection.base) if argument.projection else 0} mixing weights"
     if isinstance(argument, Sequences):
-        return f"rows of {argument.width}" if argument.width else "chunks"
+        return f"{count(len(argument.spans))} rows of {argument.width}" if argument.width else "chunks"
     if isinstance(argument, BlockMixing):
         return f"{argument.filled} blocks" + " and a new one" * argument.closes
     if isinstance(argument, HashedChoice):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlaserve.kernels.gpu.ops import GpuOps
+from mlaserve.kernels.reference.kda import KdaGate, KdaState, Sequences
 from mlaserve.kernels.samples import form_of
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Tuning
@@ -111,6 +112,15 @@ class _Describer:
         tokens, heads, dim = query.shape
         keywords = {"fp8": bool(entries and entries.cache.scales is not None), "dims": (dim, rotary.table.shape[1])}
         return KernelCall("window", (heads, tokens, settings.window, _ENTRIES), keywords)
+
+    def kda_decode(
+        self, inputs: object, gate: KdaGate, state: KdaState, sequences: Sequences, out: Tensor
+    ) -> KernelCall:
+        return KernelCall("kda", (*state.matrices.shape[1:3], len(sequences.spans), sequences.width, gate.lower_bound))
+
+    def kda_prefill(self, inputs: object, gate: KdaGate, state: KdaState, *_: Any) -> KernelCall:
+        """Chunks of all lengths share their tiles."""
+        return KernelCall("kda", (*state.matrices.shape[1:3], 1, 0, gate.lower_bound))
 
     def absorb_query(self, query: Tensor, key_up: Tensor, *_: Any) -> KernelCall:
         heads, nope, latent = key_up.shape

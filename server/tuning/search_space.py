@@ -14,6 +14,8 @@ _GEMMS = ("matmul", "gate_up", "down")
 def neighbours(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> list[Tiles]:
     if kernel == "shared_expert":
         return [Tiles(variant="" if tiles.variant else "second_stream")]
+    if kernel.startswith("kda_"):
+        return _kda_tiles(kernel, tiles)
     if tiles.variant == "gemv":  # timed alone, another variant could seem faster and yet lose what PDL gains
         return _gemv_tiles(tiles, key)
     if tiles.variant == "library":
@@ -35,6 +37,18 @@ def _gemv_tiles(tiles: Tiles, key: KeyFields) -> list[Tiles]:
     if format_in(key).quantized:  # a piece keeps eight columns for each thread
         warps = [replace(each, block_k=tiles.block_k * each.num_warps // tiles.num_warps) for each in warps]
     return rows + warps
+
+
+def _kda_tiles(kernel: str, tiles: Tiles) -> list[Tiles]:
+    """A prefill's two kernels share `block_m`, so that stays. Decode gives each warp at least four values."""
+    field = "block_k" if kernel == "kda_prepare" else "block_n"
+    size = getattr(tiles, field)
+    least = 4 if kernel == "kda_decode" else 16
+    found = [replace(tiles, **{field: n}) for n in (size // 2, size * 2) if least <= n <= 128]
+    found += (replace(tiles, num_warps=n) for n in (tiles.num_warps // 2, tiles.num_warps * 2) if 1 <= n <= 8)
+    if kernel == "kda_scan":
+        found += (replace(tiles, num_stages=n) for n in (tiles.num_stages - 1, tiles.num_stages + 1) if n)
+    return [each for each in found if kernel != "kda_decode" or each.block_n >= 4 * each.num_warps]
 
 
 def _own_first_tiles(tokens: int, target: Target) -> list[Tiles]:

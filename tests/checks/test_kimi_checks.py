@@ -72,7 +72,7 @@ def test_tune_can_build_its_jobs(name):
     jobs, _ = find_jobs(config, folder(name), TARGETS["gfx950"])
     cases = LayerCases(kernel_ops("gfx950"), DEVICE)
     one_of_each = {job.method: job for job in reversed(jobs)}
-    assert {"matmul", "experts", "shared_expert" if name == "kimi_k3" else "sparse"} <= set(one_of_each)
+    assert {"matmul", "experts", "kda", "shared_expert" if name == "kimi_k3" else "sparse"} <= set(one_of_each)
     for job in one_of_each.values():
         job.build(cases)
 

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mlaserve.kernels.cases import Cases
 from mlaserve.kernels.gpu.kda import conv, decode, norm, prefill, sequences
 from mlaserve.kernels.reference import kda as reference
 from mlaserve.kernels.reference.kda import KdaGate, KdaInputs, KdaState, Sequences
@@ -20,7 +21,7 @@ from mlaserve.kernels.target import TARGETS
 from mlaserve.kernels.tuning import Tiles
 from mlaserve.kernels.types import TokenPlaces
 from support.compare import BF16, TOLERANCE, assert_rows_close, ints, on_gpu, slow_on_cpu
-from support.interpreter import EMULATED, GPU, kernel_ops
+from support.interpreter import DEVICE, EMULATED, GPU, kernel_ops
 
 F32 = torch.float32
 TAPS = 4
@@ -329,6 +330,13 @@ def test_the_gated_norm(kernels, heads, dim, dtype):
     x = torch.randn(len(slots), heads * dim).to(dtype).masked_fill(slots[:, None] < 0, torch.nan)
     arguments = x, torch.randn(len(slots), 2 * heads * dim).to(dtype)[:, heads * dim :], torch.randn(dim), 1e-5, slots
     assert_rows_close(kernels.gated_norm(*arguments), reference.gated_norm(*arguments))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(2, 1), (1, 3), (1, 0)])
+def test_tunes_case_can_be_run_again_and_again(ops, rows, width):
+    case = Cases(ops, DEVICE).kda(1, 16, rows, width, -5.0, chunk=20)
+    expected = case.expected()
+    assert case.error(*expected) <= 1 and case.error(*expected) <= 1
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from mlaserve.kernels.gpu.runtime import Runtime, pdl_wait
 from mlaserve.kernels.reference.kda import KdaGate, KdaInputs, KdaState, Sequences
 from mlaserve.kernels.tuning import Tiles
 
-TILES = Tiles(block_n=16, num_warps=1, num_stages=1)
+_SETTLING_TILES = Tiles(block_n=16, num_warps=1, num_stages=1)
 
 
 @triton.jit
@@ -124,6 +124,10 @@ def _settle_drafts(
     tl.store(tile, _apply_kept(tl.load(tile), drafted, kept, ring, slot, position, head, values, HEADS, DIM))
 
 
+def default_tiles(runtime: Runtime, heads: int, rows: int) -> Tiles:
+    return runtime.tuning.pick("kda_decode", heads=heads, tokens=runtime.bucket(rows))
+
+
 def ring_size(state: KdaState) -> int:
     return 1 if state.drafted is None else state.drafted.shape[1]
 
@@ -135,12 +139,13 @@ def kda_decode(
     state: KdaState,
     sequences: Sequences,
     out: Tensor,
-    tiles: Tiles = TILES,
+    tiles: Tiles | None = None,
 ) -> None:
     """Under --deterministic it also takes chunks."""
     heads, dim = check_operands(inputs, gate, state)
     assert sequences.width or runtime.deterministic
     assert 2 * sequences.width - 1 <= ring_size(state), "the drafts have no room"
+    tiles = tiles or default_tiles(runtime, heads, len(sequences.spans))
     span = min(tiles.block_n, dim)
     log = (gate.bias, gate.bias) if runtime.deterministic and state.drafted is None else state[1:]
     runtime.launch(
@@ -154,8 +159,8 @@ def kda_decode(
 def settle_drafts(runtime: Runtime, state: KdaState, sequences: Sequences) -> None:
     """Applies the kept drafts, for a chunk that follows a decode row or resumes from a snapshot of one."""
     _, heads, dim, _ = state.matrices.shape
-    span = min(TILES.block_n, dim)
+    span = min(_SETTLING_TILES.block_n, dim)
     runtime.launch(
-        _settle_drafts, (len(sequences.spans) * heads * (dim // span),), TILES, *state, sequences.spans,
+        _settle_drafts, (len(sequences.spans) * heads * (dim // span),), _SETTLING_TILES, *state, sequences.spans,
         ring_size(state), HEADS=heads, DIM=dim, BLOCK_V=span, enable_fp_fusion=False,
     )  # fmt: skip

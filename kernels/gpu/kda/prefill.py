@@ -39,11 +39,11 @@ class PrefillTiles(NamedTuple):
     scan: Tiles  # `block_n` values
 
 
-def default_tiles(runtime: Runtime, dtype: torch.dtype) -> PrefillTiles:
+def default_tiles(runtime: Runtime, heads: int, dtype: torch.dtype) -> PrefillTiles:
     """The scan's operands take 64 KiB a stage, which only NVIDIA's chips have room to load ahead."""
-    tokens = 16 if dtype == torch.float32 else 64
-    stages = 3 if runtime.target.arch == "sm90" else 1
-    return PrefillTiles(Tiles(block_m=tokens, block_k=64, num_stages=1), Tiles(block_n=32, num_stages=stages))
+    return PrefillTiles(
+        *(runtime.tuning.pick(name, bytes=dtype.itemsize, heads=heads) for name in ("kda_prepare", "kda_scan"))
+    )
 
 
 @triton.jit
@@ -216,7 +216,7 @@ def kda_prefill(
         settle_drafts(runtime, state, sequences)
     if runtime.deterministic:  # a tile's rounding depends on where its chunk began
         return kda_decode(runtime, inputs, gate, state, sequences, out)
-    prepare, scan = tiles or default_tiles(runtime, qkv.dtype)
+    prepare, scan = tiles or default_tiles(runtime, heads, qkv.dtype)
     size = prepare.block_m
     tile_count = count_tiles(tokens, sequences, size)
     narrow = torch.float32 if qkv.dtype == torch.float32 else torch.float16
