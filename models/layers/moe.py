@@ -128,7 +128,7 @@ class Moe(FeedForward):
             self.show("hashed", batch.ids)
         if self.exchange:
             return self._exchanged(x.values, inputs.values, batch, self.exchange, mlp)
-        shared = mlp and self.ops.on_side_stream(partial(mlp, x, batch), x.values)
+        shared = self.ops.on_side_stream(partial(mlp, x, batch), x.values) if mlp else None
         if dp.size == 1:
             routes = self.route(x.values, batch.valid, lambda: batch.ids)
             return self.ops.experts(inputs, *routes, self.held, batch.valid, shared)
