@@ -95,7 +95,7 @@ def _adjust(
         mark = tl.load(token_stats + row * vocabulary + tokens, inside, 0)
         slot = mark >> t.BIAS_SHIFT & t.BIAS_MASK
         count = mark >> t.COUNT_SHIFT
-        for draft in tl.static_range(1, WIDTH):
+        for draft in range(1, WIDTH):
             earlier = tl.load(pending + row * WIDTH + draft, draft <= position - tl.load(length + row), -1)
             count += (tokens == earlier).to(tl.int32)
         x += tl.load(biases + row * bias_slots + slot - 1, slot > 0, 0.0)
