@@ -202,7 +202,7 @@ def _unrotated_attention(values: dict[str, Any], reference: Reference, module: s
     from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearAttention
 
     sizes = {key: values[key] for key in _LATENT_KEYS} | {"num_key_value_heads": values["num_attention_heads"]}
-    settings = transformers.AutoConfig.for_model("kimi_linear", **sizes, attn_implementation=_OVER_SELECTED_KEYS)
+    settings: Any = transformers.AutoConfig.for_model("kimi_linear", **sizes, attn_implementation=_OVER_SELECTED_KEYS)
     with torch.device("meta"):
         attention = KimiLinearAttention(settings, 0)
     eps = values["rms_norm_eps"] if values["model_type"] == "glm5_next" else LATENT_NORM_EPS

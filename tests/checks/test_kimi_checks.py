@@ -20,6 +20,7 @@ from mlaserve.server.checks import report
 from mlaserve.server.config import make_config
 from mlaserve.server.tuning.jobs import find_jobs
 from mlaserve.server.tuning.streams import LayerCases
+from support import glm_next
 from support.engines import LocalEngine, random_prompts
 from support.interpreter import DEVICE, kernel_ops
 from support.ranks import layout_flags
@@ -97,3 +98,13 @@ def test_a_preset_is_written_and_passes_the_self_check(preset, tmp_path):
     maker.make_checkpoint(tmp_path, maker.preset_config(preset, tiny=True), None)
     (reply,) = LocalEngine(tmp_path, **SHORT).generate(random_prompts([20]), max_tokens=2)
     assert len(reply.tokens) == 2 and reply.values.isfinite().all()
+
+
+@SLOW
+@pytest.mark.parametrize("kept", [r"([qkvb]|[fg]_[ab])_proj", r"(b|[fg]_[ab])_proj"], ids=["kda", "its gates"])
+def test_glm_in_block_fp8_with_some_matrices_left_out(kept):
+    kept = [rf"re:.*\.{kept}$", r"re:.*\.indexer\."]
+    formats = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": kept}
+    flags = {"load_format": "dummy", "hf_overrides": {"quantization_config": formats}, "num_speculative_tokens": 1}
+    ranks = verified(glm_next.folder(real_heads=True), start_ranks, **flags, **SHORT, **layout_flags("tp2"))
+    assert not report.faults(ranks)

@@ -28,7 +28,7 @@ SIZES |= {"kv_lora_rank": 128, "q_lora_rank": 128, "num_attention_heads": 6, "nu
 RECIPES = {
     "compressed_tensors": [
         *("int4-g128", "int4-g16", "int4-g128-zero-points", "int4-g32-zero-points"),
-        *("fp8-static", "fp8-channel", "fp8-block", "nvfp4", "nvfp4-experts-fp8-attention"),
+        *("fp8-static", "fp8-channel", "fp8-block", "mxfp4", "nvfp4", "nvfp4-experts-fp8-attention"),
     ],
     "awq": ["g64", "g128-experts"],
     "quark": ["mxfp4", "mxfp4-routed-experts", "mxfp4-fp8-attention", "mxfp4-mixed-gemms", "fp8-static"],

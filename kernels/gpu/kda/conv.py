@@ -72,5 +72,5 @@ def short_conv(runtime: Runtime, x: Tensor, weight: Tensor, ring: Tensor, sequen
         _short_conv, (tiles, cdiv(channels, _TILES.block_n)), _TILES, x, weight, ring, sequences.spans, out,
         x.stride(0), out.stride(0), count,
         CHANNELS=channels, TAPS=taps, RING=size, KEPT=padded(width or size), RAGGED=not width,
-        BLOCK_M=padded(width or _TILES.block_m), BLOCK_N=_TILES.block_n,
+        BLOCK_M=padded(width or _TILES.block_m), BLOCK_N=_TILES.block_n, launch_next_early=len(x) == width == 1,
     )  # fmt: skip

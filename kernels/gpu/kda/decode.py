@@ -153,6 +153,7 @@ def kda_decode(
         state.matrices, *log, sequences.spans, out, *(tensor.stride(0) for tensor in (*inputs, out)), ring_size(state),
         1 if sequences.width else len(out) + 1,
         HEADS=heads, DIM=dim, LOWER_BOUND=gate.lower_bound, BLOCK_V=span, enable_fp_fusion=False,
+        launch_next_early=len(out) == 1 and not runtime.deterministic,
     )  # fmt: skip
 
 

@@ -36,6 +36,6 @@ def gated_norm(runtime: Runtime, x: Tensor, gate: Tensor, weight: Tensor, eps: f
     out = torch.empty_like(x)
     runtime.launch(
         _gated_norm, (cdiv(pairs, _TILES.block_m),), _TILES, x, gate, weight, slots, out, gate.stride(0), pairs, eps,
-        HEADS=x.shape[1] // dim, DIM=dim, BLOCK_M=_TILES.block_m,
+        HEADS=x.shape[1] // dim, DIM=dim, BLOCK_M=_TILES.block_m, launch_next_early=len(x) == 1,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""INT4, FP8 and NVFP4, by compressed-tensors."""
+"""INT4, FP8, MXFP4 and NVFP4, by compressed-tensors."""
 
 import torch
 from common import write_all
@@ -23,6 +23,7 @@ RECIPES = {
     "fp8-static": [preset("FP8")],
     "fp8-channel": [preset("FP8_DYNAMIC")],
     "fp8-block": [preset("FP8_BLOCK")],
+    "mxfp4": [preset("MXFP4A16")],
     "nvfp4": [preset("NVFP4")],
     "nvfp4-experts-fp8-attention": [preset("NVFP4A16", ["re:.*experts.*"]), preset("FP8_BLOCK", ["re:.*self_attn.*"])],
 }
