@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from presets_drafts import DRAFTERS, write_drafter
 from presets_kimi import GLM53_FLASH, K3, K31, KIMI_LINEAR
 from presets_v4 import V4_PRO, V4_PRO_DSPARK, V41_FLASH
 
@@ -100,6 +101,11 @@ FURTHER_DEPLOYMENTS: dict[str, tuple[Config, str]] = {
     "v4-pro-dp": (V4_PRO, f"-dp 8 --enable-expert-parallel --block-size 256 --max-num-seqs 32 {_DRAFTS}"),
     "kimi-linear": (KIMI_LINEAR, "--max-num-seqs 256"),
     "kimi-k3": (K3, "-tp 8 --max-num-seqs 64"),
+    "kimi-k3-dspark": (K3, "-tp 8 --max-num-seqs 64 -sc.model dspark -sc.num_speculative_tokens 7"),
+    "kimi-k2-eagle3": (
+        _KIMI | {"quantization_config": _INT4},
+        "-tp 8 --max-num-seqs 64 -sc.model eagle3-mla -sc.num_speculative_tokens 3",
+    ),
     "kimi-k31": (K31, "-tp 8 --kv-cache-dtype fp8 --max-num-seqs 64"),
     "glm53-flash": (GLM53_FLASH | {"quantization_config": _GLM53_FP8}, f"-tp 4 --max-num-seqs 64 {_DRAFTS}"),
     "v41-flash": (V41_FLASH, f"-tp 4 --block-size 256 --max-num-seqs 64 {_DSPARK}"),
@@ -135,7 +141,9 @@ def main() -> int:
         print(f"== {name} {flags}, under Triton {triton.__version__}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(config))
-            if command.run(parse(["compile", folder, "--arch", *args.arch, *shlex.split(flags), *flags_for_all])[1]):
+            drafters = {name: write_drafter(Path(folder, name), sizes) for name, sizes in DRAFTERS.items()}
+            words = [drafters.get(word, word) for word in shlex.split(flags)]
+            if command.run(parse(["compile", folder, "--arch", *args.arch, *words, *flags_for_all])[1]):
                 failed.append(name)
     print(f"Faults in: {', '.join(failed)}" if failed else "No faults.")
     return int(bool(failed))
