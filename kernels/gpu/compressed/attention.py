@@ -32,6 +32,20 @@ _MERGED_ELEMENTS = 4096  # in a program
 
 
 @triton.jit
+def _as_operand(x, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """`x` in DTYPE. On NVIDIA a copy hides where it came from.
+
+    Seeing FP8 or joined pairs, the compiler would lay out both operands for 8 bits, and read the keys back from shared
+    memory in pieces. It would also widen them for each GEMM, with a slow instruction.
+    """
+    if PTX and DTYPE.primitive_bitwidth == 16:
+        narrow = x.to(tl.float32).to(DTYPE)
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [narrow], narrow.dtype, is_pure=False, pack=2)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
 def _take_in(query, keys, key_scales, seen, scale, total, row_max, row_sum):
     """The scales of FP8 keys go on scores and weights, so that no key is rounded again."""
     scores = dot(query, keys.T)
@@ -51,17 +65,24 @@ def _attend_window(
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROPE: tl.constexpr,
     WINDOW: tl.constexpr, PADDED_WINDOW: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
     RATIO: tl.constexpr, PAGE: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+    PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    pdl_wait(PDL)
     head_tiles: tl.constexpr = (HEADS + BLOCK_M - 1) // BLOCK_M
     head = tl.program_id(0) % head_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
     split = tl.program_id(0) // head_tiles % splits
     token = (tl.program_id(0) // head_tiles // splits).to(tl.int64)
+    present = head < HEADS
+    sink = tl.load(sinks + head, present, 0.0)
+
+    # Few tokens wait for chains of loads, so each is issued as soon as its address is known.
+    pdl_wait(PDL)
     row = tl.load(rows + token)
     position = tl.load(positions + token)
+    query = load_columns(queries + token * query_stride + head * DIM, present, DIM, PADDED)
     if row < 0:
         return
+    ring += tl.load(state_slots + row * state_stride).to(tl.int64) * (LENGTH * DIM)
 
     # The window's keys are counted back from the newest. The first `fresh` of its `near` keys are in the step.
     if BLOCK > 0:
@@ -83,19 +104,19 @@ def _attend_window(
     first_tile = split * split_tiles
     end_tile = first_tile + split_tiles
 
-    present = head < HEADS
     angles = table + position.to(tl.int64) * ROPE
-    query = load_columns(queries + token * query_stride + head * DIM, present, DIM, PADDED).to(tl.float32)
+    if BLOCK_M <= 16:  # loaded for each head, they lie as the query does. More heads would spill
+        angles += tl.zeros((BLOCK_M, 1), tl.int32)
+    query = query.to(tl.float32)
     if query_eps is not None:
         query *= tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) / DIM + query_eps)
-    query = rotated_tail(query, angles, DIM, ROPE).to(queries.dtype.element_ty)
+    query = _as_operand(rotated_tail(query, angles, DIM, ROPE), queries.dtype.element_ty, PTX)
     total = tl.zeros((BLOCK_M, PADDED), tl.float32)
     # The first split starts as if it had seen one key with the sink's score, and a value of 0.
-    row_max = tl.where(split == 0, tl.load(sinks + head, present, 0.0) * _LOG2_E, -float("inf"))
+    row_max = tl.where(split == 0, sink * _LOG2_E, -float("inf"))
     row_sum = tl.where(split == 0, tl.full((BLOCK_M,), 1.0, tl.float32), 0.0)
 
     columns = tl.arange(0, PADDED)[None, :]
-    ring += tl.load(state_slots + row * state_stride).to(tl.int64) * (LENGTH * DIM)
     for tile in tl.range(first_tile, tl.minimum(end_tile, near_tiles), num_stages=1):
         back = tile * BLOCK_W + tl.arange(0, BLOCK_W)
         seen = back < near
@@ -118,7 +139,8 @@ def _attend_window(
                 page = tl.load(page_table + row * table_stride + closing // PAGE)
                 slot = page * ((PAGE + RATIO - 1) // RATIO) + closing % PAGE // RATIO
             place = slot.to(tl.uint32).to(tl.int64)
-            entries = load_columns(cache + place * DIM, always, DIM, PADDED).to(query.dtype)
+            entries = load_columns(cache + place * DIM, always, DIM, PADDED)
+            entries = _as_operand(entries, query.dtype, PTX)
             scales = None if cache_scales is None else tl.load(cache_scales + place)
             total, row_max, row_sum = _take_in(query, entries, scales, number < end, scale, total, row_max, row_sum)
 
@@ -200,7 +222,7 @@ def window_attention(
         HEADS=heads, DIM=dim, PADDED=padded(dim, 16), ROPE=rotary.table.shape[1],
         WINDOW=settings.window, PADDED_WINDOW=padded(settings.window), LENGTH=ring.shape[1], BLOCK=settings.block,
         BLOCK_M=tiles.block_m, BLOCK_W=block_w, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
-        launch_next_early=False, **sizes,
+        PTX=runtime.ptx, launch_next_early=False, **sizes,
     )  # fmt: skip
     if splits == 1:
         keep_rows(runtime, places, kept)
