@@ -120,7 +120,7 @@ def test_both_spellings_of_several_nodes(line, ranks, master):
         ("m --kv-transfer-config.kv_role kv_both", "kv_connector None is not supported"),
         ("m -q gptq", "gptq is not supported"),
         ("m -sc.method eagle", "eagle is not supported"),
-        ("m -sc.model other", "not from another model"),
+        ("m -sc.model other -sc.method dflash", "dflash is not supported, only mtp, eagle3, dspark"),
         ("m -tp 8 --nnodes 3", "does not divide"),
         ("m -tp 8 --nnodes 2 --node-rank 2", "--node-rank 2"),
         ("m --headless", "rank 0 serves HTTP"),
