@@ -27,6 +27,7 @@ class _Ignored(NamedTuple):
 _NO_RAY = "Ray is not used; start each machine yourself, with --nnodes and --node-rank"
 _PARTIAL_PREFILLS = "only --long-prefill-token-threshold limits how prompts share a step"
 _TURNS = "context-parallel ranks take turns token by token"
+_SNAPSHOTS = "the prefix cache keeps a recurrent state at the ends of some pages"
 # They change what vLLM does in a way that an operator or a client can see.
 _IGNORED = {
     "enable-dbo": _Ignored("a step is one batch, whose expert exchange overlaps with no other's compute", (False,)),
@@ -54,6 +55,10 @@ _IGNORED = {
     "cp-kv-cache-interleave-size": _Ignored(_TURNS, ("1",)),
     "dcp-kv-cache-interleave-size": _Ignored(_TURNS, ("1",)),
     "dcp-comm-backend": _Ignored("context-parallel ranks merge their results through one all-to-all", ("a2a",)),
+    "expert-placement-strategy": _Ignored("each rank starts with neighbouring experts", ("linear",)),
+    "mamba-cache-mode": _Ignored(_SNAPSHOTS, ("align",)),
+    "mamba-block-size": _Ignored(_SNAPSHOTS),
+    "mamba-ssm-cache-dtype": _Ignored("a recurrent state is always float32", ("auto", "float32")),
     "log-level": _Ignored("the log's level is always INFO", ("INFO", "info")),
     "uvicorn-log-level": _Ignored("uvicorn logs only warnings and errors", ("warning",)),
     "disable-uvicorn-access-log": _Ignored("only --enable-log-requests logs requests", (True,)),
@@ -77,7 +82,7 @@ _REFUSED_VALUES: dict[str, tuple[str, ...]] = {
     "model-impl": ("auto", "vllm"),
     "data-parallel-rank": (),
     **dict.fromkeys(["lora-modules", "max-loras", "max-lora-rank", "logits-processors", "rope-scaling"], ()),
-    **dict.fromkeys(["middleware", "tool-parser-plugin", "uds", "root-path", "speculative-model", "hf-token"], ()),
+    **dict.fromkeys(["middleware", "tool-parser-plugin", "uds", "root-path", "hf-token"], ()),
 }
 _LISTS = ("cuda-graph-sizes", "cudagraph-capture-sizes", "lora-modules", "logits-processors")
 

@@ -138,7 +138,7 @@ class Parser(argparse.ArgumentParser):
             for key in parents:
                 node = node.setdefault(key, {}) if isinstance(node, dict) else None
             if isinstance(node, dict):
-                node[last] = json_or_text(value)
+                node[last.removesuffix("+")] = value.split(",") if last.endswith("+") else _dotted_value(value)
                 plain.append(f"{flag}={json.dumps(root)}")
             else:
                 findings.faults.append(f"{flag}: {last} is a key of something that is not a JSON object")
@@ -158,10 +158,17 @@ def spell(flags: dict[str, Any]) -> list[str]:
     return words
 
 
+def _dotted_value(text: str) -> Any:
+    """As text, Python's `False` would be true in a template."""
+    return json_or_text(text.lower() if text in ("True", "False") else text)
+
+
 def _name(word: str) -> str:
     return word.partition("=")[0]
 
 
 def _nearest(word: str, known: Sequence[str]) -> str | None:
+    if word[1:] in known:  # such as --dcp for -dcp
+        return word[1:]
     close = [name for name in known if name.startswith(word)] or difflib.get_close_matches(word, known, 1, 0.75)
     return close[0] if close else None

@@ -32,7 +32,8 @@ _QUANTIZATIONS |= {"awq": "awq", "awq-marlin": "awq", "modelopt": "modelopt", "m
 _ALL_TO_ALL = ("mori", "deepep", "pplx", "flashinfer", "nixl")
 # Keys of vLLM's --kv-transfer-config. State always travels by way of host memory, and a ticket names its server.
 _UNUSED_TRANSFER_KEYS = ("engine_id", "kv_buffer_device", "kv_buffer_size", "kv_rank", "kv_parallel_size")
-_UNUSED_CONNECTOR_KEYS = ("num_threads", "num_workers")
+_UNUSED_CONNECTOR_KEYS = ("num_threads", "num_workers", "enforce_handshake_compat")  # two servers are always compared
+_SPECULATIVE_SHORTCUTS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 def given(args: argparse.Namespace, kind: type[Struct]) -> dict[str, Any]:
@@ -88,7 +89,8 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
         findings.warnings.append(
             f"--chat-template-content-format {content_format} is ignored: a template gets parts only if it joins them"
         )
-    if events := args.kv_events_config:
+    if args.kv_events_config:
+        events = fields["kv_events_config"] = _settings_of(args.kv_events_config)
         findings.warnings += _kv_events_warnings(events, caching=args.enable_prefix_caching is not False)
     if args.kv_transfer_config:
         with findings.noting():
@@ -101,9 +103,8 @@ def engine_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any
     fields.pop("eplb_config", None)
     with findings.noting():
         fields |= _eplb_fields(args, findings)
-    if args.speculative_config:
-        with findings.noting():
-            fields |= _speculative_fields(args, findings)
+    with findings.noting():
+        fields |= _speculative_fields(args, findings)
     for more in (rank_fields, master_fields, _profiler_fields, _logging_fields):
         with findings.noting():
             fields |= more(args)
@@ -146,6 +147,11 @@ def _choose(flag: str, value: str, meanings: dict[str, str]) -> str:
     return meanings[value]
 
 
+def _settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a JSON flag, whose keys may be spelled with dashes. A null asks for the default."""
+    return {key.replace("-", "_"): value for key, value in config.items() if value is not None}
+
+
 def _all2all_backend(name: str, args: argparse.Namespace, findings: Findings) -> str:
     ours = {"allgather_reducescatter": "allgather_reducescatter", "all_to_all": "all_to_all"}
     backend = (
@@ -174,7 +180,7 @@ def _eplb_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]
         return {}
     if not isinstance(config, dict):
         raise ConfigError(f"--eplb-config: {config!r} is not a JSON object")
-    config = {key.replace("-", "_"): value for key, value in config.items() if value is not None}
+    config = _settings_of(config)
     if (communicator := config.pop("communicator", "torch_nccl")) != "torch_nccl":
         findings.warnings.append(f"--eplb-config: the communicator {communicator} is ignored, for torch_nccl")
     return {"eplb_config": config}
@@ -189,7 +195,7 @@ def _kv_events_warnings(events: dict[str, Any], caching: bool) -> list[str]:
 
 
 def _kv_transfer(given: dict[str, Any], findings: Findings) -> dict[str, Any]:
-    config = {key: value for key, value in given.items() if value is not None}
+    config = _settings_of(given)
     if config.get("kv_connector") not in ("NixlConnector", "MooncakeConnector"):
         raise ConfigError(
             f"--kv-transfer-config: the kv_connector {config.get('kv_connector')} is not supported, only NixlConnector "
@@ -197,8 +203,8 @@ def _kv_transfer(given: dict[str, Any], findings: Findings) -> dict[str, Any]:
         )
     unused = [key for key in _UNUSED_TRANSFER_KEYS if config.pop(key, None) is not None]
     if isinstance(extra := config.get("kv_connector_extra_config"), dict):
-        unused += [key for key in _UNUSED_CONNECTOR_KEYS if key in extra]
-        config["kv_connector_extra_config"] = {key: value for key, value in extra.items() if key not in unused}
+        extra = config["kv_connector_extra_config"] = _settings_of(extra)
+        unused += [key for key in _UNUSED_CONNECTOR_KEYS if extra.pop(key, None) is not None]
     if unused:
         findings.warnings.append(f"These keys of --kv-transfer-config have no effect here: {', '.join(unused)}")
     if config["kv_connector"] == "MooncakeConnector":
@@ -207,8 +213,15 @@ def _kv_transfer(given: dict[str, Any], findings: Findings) -> dict[str, Any]:
 
 
 def _speculative_fields(args: argparse.Namespace, findings: Findings) -> dict[str, Any]:
-    config = {key.replace("-", "_"): value for key, value in args.speculative_config.items() if value is not None}
-    method = config.pop("method", None)
+    config = _settings_of(args.speculative_config or {})
+    for name, key in _SPECULATIVE_SHORTCUTS.items():
+        if (value := getattr(args, name)) is not None and config.setdefault(key, value) != value:
+            raise ConfigError(f"--{name.replace('_', '-')} {value} contradicts the {key} of --speculative-config")
+    if not config:
+        return {}
+    if config.get("model") == "":
+        raise ConfigError("--speculative-config: the model is empty; leave it out for the checkpoint's own drafter")
+    method = config.pop("method", "ngram" if config.get("model") in ("ngram", "[ngram]") else None)
     if str(method).endswith("_mtp"):
         method = "mtp"
     methods = DrafterSpec.methods()

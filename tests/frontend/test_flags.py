@@ -80,6 +80,15 @@ def test_the_r1_line_and_what_it_logs(log):
         ("--safetensors-load-strategy torchao --max-logprobs 0", {"max_logprobs": 0}),
         ("--safetensors-load-strategy prefetch", {"safetensors_load_strategy": "prefetch"}),
         ("--logging-config.formatter json", {"log_format": "json"}),
+        (
+            "--spec-method eagle3 --spec-model d --spec-tokens 3",
+            {"num_speculative_tokens": 3, "speculative_method": "eagle3", "speculative_model": "d"},
+        ),
+        ("""-sc '{"num_speculative_tokens": "2"}' --mamba-cache-mode align""", {"num_speculative_tokens": 2}),
+        (
+            """--hf-overrides.a False --hf-overrides.b '"False"' --hf-overrides.c+ x,y""",
+            {"hf_overrides": {"a": False, "b": "False", "c": ["x", "y"]}},
+        ),
     ],
 )
 def test_spellings(line, fields):
@@ -121,6 +130,16 @@ def test_both_spellings_of_several_nodes(line, ranks, master):
         ("m -q gptq", "gptq is not supported"),
         ("m -sc.method eagle", "eagle is not supported"),
         ("m -sc.model other -sc.method dflash", "dflash is not supported, only mtp, eagle3, dspark"),
+        ("m -sc.model ngram", "the method ngram is not supported"),
+        ("m --spec-model ''", "the model is empty"),
+        ("m --spec-tokens 2 -sc.num_speculative_tokens 3", "--spec-tokens 2 contradicts"),
+        ("m --spec-tokens 99", "--speculative-config.num_speculative_tokens 99 is out of range"),
+        ("m --speculative-model x", "did you mean --spec-model?"),
+        ("m --dcp 2", "did you mean -dcp?"),
+        (
+            "m --kv-transfer-config.kv-connector NixlConnector --kv-transfer-config.kv-role producer",
+            "--kv-transfer-config.kv_role producer is not supported; these are: kv_both, kv_consumer, kv_producer",
+        ),
         ("m -tp 8 --nnodes 3", "does not divide"),
         ("m -tp 8 --nnodes 2 --node-rank 2", "--node-rank 2"),
         ("m --headless", "rank 0 serves HTTP"),
@@ -210,6 +229,19 @@ def test_expert_balancing_takes_vllms_keys_and_names_what_it_does_not_do(log):
             configs(f"{line} --eplb-config{words}")
     with pytest.raises(ConfigError, match="--eplb-config: 3 is not a JSON object"):
         configs(f"{line} --eplb-config 3")
+
+
+def test_a_split_takes_the_line_of_vllms_recipes(log):
+    extra = {"enforce_handshake_compat": False, "kv-lease-duration": "60"}
+    line = {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_both",
+        "kv_port": "21001",
+        "kv_connector_extra_config": extra,
+    }
+    transfer = configs(f"m --kv-transfer-config '{json.dumps(line)}'")[0].kv_transfer_config
+    assert (transfer.kv_port, transfer.lease_seconds) == (21001, 60.0)
+    assert log.messages == ["These keys of --kv-transfer-config have no effect here: enforce_handshake_compat"]
 
 
 def test_a_flag_that_would_change_vllms_behaviour_gets_its_own_warning(log):
