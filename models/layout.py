@@ -21,6 +21,10 @@ class Layout(NamedTuple):
     def world(self) -> int:
         return self.tp * self.dp
 
+    def most_redundant(self, experts: int) -> int:
+        """The copies of a layer's experts that there is room for, since no rank holds an expert twice."""
+        return experts * (self.world - 1)
+
 
 class Move(NamedTuple):
     """Of an expert: slot `target` gets that of slot `source`. Its own goes the other way, or loses that copy."""

@@ -15,7 +15,7 @@ class Placement:
 
     def __init__(self, experts: int, layout: Layout) -> None:
         ranks = layout.world
-        most_redundant = experts * (ranks - 1)
+        most_redundant = layout.most_redundant(experts)
         if layout.redundant_experts > most_redundant:
             raise ConfigError(
                 f"--eplb-config: with {layout.redundant_experts} as num_redundant_experts, a rank would hold an expert "

@@ -20,6 +20,7 @@ from mlaserve.models.families import (
     kimi,
     kimi_linear,
 )
+from mlaserve.models.families.drafts import is_draft_checkpoint
 from mlaserve.models.files import read_json
 from mlaserve.models.keys import Keys
 from mlaserve.models.quantization import read_other_files
@@ -51,7 +52,12 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
 
 def inspect_config(folder: Path, overrides: dict[str, Any] | None = None) -> tuple[ModelConfig, list[str]]:
     """The model, and the names of the keys that were ignored without being known as harmless."""
-    config, unknown = _parse(_merge(read_json(folder / "config.json"), overrides or {}))
+    values = _merge(read_json(folder / "config.json"), overrides or {})
+    if is_draft_checkpoint(values):
+        raise ConfigError(
+            f"{folder} is a draft checkpoint. Serve the model that it drafts for, and name this one with --spec-model"
+        )
+    config, unknown = _parse(values)
     return replace(config, quantization=read_other_files(folder, config.quantization)), unknown
 
 

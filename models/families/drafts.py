@@ -64,6 +64,11 @@ def with_draft_checkpoint(model: ModelConfig, folder: Path) -> tuple[ModelConfig
     return replace(model, drafter=drafter, names=names), list(unknown_keys(keys))
 
 
+def is_draft_checkpoint(values: dict[str, Any]) -> bool:
+    """By its `config.json`, whose `model_type` may be that of a model."""
+    return "speculators_model_type" in values or values.get("architectures") in [[name] for name in _READERS]
+
+
 def draft_settings(folder: Path) -> dict[str, Any]:
     """`config.json`. The speculators library nests the layer's keys, which come to the top here."""
     values = read_json(folder / "config.json")

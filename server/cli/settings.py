@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -228,11 +229,18 @@ def _speculative_fields(args: argparse.Namespace, findings: Findings) -> dict[st
     if method not in (None, *methods):
         raise ConfigError(f"--speculative-config: the method {method} is not supported, only {', '.join(methods)}")
     fields = {"num_speculative_tokens": config.pop("num_speculative_tokens", 1), "speculative_method": method}
-    if (model := config.pop("model", None)) not in (None, args.model_name, args.model):
+    if (model := config.pop("model", None)) is not None and not _is_same_model(model, args.model_name or args.model):
         fields |= {"speculative_model": model, "speculative_revision": config.pop("revision", None)}
     if config:
         findings.warnings.append(f"These keys of --speculative-config have no effect here: {', '.join(config)}")
     return fields
+
+
+def _is_same_model(one: object, other: str | None) -> bool:
+    """A folder has many spellings."""
+    if not isinstance(one, str) or other is None:
+        return False
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
 def _profiler_fields(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from mlaserve.models.layout import MOST_GATHERED_TOKENS, Layout
 from mlaserve.models.loader import META
 from mlaserve.models.mesh import unconnected_mesh
 from mlaserve.models.model import Model
+from mlaserve.models.specs import Experts
 from mlaserve.server.config import EngineConfig
 from mlaserve.server.ipc.wire import Limits
 from mlaserve.server.memory.node import check_node
@@ -81,13 +82,19 @@ class Planner:
 
         Where the model can have context parallelism, each layout is followed by the same with all of that.
         """
-        shareable = not self.model.dcp_obstacle(drafting=self.config.num_speculative_tokens > 0)
+        drafting = self.config.num_speculative_tokens > 0
+        shareable = not self.model.dcp_obstacle(drafting)
+        parts = (layer.feed_forward for layer in self.model.all_layers(drafting))
+        expert_counts = {part.count for part in parts if isinstance(part, Experts)}
         for gpus in (count for count in _GPU_COUNTS if count <= most_gpus):
             for tp in (tp for tp in (8, 4, 2, 1) if tp <= gpus and not self.model.tp_obstacle(tp)):
                 whole = gpus > 8 or (self.config.enable_expert_parallel and gpus > 1)
                 layout = Layout(tp, gpus // tp, whole, whole and self.config.all2all_backend == "all_to_all")
+                layout = self.config.with_balancing(layout)
+                if any(layout.redundant_experts > layout.most_redundant(count) for count in expert_counts):
+                    continue
                 for dcp in sorted({1, tp if shareable else 1}):
-                    fit = self.measure(self.config.with_balancing(layout._replace(dcp=dcp)))
+                    fit = self.measure(layout._replace(dcp=dcp))
                     if fit.kv_tokens >= self.context:
                         yield fit
 

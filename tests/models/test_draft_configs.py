@@ -101,6 +101,12 @@ def test_refused_from_config_json_alone(kind, changes, flags, message, tmp_path)
         read_model(make_config(model=str(both.folder), **flags))
 
 
+@pytest.mark.parametrize("kind", ["mla", "speculators"])
+def test_a_draft_checkpoint_in_the_models_place_is_named(kind):
+    with pytest.raises(ConfigError, match=r"is a draft checkpoint\. Serve the model that it drafts for"):
+        read_model(make_config(model=str(pair(kind).draft_folder)))
+
+
 def test_several_residual_streams_are_refused():
     with pytest.raises(ConfigError, match="hy_v4 has several residual streams"):
         read_model(make_config(model=str(stock("hy_v4")[0]), **pair("mla").flags()))
@@ -156,5 +162,5 @@ def test_vllms_spelling():
     config = engine_config(parse(["serve", "a/model", "--speculative-config", json.dumps(settings)])[1])
     assert (config.speculative_model, config.speculative_revision) == ("a/draft", "v2")
     assert (config.speculative_method, config.num_speculative_tokens) == ("eagle3", 3)
-    own = engine_config(parse(["serve", "a/model", "-sc", '{"model": "a/model"}'])[1])
-    assert own.speculative_model is None
+    for own in ("a/model", "./a/model/"):
+        assert engine_config(parse(["serve", "a/model", "-sc.model", own])[1]).speculative_model is None

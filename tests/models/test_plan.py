@@ -59,6 +59,14 @@ def test_redundant_experts_count(table):
     assert balanced["-tp 8 -ep"][2] < plain["-tp 8 -ep"][2]
 
 
+def test_layouts_with_too_few_ranks_for_the_copies_are_left_out(table, folder):
+    edit_config(folder, num_hidden_layers=4)
+    flags = "--gpu", "mi300x", "-ep", "--enable-eplb", "--eplb-config.num_redundant_experts", "512"
+    assert {gpus for gpus, *_ in table(*flags, "-dp", "8").values()} == {1, 4, 8}
+    with pytest.raises(ConfigError, match="2 ranks have room for 256 copies"):
+        table(*flags, "-dp", "2")
+
+
 def test_the_flags_count(table):
     assert "-tp 4" not in table("--gpu", "mi300x", "--max-model-len", "160K", "--gpu-memory-utilization", "0.88")
     assert "-tp 2 -dp 3" in table("--gpu", "mi300x", "-tp", "2", "-dp", "3")
