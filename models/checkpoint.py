@@ -23,6 +23,7 @@ _READERS = 4
 _BYTES_PER_MAPPING = 2**30  # a reader unmaps its file after this much, which bounds the host memory in use
 _STAGING_BYTES = 2**26  # a reader's pinned buffer
 _LONGEST_HEADER = 100 * 2**20
+_DRAWN_ROWS = 2**18  # of random weights at once: more than any vocabulary has
 
 
 class Header(NamedTuple):
@@ -180,8 +181,33 @@ class Checkpoint:
 
 def draw_tensor(stored: Stored, device: torch.device) -> torch.Tensor:
     """A random tensor that depends only on its name, so that all ranks and layouts hold the same model."""
-    generator = torch.Generator(device).manual_seed(zlib.crc32(stored.name.encode()))
-    return stored.draw(torch.randn(math.prod(stored.shape), generator=generator, device=device).view(stored.shape))
+    if is_tall(stored):
+        return draw_rows(stored, device, slice(None))
+    return _draw(stored, stored.name, stored.shape, device)
+
+
+def is_tall(stored: Stored) -> bool:
+    """Such a tensor is drawn in blocks of rows, since a whole n-gram table would not fit a device."""
+    return len(stored.shape) > 1 and stored.shape[0] > _DRAWN_ROWS
+
+
+def draw_rows(stored: Stored, device: torch.device, rows: slice | torch.Tensor) -> torch.Tensor:
+    """Of a tall tensor. Only the blocks that hold them are drawn."""
+    height, *rest = stored.shape
+    wanted = torch.arange(*rows.indices(height), device=device) if isinstance(rows, slice) else rows.to(device)
+    blocks = wanted // _DRAWN_ROWS
+    out = stored.draw(torch.zeros(1, *rest, device=device))
+    out = out.new_empty(*wanted.shape, *rest)
+    for block in blocks.unique().tolist():
+        drawn = _draw(stored, f"{stored.name} {block}", (_DRAWN_ROWS, *rest), device)
+        here = blocks == block
+        out.view(torch.uint8)[here] = drawn.view(torch.uint8)[wanted[here] % _DRAWN_ROWS]  # FP8 cannot be indexed
+    return out
+
+
+def _draw(stored: Stored, seed: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
+    return stored.draw(torch.randn(math.prod(shape), generator=generator, device=device).view(shape))
 
 
 def draw_pieces(pieces: list[Piece], device: torch.device, progress: Progress) -> None:
@@ -189,8 +215,11 @@ def draw_pieces(pieces: list[Piece], device: torch.device, progress: Progress) -
     whole = torch.empty(0)
     for done, (stored, region, put) in enumerate(sorted(pieces, key=lambda piece: piece.stored.name), 1):
         assert put is not None
-        if stored.name != name:
-            name = stored.name
-            whole = draw_tensor(stored, device)
-        put(whole[region])
+        if is_tall(stored) and region and isinstance(region[0], slice):
+            put(draw_rows(stored, device, region[0])[:, *region[1:]])
+        else:
+            if stored.name != name:
+                name = stored.name
+                whole = draw_tensor(stored, device)
+            put(whole[region])
         progress(done, len(pieces))

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from mlaserve.models.checkpoint import draw_tensor
+from mlaserve.models.checkpoint import draw_rows, draw_tensor, is_tall
 from mlaserve.models.loader import expected_tensors
 from mlaserve.models.model import Model
 
@@ -40,6 +40,8 @@ class StoredWeights:
         return any(f"{module}.{layout.values}" in self for layout in _LAYOUTS)
 
     def tensor(self, name: str, device: torch.device, rows: Rows = _ALL) -> Tensor:
+        if name in self._random and is_tall(self._random[name]):
+            return draw_rows(self._random[name], self._device, rows).to(device)
         whole = torch.atleast_1d(self._whole(name))
         if whole.dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):  # which cannot be indexed everywhere
             return whole.view(torch.uint8)[rows].to(device).view(whole.dtype)

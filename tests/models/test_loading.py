@@ -23,7 +23,7 @@ from mlaserve.models.builder import Builder
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.families import read_config
 from mlaserve.models.files import locate
-from mlaserve.models.formats.base import Piece
+from mlaserve.models.formats.base import Piece, Stored
 from mlaserve.models.layout import Layout
 from mlaserve.models.loader import expected_tensors, fill, open_checkpoint
 from mlaserve.models.mesh import unconnected_mesh
@@ -225,6 +225,16 @@ def test_work_grows_linearly_with_the_number_of_tensors(tmp_path):
     calls(8)  # imports and caches
     small, medium, large = calls(50), calls(100), calls(200)
     assert large - medium < 2.1 * (medium - small)
+
+
+def test_random_rows_of_a_table_that_no_device_could_hold_are_the_same_however_they_are_asked_for():
+    cpu, start = torch.device("cpu"), 2**38 - 3  # across the end of a block
+    table = Stored("table", (2**39, 2), ("F8_E4M3",), lambda noise: (32 * noise).to(torch.float8_e4m3fn))
+    got = []
+    source.draw_pieces([Piece(table, (slice(start, start + 40), slice(None)), got.append)], cpu, lambda *_: None)
+    order = torch.randperm(40, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(source.draw_rows(table, cpu, start + order).float(), got[0].float()[order])
+    assert got[0].float().unique().numel() > 30
 
 
 def damage_file(change):
