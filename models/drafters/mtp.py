@@ -17,23 +17,42 @@ from mlaserve.models.layers.vocabulary import Vocabulary
 from mlaserve.models.parts import RESIDUALS
 
 
-class MtpDrafter(Drafter):
+class BaseMtpDrafter(Drafter):
     """Shows "ids" and "states", its inputs, and its last residual's points under "draft_norm."."""
 
-    def __init__(self, build: Builder, spec: Mtp, vocabulary: Vocabulary) -> None:
+    def __init__(self, build: Builder, index: int, vocabulary: Vocabulary) -> None:
         config = build.config
-        hidden = config.hidden_size
-        index = len(config.layers)
         module = config.names.layer(index)
         self._ops = build.ops
         self._tp = build.mesh.tp
         self._eps = config.norm_eps
         self._vocabulary = vocabulary
-        self._shares_selection = spec.shares_selection
         self._show = build.hooks.show_at(index)
 
-        self.token_norm = build.vector(f"{module}.enorm.weight", hidden)
-        self.state_norm = build.vector(f"{module}.hnorm.weight", hidden)
+        self.token_norm = build.vector(f"{module}.enorm.weight", config.hidden_size)
+        self.state_norm = build.vector(f"{module}.hnorm.weight", config.hidden_size)
+
+    def _normed_inputs(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The next tokens' embeddings [tokens, hidden], and the states [tokens * streams, hidden]."""
+        self._show("ids", batch.ids)
+        self._show("states", states)
+        embedded = self._tp.all_reduce(self._vocabulary.embed(batch.ids))
+        rows = states.view(-1, embedded.shape[1])
+        return self._normed(embedded, self.token_norm), self._normed(rows, self.state_norm)
+
+    def _normed(self, x: Tensor, gain: Tensor) -> Tensor:
+        return self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values
+
+
+class MtpDrafter(BaseMtpDrafter):
+    def __init__(self, build: Builder, spec: Mtp, vocabulary: Vocabulary) -> None:
+        config = build.config
+        hidden = config.hidden_size
+        index = len(config.layers)
+        module = config.names.layer(index)
+        super().__init__(build, index, vocabulary)
+        self._shares_selection = spec.shares_selection
+
         columns = build.width_share(2 * hidden, self._tp, f"{module}.eh_proj")
         self._columns = slice(columns.start, columns.stop)
         self.eh_proj = build.plain(Matrix(f"{module}.eh_proj", hidden, 2 * hidden, own_columns=columns))
@@ -60,13 +79,7 @@ class MtpDrafter(Drafter):
                 states = self._forward(states, proposal.batch_of(draft)._replace(carried=later), caches)
 
     def _forward(self, states: Tensor, batch: Batch, caches: list[Any]) -> Tensor:
-        self._show("ids", batch.ids)
-        self._show("states", states)
-        embedded = self._tp.all_reduce(self._vocabulary.embed(batch.ids))
-        joined = torch.cat([self._normed(embedded, self.token_norm), self._normed(states, self.state_norm)], 1)
+        joined = torch.cat(self._normed_inputs(states, batch), 1)
         (layer,) = self.layers
         partial, stream = layer(self.eh_proj(Activations(joined[:, self._columns])), None, batch, caches[layer.index])
         return self.norm(partial, stream)[0].values
-
-    def _normed(self, x: Tensor, gain: Tensor) -> Tensor:
-        return self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values

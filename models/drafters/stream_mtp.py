@@ -9,30 +9,23 @@ from mlaserve.models.batch import Batch
 from mlaserve.models.builder import Builder
 from mlaserve.models.config import StreamMtp
 from mlaserve.models.decoder import Layer, tap_name
-from mlaserve.models.drafters.base import Drafter, Proposal
+from mlaserve.models.drafters.base import Proposal
+from mlaserve.models.drafters.mtp import BaseMtpDrafter
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.layers.base import Site
 from mlaserve.models.layers.hyper import HyperNorm
 from mlaserve.models.layers.vocabulary import Vocabulary
 
 
-class StreamMtpDrafter(Drafter):
-    """Shows "ids" and "states", its inputs, and its last residual's points under "draft_norm."."""
-
+class StreamMtpDrafter(BaseMtpDrafter):
     def __init__(self, build: Builder, spec: StreamMtp, vocabulary: Vocabulary) -> None:
         config = build.config
         hidden = config.hidden_size
         index = len(config.layers)
         module = config.names.layer(index)
-        self._ops = build.ops
-        self._tp = build.mesh.tp
-        self._eps = config.norm_eps
-        self._vocabulary = vocabulary
+        super().__init__(build, index, vocabulary)
         self._tap = tap_name(index)
-        self._show = build.hooks.show_at(index)
 
-        self.token_norm = build.vector(f"{module}.enorm.weight", hidden)
-        self.state_norm = build.vector(f"{module}.hnorm.weight", hidden)
         columns = build.width_share(hidden, self._tp, f"{module}.h_proj")
         self._columns = slice(columns.start, columns.stop)
         self.token_proj = build.linear(Matrix(f"{module}.e_proj", hidden, hidden, own_columns=columns))
@@ -57,19 +50,12 @@ class StreamMtpDrafter(Drafter):
 
     def _forward(self, streams: Tensor, batch: Batch, caches: list[Any]) -> tuple[Tensor, Tensor]:
         """The head's input, and the streams for the next draft."""
-        self._show("ids", batch.ids)
-        self._show("states", streams)
-        tokens = len(streams)
-        embedded = self._tp.all_reduce(self._vocabulary.embed(batch.ids))
-        from_token = self.token_proj(self._normed(embedded, self.token_norm))
-        from_streams = self.state_proj(self._normed(streams.view(-1, embedded.shape[1]), self.state_norm))
-        joined = from_streams.unflatten(0, (tokens, -1)) + from_token[:, None]
+        embedded, states = self._normed_inputs(streams, batch)
+        from_token = self.token_proj(Activations(embedded[:, self._columns]))
+        from_streams = self.state_proj(Activations(states[:, self._columns]))
+        joined = from_streams.unflatten(0, (len(streams), -1)) + from_token[:, None]
 
         (layer,) = self.layers
         partial, stream = layer(self._tp.all_reduce(joined.flatten(1)), None, batch, caches[layer.index])
         normed, stream = self.norm(partial, stream)
         return normed.values, stream.values
-
-    def _normed(self, x: Tensor, gain: Tensor) -> Activations:
-        """This rank's columns."""
-        return Activations(self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values[:, self._columns])
