@@ -35,6 +35,7 @@ SLOW = pytest.mark.slow
         pytest.param("v4", "tp2", {"num_speculative_tokens": 1, "dtype": "bfloat16"}, marks=SLOW),
         ("v41", "tp1", {}),
         ("v4", "tp1", {"load_format": "dummy", "num_speculative_tokens": 1}),
+        ("v4-dspark", "tp2-a2a", {"num_speculative_tokens": 3}),  # the second rank's tokens end in padding
         pytest.param("v4-dspark", "dp2-tp2-a2a", {"num_speculative_tokens": 3}, marks=SLOW),
         pytest.param("v41", "dp2-tp2", {"num_speculative_tokens": 2, "dtype": "bfloat16"}, marks=SLOW),
     ],

@@ -34,6 +34,7 @@ ROUGH = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
         slow("dspark@kimi_k31", "tp2", ROUGH),
         *(slow(kind, "tp1", {"load_format": "dummy"}) for kind in KINDS),
         *(slow(kind, "dp2-tp2", ROUGH) for kind in KINDS),
+        slow("dspark", "tp2-a2a", {}),  # the second rank's share of the tokens ends in padding
         *(slow(kind, "tp1", {"max_model_len": size}) for kind in ("mla", "dspark") for size in (2, 3, 9)),
     ],
 )
