@@ -1,12 +1,21 @@
 """The seam between a step and its drafter: states and kept tokens in, drafts out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from mlaserve.models.batch import Batch
+from mlaserve.models.builder import Builder
 from mlaserve.models.decoder import Layer
+
+
+def plain_norm(build: Builder) -> Callable[[Tensor, Tensor], Tensor]:
+    """From rows and a gain to their RMSNorm, with no residual and no quantization."""
+    ops = build.ops
+    eps = build.config.norm_eps
+    return lambda x, gain: ops.add_rmsnorm(x, None, gain, eps, 1.0, None)[0].values
 
 
 class Proposal(Protocol):

@@ -15,7 +15,7 @@ from mlaserve.models.batch import Batch
 from mlaserve.models.builder import Builder
 from mlaserve.models.config import DRAFT_PREFIX, Eagle3
 from mlaserve.models.decoder import Layer
-from mlaserve.models.drafters.base import Drafter, Proposal
+from mlaserve.models.drafters.base import Drafter, Proposal, plain_norm
 from mlaserve.models.drafters.taps import TapProjection
 from mlaserve.models.drafters.vocabulary import DraftVocabulary
 from mlaserve.models.layers.base import Site
@@ -32,8 +32,7 @@ class Eagle3Drafter(Drafter):
         hidden = config.hidden_size
         index = len(config.layers)
         module = config.names.layer(index)
-        self._ops = build.ops
-        self._eps = config.norm_eps
+        self._normed = plain_norm(build)
         self._spec = spec
         self._show = build.hooks.show_at(index)
 
@@ -72,6 +71,3 @@ class Eagle3Drafter(Drafter):
         normed = self._normed(states, self.state_norm)
         x = torch.cat([self._normed(self.vocabulary.embed(ids), self.token_norm), normed], 1)
         return x, normed if self._spec.normed_residual else states
-
-    def _normed(self, x: Tensor, gain: Tensor) -> Tensor:
-        return self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values

@@ -10,7 +10,7 @@ from mlaserve.models.batch import Batch, Carried
 from mlaserve.models.builder import Builder
 from mlaserve.models.config import Mtp
 from mlaserve.models.decoder import Layer
-from mlaserve.models.drafters.base import Drafter, Proposal
+from mlaserve.models.drafters.base import Drafter, Proposal, plain_norm
 from mlaserve.models.formats.base import FLOATS, Matrix, Stored
 from mlaserve.models.layers.base import Site
 from mlaserve.models.layers.vocabulary import Vocabulary
@@ -23,9 +23,8 @@ class BaseMtpDrafter(Drafter):
     def __init__(self, build: Builder, index: int, vocabulary: Vocabulary) -> None:
         config = build.config
         module = config.names.layer(index)
-        self._ops = build.ops
+        self._normed = plain_norm(build)
         self._tp = build.mesh.tp
-        self._eps = config.norm_eps
         self._vocabulary = vocabulary
         self._show = build.hooks.show_at(index)
 
@@ -39,9 +38,6 @@ class BaseMtpDrafter(Drafter):
         embedded = self._tp.all_reduce(self._vocabulary.embed(batch.ids))
         rows = states.view(-1, embedded.shape[1])
         return self._normed(embedded, self.token_norm), self._normed(rows, self.state_norm)
-
-    def _normed(self, x: Tensor, gain: Tensor) -> Tensor:
-        return self._ops.add_rmsnorm(x, None, gain, self._eps, 1.0, None)[0].values
 
 
 class MtpDrafter(BaseMtpDrafter):

@@ -9,6 +9,7 @@ from mlaserve.kernels.types import Activations
 from mlaserve.models.batch import Batch
 from mlaserve.models.builder import Builder
 from mlaserve.models.decoder import tap_name
+from mlaserve.models.drafters.base import plain_norm
 from mlaserve.models.formats.base import Matrix
 from mlaserve.models.hooks import Show
 
@@ -19,9 +20,8 @@ class TapProjection:
     def __init__(
         self, build: Builder, module: str, tapped: Sequence[int], show: Show, norms: Sequence[str] = ()
     ) -> None:
-        self._ops = build.ops
+        self._normed = plain_norm(build)
         self._tp = build.mesh.tp
-        self._eps = build.config.norm_eps
         self._hidden = build.config.hidden_size
         self._tapped = tapped
         self._show = show
@@ -38,8 +38,7 @@ class TapProjection:
         for index, state in enumerate(states):
             self._show(f"context.tap.{index}", state)
         if self.gains:
-            pairs = zip(states, self.gains, strict=True)
-            states = [self._ops.add_rmsnorm(state, None, gain, self._eps, 1.0, None)[0].values for state, gain in pairs]
+            states = [self._normed(state, gain) for state, gain in zip(states, self.gains, strict=True)]
         return self._tp.all_reduce(self.projection(Activations(torch.cat(states, 1)[:, self._columns])))
 
     def _one_stream(self, streams: Tensor) -> Tensor:
