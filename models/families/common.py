@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from mlaserve.kernels.formats import Limit
 from mlaserve.models.config import DrafterSpec, LayerSpec, ModelConfig, Mtp, Names
 from mlaserve.models.errors import ConfigError
 from mlaserve.models.keys import Keys
@@ -65,10 +66,10 @@ def read_text_model(
 
 
 def read_layers(
-    keys: Keys, mixers: MixerSpec | list[MixerSpec], experts: Experts, dense_default: int
+    keys: Keys, mixers: MixerSpec | list[MixerSpec], experts: Experts, dense_default: int, dense_limit: Limit = None
 ) -> list[LayerSpec]:
     """With one mixer for all layers or one for each. Some have a dense MLP and the others experts."""
-    dense = DenseMlp(keys.size("intermediate_size"))
+    dense = DenseMlp(keys.size("intermediate_size"), dense_limit)
     feed_forwards = [experts if moe else dense for moe in _has_experts(keys, dense_default)]
     each = mixers if isinstance(mixers, list) else [mixers] * len(feed_forwards)
     return [LayerSpec(PreNorm(), *parts) for parts in zip(each, feed_forwards, strict=True)]

@@ -10,7 +10,7 @@ from mlaserve.models.families.kda import read_delta_attention, read_unrotated_at
 from mlaserve.models.families.mla import read_top_k
 from mlaserve.models.hybrid_specs import PooledLatentAttention, StreamMean
 from mlaserve.models.keys import Keys
-from mlaserve.models.specs import DenseMlp, HyperConnections, MixerSpec, PreNorm
+from mlaserve.models.specs import HyperConnections, MixerSpec, PreNorm
 
 _NAMES = Names(
     foreign=("model.visual.",),
@@ -37,7 +37,6 @@ def _read_text(keys: Keys) -> ModelConfig:
     keys.require("hc_mult", 2, 4)
     limit = keys.number("swiglu_limit")
     experts = replace(read_v3_experts(keys), swiglu_limit=limit, clamps_shared=True)
-    dense = DenseMlp(keys.size("intermediate_size"), limit)
     residual = HyperConnections(
         streams=keys.size("hc_mult"),
         eps=keys.get(float, "hc_eps"),
@@ -46,10 +45,8 @@ def _read_text(keys: Keys) -> ModelConfig:
         sinkhorn_iterations=keys.size("hc_sinkhorn_iters"),
     )
     attention = _read_attention(keys)
-    layers = [
-        LayerSpec(residual, layer.mixer, experts if layer.feed_forward is experts else dense)
-        for layer in read_layers(keys, _read_mixers(keys, attention), experts, dense_default=3)
-    ]
+    layers = read_layers(keys, _read_mixers(keys, attention), experts, dense_default=3, dense_limit=limit)
+    layers = [replace(layer, residual=residual) for layer in layers]
     drafter = read_mtp(keys, LayerSpec(PreNorm(), attention, experts), copies=False)
     config = read_model(keys, layers, keys.size("max_position_embeddings"), drafter, _NAMES)
     return replace(config, final_norm=StreamMean(residual.streams, 0.0, None, ()))

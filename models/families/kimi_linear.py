@@ -14,7 +14,7 @@ from mlaserve.models.families.kda import read_delta_attention, read_unrotated_at
 from mlaserve.models.families.mla import read_top_k
 from mlaserve.models.hybrid_specs import AttentionResiduals
 from mlaserve.models.keys import Keys
-from mlaserve.models.specs import DenseMlp, Experts, LatentAttention, LatentExperts, MixerSpec, SparseLatentAttention
+from mlaserve.models.specs import Experts, LatentAttention, LatentExperts, MixerSpec, SparseLatentAttention
 
 _NAMES = Names(
     router="block_sparse_moe.gate",
@@ -36,9 +36,7 @@ def read(keys: Keys) -> ModelConfig:
     keys.require("num_nextn_predict_layers", 0)
     limit = _read_situ(keys)
     experts = _read_experts(keys, limit)
-    layers = read_layers(keys, _read_mixers(keys), experts, dense_default=1)
-    dense = DenseMlp(keys.size("intermediate_size"), limit)
-    layers = [layer if layer.feed_forward is experts else replace(layer, feed_forward=dense) for layer in layers]
+    layers = read_layers(keys, _read_mixers(keys), experts, dense_default=1, dense_limit=limit)
     layers = _with_attention_residuals(keys, layers)
     positions = keys.size("max_position_embeddings", "model_max_length")
     config = read_model(keys, layers, positions, names=_NAMES, activation="situ" if limit else "silu")
