@@ -268,16 +268,13 @@ def _suits_hopper(runtime: Runtime, x: Tensor, weight: Weight) -> bool:
 
 def weight_key(runtime: Runtime, x: Tensor, weight: Weight) -> KeyFields:
     """What the choice of tiles may depend on, apart from the batch."""
-    key: KeyFields = {
+    return {
         "format": format_field(weight.format, weight.activations),
         "bytes": max(x.element_size(), weight.data.element_size()),
         "rows": weight.rows,
         "columns": weight.columns,
         "hopper": int(_suits_hopper(runtime, x, weight)),
     }
-    if weight.activations.scale == "power_of_two":
-        key["power_of_two"] = 1
-    return key
 
 
 def block_k_for(weight: Weight, tiles: Tiles) -> int:

@@ -19,7 +19,7 @@ from mlaserve.kernels.tuning import Tiles, padded
 
 
 @triton.jit
-def _load_pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
+def load_pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
     """A tuple of [rows, BLOCK_K]. In one piece, the compiler would widen all to float32 at once, and half would fit."""
     pieces = ()
     columns = tl.arange(0, BLOCK_K)[None, :]
@@ -33,7 +33,7 @@ def _load_pieces(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _row_dots(weights, values):
+def row_dots(weights, values):
     """[rows], from two tuples of pieces. Each thread sums its own eight columns, and threads meet only at the end."""
     rows: tl.constexpr = weights[0].shape[0]
     eights: tl.constexpr = weights[0].shape[1] // 8
@@ -54,16 +54,16 @@ def _gemv(
     head = tl.program_id(1).to(tl.int64)
     token = tl.program_id(2).to(tl.int64)
     weights += head * weight_head_stride + tl.minimum(row, rows - 1) * COLUMNS
-    gate = _load_pieces(weights, COLUMNS, BLOCK_K)  # or the only rows
+    gate = load_pieces(weights, COLUMNS, BLOCK_K)  # or the only rows
     if GATED:
-        up = _load_pieces(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
+        up = load_pieces(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
 
     pdl_wait(PDL)
     x_rows = x + token * x_token_stride + head * x_head_stride + row * 0  # once for each row, in the weights' layout
-    values = _load_pieces(x_rows, COLUMNS, BLOCK_K)
-    total = _row_dots(gate, values)
+    values = load_pieces(x_rows, COLUMNS, BLOCK_K)
+    total = row_dots(gate, values)
     if GATED:
-        total = activate(total, SWIGLU_LIMIT) * clamp_up(_row_dots(up, values), SWIGLU_LIMIT)
+        total = activate(total, SWIGLU_LIMIT) * clamp_up(row_dots(up, values), SWIGLU_LIMIT)
     tl.store(out + (token * tl.num_programs(1) + head) * rows + row, total, row < rows)
 
 

@@ -21,7 +21,7 @@ from mlaserve.kernels.types import Activations, Weight
 
 
 @triton.jit
-def _load_eights(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
+def load_eights(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
     """A tuple of pieces, which are zero from COLUMNS on."""
     pieces = ()
     columns = tl.arange(0, BLOCK_K // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
@@ -35,7 +35,7 @@ def _load_eights(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _load_scales(rows, stride, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
+def load_scales(rows, stride, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
     """A tuple of [eights, rows]."""
     pieces = ()
     columns = tl.arange(0, BLOCK_K // 8)[:, None] * 8
@@ -46,15 +46,15 @@ def _load_scales(rows, stride, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GRO
 
 
 @triton.jit
-def _load_token(
+def load_token(
     x, x_scales, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr,
     ACTIVATIONS: tl.constexpr,
 ):  # fmt: skip
     """Pieces of one row in float32, with the values that it has once quantized."""
     one = tl.zeros((1,), tl.int32)
-    stored = _load_eights(x + one, COLUMNS, BLOCK_K)
+    stored = load_eights(x + one, COLUMNS, BLOCK_K)
     if x_scales is not None:
-        scales = _load_scales(x_scales + one, 1, COLUMNS, BLOCK_K, GROUP)
+        scales = load_scales(x_scales + one, 1, COLUMNS, BLOCK_K, GROUP)
     pieces = ()
     for index in tl.static_range(len(stored)):
         if x_scales is not None:
@@ -67,7 +67,7 @@ def _load_token(
 
 
 @triton.jit
-def _row_dots(weights, scales, token):
+def row_dots(weights, scales, token):
     total = tl.zeros((weights[0].shape[0], weights[0].shape[1]), tl.float32)
     for index in tl.static_range(len(weights)):
         total += tl.sum(weights[index].to(tl.float32) * token[index], 2) * scales[index]
@@ -86,27 +86,27 @@ def _gemv_fp8(
     weights += (head * rows * (2 if GATED else 1) + row) * COLUMNS
     scaled_row = first_row + tl.zeros((1,), tl.int32) if ROW_GROUP % BLOCK_N == 0 else row  # the tile may share one
     scales += head * scale_head_stride + scaled_row // ROW_GROUP * scale_row_stride
-    gate = _load_eights(weights, COLUMNS, BLOCK_K)  # or the only rows
-    gate_scales = _load_scales(scales, scale_stride, COLUMNS, BLOCK_K, GROUP)
+    gate = load_eights(weights, COLUMNS, BLOCK_K)  # or the only rows
+    gate_scales = load_scales(scales, scale_stride, COLUMNS, BLOCK_K, GROUP)
     if GATED:
-        up = _load_eights(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
-        up_scales = _load_scales(scales + rows // ROW_GROUP * scale_row_stride, scale_stride, COLUMNS, BLOCK_K, GROUP)
+        up = load_eights(weights + tl.cast(rows, tl.int64) * COLUMNS, COLUMNS, BLOCK_K)
+        up_scales = load_scales(scales + rows // ROW_GROUP * scale_row_stride, scale_stride, COLUMNS, BLOCK_K, GROUP)
 
     pdl_wait(PDL)
     place = tl.program_id(2) * tl.num_programs(1) + head
     if x_scales is not None:
         x_scales += place * ((COLUMNS + GROUP - 1) // GROUP)
-    token = _load_token(x + place * x_stride, x_scales, COLUMNS, BLOCK_K, GROUP, gate[0].dtype, ACTIVATIONS)
-    total = _row_dots(gate, gate_scales, token)
+    token = load_token(x + place * x_stride, x_scales, COLUMNS, BLOCK_K, GROUP, gate[0].dtype, ACTIVATIONS)
+    total = row_dots(gate, gate_scales, token)
     if GATED:
-        total = activate(total, SWIGLU_LIMIT) * clamp_up(_row_dots(up, up_scales, token), SWIGLU_LIMIT)
+        total = activate(total, SWIGLU_LIMIT) * clamp_up(row_dots(up, up_scales, token), SWIGLU_LIMIT)
     own = first_row + tl.arange(0, BLOCK_N)
     tl.store(out + place * rows + own, total, own < rows)
 
 
 def feeds_a_gemv(tokens: int, activations: NumberFormat) -> bool:
     """Whether by default a GEMV reads such a result. It gains from an early start, which slows a quantized GEMM."""
-    return tokens == 1 and activations.scale in ("none", "power_of_two")
+    return tokens == 1 and activations.bits != 4
 
 
 def launch_gemv_fp8(

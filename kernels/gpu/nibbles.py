@@ -32,7 +32,7 @@ def load_groups(rows, step, columns, stride, GROUP: tl.constexpr, BLOCK_K: tl.co
 
 
 @triton.jit
-def _column_pairs(words, INDEX: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
+def column_pairs(words, INDEX: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
     """Nibbles INDEX and INDEX + 4 of each word, as the bits of two 16-bit floats of the type HALF."""
     nibbles = words >> 4 * INDEX
     if FORMAT.element == "uint":  # into the mantissa of 128 (bfloat16) or of 1024 (float16)
@@ -56,8 +56,8 @@ def as_half_bits(words, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.conste
     """Shuffled words [rows, columns / 8] to 16-bit floats [rows, columns / 32, 32] that hold a nibble's bits each."""
     rows: tl.constexpr = words.shape[0]
     runs: tl.constexpr = words.shape[1] // 4  # of 32 columns
-    even = tl.join(_column_pairs(words, 0, FORMAT, HALF, PTX), _column_pairs(words, 2, FORMAT, HALF, PTX))
-    odd = tl.join(_column_pairs(words, 1, FORMAT, HALF, PTX), _column_pairs(words, 3, FORMAT, HALF, PTX))
+    even = tl.join(column_pairs(words, 0, FORMAT, HALF, PTX), column_pairs(words, 2, FORMAT, HALF, PTX))
+    odd = tl.join(column_pairs(words, 1, FORMAT, HALF, PTX), column_pairs(words, 3, FORMAT, HALF, PTX))
     pairs = tl.permute(tl.reshape(tl.join(even, odd), (rows, runs, 4, 4)), (0, 1, 3, 2))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return tl.reshape(halves, (rows, runs, 32)).to(HALF, bitcast=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ class Runtime:
         user_error: type[Exception] = MiscompiledError,
         portable: bool = False,
     ) -> None:
-        """`user_error` is raised where one of the user's own rules leads into a fault of the compiler.
+        """`user_error` is raised where one of the user's own rules cannot run, or leads into a fault of the compiler.
 
         If `portable`, an NVIDIA GPU runs only the source that AMD's compile.
         """
@@ -86,6 +86,12 @@ class Runtime:
             self._pending.append((compiled, tiles))
         elif self.target.amd and compiled is not None:  # the interpreter generates no code
             self._inspect(compiled, tiles)
+
+    def refuse(self, tiles: Tiles, reason: str) -> NoReturn:
+        """For a kernel that cannot run with the tiles that a rule gave it."""
+        origin = self.tuning.origin(tiles)
+        error = self._user_error if origin and origin.own else ValueError
+        raise error(f"{reason}, but is picked by {origin or 'fixed tiles'}")
 
     def _inspect(self, compiled: Any, tiles: Tiles) -> None:
         """Raises if the variant's code holds a known fault of the compiler."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mlaserve.kernels.formats import UNQUANTIZED
+from mlaserve.kernels.gpu.expert_gemv import has_expert_gemv
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import KeyFields, Tiles, format_in, padded
 
@@ -28,13 +30,25 @@ def neighbours(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> lis
         found.append(Tiles(block_n=2, block_k=1024, variant="gemv"))
     if kernel == "matmul" and format_in(key).bits == 8 and key["tokens"] == 1 and int(key["columns"]) <= 8192:
         found.append(Tiles(block_n=4, block_k=2048 if target.amd else 1024, variant="gemv"))
+    if kernel in ("gate_up", "down") and key["tokens"] == 1 and int(key["columns"]) <= 8192:
+        found += _first_expert_gemv(key, target)
     return found
 
 
+def _first_expert_gemv(key: KeyFields, target: Target) -> list[Tiles]:
+    """Threads that a row is too short for take further rows."""
+    format = format_in(key)
+    if str(key["format"]).endswith("_native") or not has_expert_gemv(format, UNQUANTIZED, int(key["bytes"])):
+        return []
+    block_k = 4 * (64 if target.amd else 32) * (32 if format.bits == 4 else 8)
+    rows_at_once = max(block_k // padded(int(key["columns"])), 1)
+    return [Tiles(block_n=4 * rows_at_once, block_k=block_k, variant="gemv")]
+
+
 def _gemv_tiles(tiles: Tiles, key: KeyFields) -> list[Tiles]:
-    rows = [replace(tiles, block_n=n) for n in (tiles.block_n // 2, tiles.block_n * 2) if 1 <= n <= 32]
+    rows = [replace(tiles, block_n=n) for n in (tiles.block_n // 2, tiles.block_n * 2) if 1 <= n <= 128]
     warps = [replace(tiles, num_warps=n) for n in (tiles.num_warps // 2, tiles.num_warps * 2) if 1 <= n <= 8]
-    if format_in(key).quantized:  # a piece keeps eight columns for each thread
+    if format_in(key).quantized:  # a piece keeps its columns for each thread
         warps = [replace(each, block_k=tiles.block_k * each.num_warps // tiles.num_warps) for each in warps]
     return rows + warps
 

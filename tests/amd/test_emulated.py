@@ -29,6 +29,7 @@ SELECTION = [
     f"{KERNELS}/test_cache.py::test_grouped_entries[True-5-1-48-True]",
     f"{KERNELS}/test_cache.py::test_rotation_is_a_complex_product[True]",
     f"{KERNELS}/test_moe.py::test_formats_with_some_experts_on_other_ranks[native-mxfp4]",
+    f"{KERNELS}/test_moe.py::test_a_gemv_for_each_pair[int4-352-96]",
     f"{KERNELS}/test_moe.py::test_routing_with_padding_in_each_section[256-routing2]",
     f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-fp8]",
     f"{KERNELS}/test_gemms.py::test_ragged_last_blocks[native-int4]",

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from mlaserve.kernels import packing
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu import experts as fused
+from mlaserve.kernels.gpu.miscompiles import MiscompiledError
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import random_weight
+from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import Rule, Tiles
 from mlaserve.kernels.types import Activations, ExpertWeights, Routing, Weight
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
@@ -52,15 +54,12 @@ def expected_sum(x, ids, weights, held, their_hidden=None):
 def check_experts(ops, held, tokens, choices, valid=None):
     """Each GEMM by itself: a last-bit difference in a hidden value can move it a whole step of its quantization."""
     x, routes = torch.randn(tokens, held.down.rows, dtype=BF16), random_routes(tokens, held.total, choices)
-    with mock.patch.object(fused, "launch_gemm", wraps=fused.launch_gemm) as gemms:
-        out = ops.experts(Activations(x), *routes, held, valid and ints([valid]))
-    _, activated, *_, pairs, _ = gemms.call_args.args
-    (ids, weights), hidden = (part[:valid] for part in routes), activated.values
-    if pairs.table is not None:  # undo the sort by expert, which leaves out other ranks' experts
-        local = ids.flatten() - held.first
-        experts, order = torch.where(local < 0, held.total, local).sort(stable=True)
-        by_token = (experts * tokens + pairs.sources[: len(order)].clamp(0, tokens - 1)).argsort(stable=True)
-        hidden = hidden[by_token][order.argsort()]
+    observe = mock.Mock()
+    out = ops.experts(Activations(x), *routes, held._replace(observe=observe), valid and ints([valid]))
+    ids, weights = (part[:valid] for part in routes)
+    hidden, places = observe.call_args.args
+    if places is not None:  # undo the sort by expert, which gives other ranks' experts no place
+        hidden = hidden[places[: ids.numel()].clamp(0, len(hidden) - 1).long()]
     hidden = hidden[: ids.numel()].unflatten(0, ids.shape)
     assert_rows_close(out[:valid], expected_sum(x[:valid], ids, weights, held, hidden))
 
@@ -78,6 +77,48 @@ def test_each_expert_has_its_own_global_scales_and_zero_points(ops, form):
     held = make_experts(ops, form, count=3, hidden=160, width=96, first=1, total=5)
     check_experts(ops, held, tokens=1, choices=4)
     check_experts(ops, held, tokens=8, choices=2)
+
+
+@pytest.fixture
+def gemv_ops(monkeypatch):
+    monkeypatch.setattr(Target, "native_mxfp4", False)  # or gfx950 keeps MXFP4 for its own instruction
+    tiles = Tiles(block_n=16 if GPU else 64, block_k=256, num_warps=2, variant="gemv")
+    return kernel_ops(rules=[Rule("gate_up", tiles), Rule("down", tiles)])
+
+
+@pytest.mark.parametrize(
+    ("form", "hidden", "width"),
+    [
+        ("dense", 328, 72),
+        ("fp8", 416, 128),
+        ("fp8_channel", 384, 136),
+        ("fp8_g32", 288, 96),
+        ("int4", 352, 96),
+        ("int4_g128", 384, 128),
+        ("mxfp4", 352, 96),
+    ],
+)
+def test_a_gemv_for_each_pair(gemv_ops, form, hidden, width):
+    held = make_experts(gemv_ops, form, count=3, hidden=hidden, width=width, first=1, total=5)
+    check_experts(gemv_ops, held._replace(swiglu_limit=0.5), tokens=1, choices=4)
+
+
+@pytest.mark.parametrize("form", ["dense", "int4", "mxfp4"])
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 1e-5), (BF16, 1e3), (torch.float16, 1.0)])
+def test_the_gemv_on_tiny_and_huge_tokens_beside_padding(gemv_ops, form, dtype, size):
+    held = make_experts(gemv_ops, form, count=2, total=64, dtype=dtype)
+    x, ids, weights = size * torch.randn(3, 64, dtype=dtype), ints([[1, 0], [0, 7], [1, 0]]), torch.rand(3, 2)
+    x[2] = torch.nan
+    out = gemv_ops.experts(Activations(x), ids, weights, held, ints([2]))
+    assert_rows_close(out[:2], expected_sum(x[:2], ids[:2], weights[:2], held))
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens", "cause"), [("dense", 8, "not sorted by expert"), ("nvfp4", 1, "nvfp4"), ("int4_g64_zp", 1, "zp")]
+)
+def test_a_rule_that_picks_the_gemv_where_it_cannot_run_is_named(gemv_ops, form, tokens, cause):
+    with pytest.raises(MiscompiledError, match=f"{cause}.* rule 1 of"):
+        check_experts(gemv_ops, make_experts(gemv_ops, form, width=64), tokens, choices=2)
 
 
 @pytest.mark.parametrize("rounds", [1, 2])

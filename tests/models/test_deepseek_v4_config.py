@@ -36,7 +36,7 @@ def test_the_heads_primes_add_up_to_the_published_tables():
     assert [sum(memory.primes) for memory in memories] == V41["engram_num_embeddings"]
 
 
-@pytest.mark.parametrize(("preset", "fewest", "most"), [("v4-slice", 21, 25), ("v41-slice", 19, 28)])
+@pytest.mark.parametrize(("preset", "fewest", "most"), [("v4-slice", 20, 24), ("v41-slice", 18, 28)])
 def test_a_decode_layer_gains_no_launches(preset, fewest, most):
     launches = layer_launches(preset, 8192)
     assert 0 < min(launches) <= fewest and max(launches) <= most
