@@ -9,26 +9,32 @@ routing follows the token: routing that collapses onto a few experts makes any s
 
 import argparse
 import itertools
+import math
 import string
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from presets_kimi import KIMI_PRESETS, is_kimi_linear, kimi_config
-from presets_v4 import V4_PRESETS, is_v4, v4_config, v4_tensors
+from presets_v4 import V4_PRESETS, is_v4, v4_config
 from quantize import FORMATS, RECIPES, Recipe, Shards, make_empty_folder, quantization_config, write_json
 from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
+from mlaserve.models.checkpoint import draw_tensor
+from mlaserve.models.families import parse_config
+from mlaserve.models.formats.base import ITEM_BYTES, Stored
+from mlaserve.models.loader import expected_tensors
 from mlaserve.models.token_classes import token_classes
 
 Config = dict[str, Any]
+T = TypeVar("T")
 BOS = "<|begin|>"
 EOS = "<|end|>"
 RESIDUAL_GAIN = 0.15
@@ -216,24 +222,22 @@ def _draw(batch: Batch, format_name: str | None, seed: int, device: str) -> dict
     }
 
 
-def write_weights(folder: Path, config: Config, recipe: Recipe | None, seed: int, device: str, threads: int) -> int:
-    """Returns the bytes written. The values depend on the seed and the device, not on the threads."""
-    plans: list[list[tuple[Batch, str | None]]] = []
+def _write_shards(
+    folder: Path, sized: list[tuple[T, float]], draw: Callable[[list[T]], dict[str, Tensor]], device: str, threads: int
+) -> int:
+    """Returns the bytes written. `draw` gives one file's tensors on the host, where they may still be in flight."""
+    plans: list[list[T]] = []
     room = 0.0
-    for batch in list_batches(config):
-        format_name = recipe.format_of(batch.module, config["num_hidden_layers"]) if recipe else None
-        size = len(batch.names) * torch.Size(batch.shape).numel() * BYTES_PER_ELEMENT[format_name]
+    for item, size in sized:
         if size > room:
             plans.append([])
             room = SHARD_BYTES
-        plans[-1].append((batch, format_name))
+        plans[-1].append(item)
         room -= size
     shards = Shards(folder)
 
     def write(index: int) -> None:
-        tensors: dict[str, Tensor] = {}
-        for batch, format_name in plans[index]:
-            tensors |= _draw(batch, format_name, seed, device)
+        tensors = draw(plans[index])
         if device == "cuda":
             torch.cuda.synchronize()
         shards.write(f"model-{index + 1:05}-of-{len(plans):05}.safetensors", tensors)
@@ -244,21 +248,41 @@ def write_weights(folder: Path, config: Config, recipe: Recipe | None, seed: int
     return sum(size for _, size in shards.tensors.values())
 
 
-def write_expected_weights(folder: Path, config: Config, seed: int, device: str) -> int:
-    """Returns the bytes written."""
-    shards = Shards(folder)
-    tensors: dict[str, Tensor] = {}
-    names = (f"model-{index:05}.safetensors" for index in itertools.count(1))
-    held = 0
-    for name, tensor in v4_tensors(config, seed, device):
-        if held > SHARD_BYTES:
-            shards.write(next(names), tensors)
-            tensors, held = {}, 0
-        tensors[name] = tensor
-        held += tensor.nbytes
-    shards.write(next(names), tensors)
-    shards.write_index()
-    return sum(size for _, size in shards.tensors.values())
+def write_weights(folder: Path, config: Config, recipe: Recipe | None, seed: int, device: str, threads: int) -> int:
+    """Returns the bytes written. The values depend on the seed and the device, not on the threads."""
+
+    def format_of(batch: Batch) -> str | None:
+        return recipe.format_of(batch.module, config["num_hidden_layers"]) if recipe else None
+
+    def size(batch: Batch) -> float:
+        return len(batch.names) * math.prod(batch.shape) * BYTES_PER_ELEMENT[format_of(batch)]
+
+    def draw(batches: list[Batch]) -> dict[str, Tensor]:
+        return dict(item for batch in batches for item in _draw(batch, format_of(batch), seed, device).items())
+
+    return _write_shards(folder, [(batch, size(batch)) for batch in list_batches(config)], draw, device, threads)
+
+
+def write_expected_weights(folder: Path, config: Config, seed: int, device: str, threads: int) -> int:
+    """As `write_weights`, for the server's own list of tensors, drawn as under `--load-format dummy`."""
+
+    def size(stored: Stored) -> int:
+        return -(-math.prod(stored.shape) * ITEM_BYTES[stored.dtypes[0]] // 8) * 8  # keeps the next one aligned
+
+    def draw(plan: list[Stored]) -> dict[str, Tensor]:
+        # One buffer for all, since pinning memory or waiting for a GPU takes longer than drawing a small tensor.
+        sizes = [size(stored) for stored in plan]
+        places = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device == "cuda").split(sizes)
+        tensors = {}
+        for stored, place in zip(plan, places, strict=True):
+            drawn = draw_tensor(stored._replace(name=f"{seed} {stored.name}"), torch.device(device))
+            place = place[: drawn.nbytes].copy_(drawn.flatten().view(torch.uint8), non_blocking=True)
+            tensors[stored.name] = place.view(drawn.dtype).view(drawn.shape)
+        return tensors
+
+    model = parse_config(config)
+    expected = expected_tensors(model, draft=bool(model.drafter)).values()
+    return _write_shards(folder, [(stored, size(stored)) for stored in expected], draw, device, threads)
 
 
 def save_tokenizer(folder: Path, tokenizer: Tokenizer, chat_template: str, max_length: int) -> None:
@@ -309,7 +333,7 @@ def make_checkpoint(
     if "engram_layer_ids" in config:
         config = config | {"engram_compressed_vocab_size": max(token_classes(folder, config["vocab_size"])) + 1}
     if as_published:
-        size = write_expected_weights(folder, config, seed, device)
+        size = write_expected_weights(folder, config, seed, device, threads)
     else:
         size = write_weights(folder, config, RECIPES[recipe_name] if recipe_name else None, seed, device, threads)
     write_json(folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")})

@@ -1,6 +1,5 @@
 """DeepSeek-V4 and V4.1 by their published sizes, and slices of them for `make_checkpoint.py`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 Config = dict[str, Any]
@@ -118,14 +117,3 @@ def v4_config(config: Config, layers: int | None, drafter: bool, tiny: bool) -> 
         config = {key: value for key, value in config.items() if not key.startswith("dspark_")}
         config["num_nextn_predict_layers"] = 0
     return config
-
-
-def v4_tensors(config: Config, seed: int, device: str) -> Iterator[tuple[str, Any]]:
-    """On the host. They are the server's own list, drawn as under `--load-format dummy`."""
-    from mlaserve.models.checkpoint import draw_tensor
-    from mlaserve.models.families import parse_config
-    from mlaserve.models.loader import expected_tensors
-
-    model = parse_config(config)
-    for name, stored in expected_tensors(model, draft=bool(model.drafter)).items():
-        yield name, draw_tensor(stored._replace(name=f"{seed} {name}"), device).cpu()

@@ -10,7 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from mlaserve.models.checkpoint import draw_tensor
 from mlaserve.models.families import read_config
+from mlaserve.models.loader import expected_tensors
 
 
 def read_tensors(folder):
@@ -71,3 +73,16 @@ def test_a_quantized_preset_has_the_layout_of_a_converted_checkpoint(tmp_path, m
         decoded, original = quantize.FORMATS[quantize.RECIPES[recipe].routed].decode(stored), plain[f"{module}weight"]
         assert (decoded - original).norm() / original.norm() < 0.13
     assert len({plain[f"model.layers.1.mlp.experts.{e}.up_proj.weight"].double().sum().item() for e in range(32)}) == 32
+
+
+@pytest.mark.parametrize("preset", ["v4-slice", "linear-slice"])
+def test_threads_write_the_tensors_that_the_server_lists(tmp_path, monkeypatch, preset):
+    monkeypatch.setattr(maker, "SHARD_BYTES", 2**20)
+    maker.make_checkpoint(tmp_path, maker.preset_config(preset, tiny=True), None, seed=7, threads=3)
+    written, expected = read_tensors(tmp_path), expected_tensors(read_config(tmp_path), draft=False)
+    assert written.keys() == expected.keys()
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    for name, stored in expected.items():
+        drawn = draw_tensor(stored._replace(name=f"7 {name}"), torch.device("cpu"))
+        assert written[name].dtype == drawn.dtype
+        assert torch.equal(written[name].view(torch.uint8), drawn.view(torch.uint8))
