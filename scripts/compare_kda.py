@@ -5,6 +5,7 @@
 If vLLM is not importable, ours are shown alone. Both sides get the gate before its activation and q and k before their
 norms. The gate is Kimi Linear's, the only one that vLLM 0.26 has. A ratio is our speed over vLLM's. A share is the time
 in which the card could read and write the states, over ours. The exit status is 1 if one of our results is wrong.
+vLLM tunes its kernels on their first call, so that call gets the largest case. TRITON_CACHE_DIR keeps what it chose.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -86,6 +87,10 @@ class Case:
         function(self.inputs, self.gate, state, self.sequences, out)
         return out, state.matrices[1:]
 
+    @cached_property
+    def expected(self) -> tuple[Tensor, Tensor]:
+        return self.run(reference.kda_decode if self.shape.width else reference.kda_prefill, self.new_state())
+
     def peer(self) -> Callable[[KdaState], tuple[Tensor, Tensor]]:
         """The calls of vLLM's Kimi Linear layer, without its gathering and scattering of states around a prefill."""
         from vllm.third_party.flash_linear_attention.ops import kda
@@ -105,6 +110,7 @@ class Case:
             return out.view_as(forget), state.matrices[1:]
 
         def chunks(state: KdaState) -> tuple[Tensor, Tensor]:
+            """It writes its output over `v`, so only the first call's values are right."""
             out, final = kda.chunk_kda_with_fused_gate(
                 **shared, **options, raw_g=forget.view_as(q), A_log=a_log, g_bias=self.gate.bias,
                 initial_state=state.matrices[1:], output_final_state=True,
@@ -142,10 +148,18 @@ def worst_error(actual: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) 
 
 def compile_peer(head_counts: list[int], share: int, shares: int) -> None:
     """vLLM tunes itself over a hundred variants, one after another. This puts a share of them into Triton's cache."""
-    cases = [Case(shape, heads, "cuda") for heads in head_counts for shape in (SHAPES[1], SHAPES[-1])]
+
+    def run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
+        """Times would mean nothing while the other shares use the card."""
+        call()
+        return [0.0] * len(quantiles)
+
+    cases = [Case(shape, heads, "cuda") for heads in head_counts for shape in (SHAPES[1], SHAPES[-2])]
     calls = [partial(case.peer(), case.new_state()) for case in cases]
     for tuner in (each for each in gc.get_objects() if type(each) is triton.runtime.Autotuner):
         tuner.configs = tuner.configs[share::shares] or tuner.configs[:1]
+        tuner.do_bench = run_once
+        tuner.cache_results = False
     for call in calls:
         call()
 
@@ -153,11 +167,10 @@ def compile_peer(head_counts: list[int], share: int, shares: int) -> None:
 def compare(case: Case, variants: dict[str, Callable[..., None]], has_peer: bool, timer: Timer, rate: float) -> bool:
     """Prints the case's rows of the table, and returns whether all of ours are right. `rate` is in bytes a µs."""
     width = case.shape.width
-    expected = case.run(reference.kda_decode if width else reference.kda_prefill, case.new_state())
     states = [case.new_state() for _ in range(DECODE_LAYERS if width else 1)]
 
     def measure(call: Callable[[KdaState], tuple[Tensor, Tensor]]) -> tuple[float, float]:
-        error = worst_error(call(case.new_state()), expected)
+        error = worst_error(call(case.new_state()), case.expected)
         return timer.microseconds(lambda: [call(state) for state in states]) / len(states), error
 
     ours = {name: measure(partial(case.run, function)) for name, function in variants.items()}
@@ -199,10 +212,15 @@ def main() -> int:
         for case in cases:
             for function in our_variants(runtime, case, args.sweep).values():
                 case.run(function, case.new_state())
+    if not all(part.isfinite().all() for case in cases for part in case.expected):
+        raise SystemExit("error: a reference's result is not finite")
     for process in compilers:
         process.join()
 
     timer = Timer()
+    if has_peer:
+        for case in sorted((case for case in cases if case.shape.width <= 1), key=lambda case: -case.starts[-1]):
+            case.peer()(case.new_state())
     rate, _ = ceilings(timer)
     print(f"{torch.cuda.get_device_name()}: copies {rate / 1e3:,.0f} GB/s\n")
     print("| Case | Tiles | µs | Error | Share of the ceiling | vLLM, µs | Its error | Ratio |")
