@@ -3,8 +3,9 @@
     python scripts/compare_vllm.py --output results
     python scripts/compare_vllm.py --output results --report first/comparison.json second/comparison.json
 
-vLLM must be importable by this interpreter. The output folder gets comparison.json, rewritten after every
-measurement, comparison.png and the servers' logs. The tables go to stdout as Markdown.
+vLLM must be importable by this interpreter, and for v4-slice also the TileLang, CuTe DSL and QuACK that it depends on.
+The output folder gets comparison.json, rewritten after every measurement, comparison.png and the servers' logs. The
+tables go to stdout as Markdown.
 """
 
 import argparse
@@ -34,12 +35,13 @@ from mlaserve.server.client.remote import RemoteError
 
 MODELS = (
     *("v2-lite", "kimi-slice", "r1-slice", "mxfp4-slice", "v32-slice", "glm52-slice", "glm-slice", "r1-dp-rank"),
-    "linear-slice",
+    *("linear-slice", "v4-slice"),
 )
 ENGINES = {"mlaserve": ["mlaserve", "serve"], "vllm": ["vllm.entrypoints.openai.api_server"]}
 VLLM_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",  # --launch-timeout is the limit
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -52,10 +54,15 @@ VLLM_MODEL_ENVIRONMENT = {
 }
 # vLLM caches the prefixes of a model with recurrent layers only when asked to.
 MODEL_FLAGS = {"linear-slice": ["--enable-prefix-caching"]}
+VLLM_MODEL_FLAGS = {
+    "linear-slice": ["--prefix-match-unit", "64"],  # or hits end only at its blocks, which grow to 1,920 tokens here
+    "v4-slice": ["--kv-cache-dtype", "fp8", "--block-size", "256"],  # the only cache that it has for V4 on Hopper
+}
 CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "VLLM_CACHE_ROOT",
+    "TILELANG_CACHE_DIR",
     "CUDA_CACHE_PATH",
     "XDG_CACHE_HOME",
 )
@@ -117,12 +124,17 @@ def _checkpoint(model: str, args: argparse.Namespace) -> Iterator[Path]:
         yield Path(folder)
 
 
+def _compiled(caches: Path) -> set[Path]:
+    """Triton and DeepGEMM leave a cubin for each kernel, and TileLang a library."""
+    return {*caches.rglob("*.cubin"), *caches.rglob("*.so")}
+
+
 def _measure_compiled(run: Run, caches: Path, url: str, name: str, tiny: bool) -> Level:
     """vLLM compiles some kernels on their first use, which stalls it. A workload that met one is repeated."""
     for attempt in range(ATTEMPTS):
-        before = set(caches.rglob("*.cubin"))
+        before = _compiled(caches)
         level = uvloop.run(run_workload(url, name, tiny, attempt))
-        if set(caches.rglob("*.cubin")) <= before:
+        if _compiled(caches) <= before:
             return level
     run.errors.append(f"workload {name} still compiled kernels in the last of {ATTEMPTS} attempts")
     return level
@@ -165,13 +177,14 @@ def _compare(args: argparse.Namespace, comparison: Comparison, save: Callable[[]
         flags = _serve_flags(args.workloads) + MODEL_FLAGS.get(model, [])
         with _checkpoint(model, args) as folder, tempfile.TemporaryDirectory() as fresh:
             for engine in args.engines:
+                own_flags = VLLM_MODEL_FLAGS.get(model, []) if engine == "vllm" else []
                 run = Run(
                     model=model + "-tiny" * args.tiny,
                     engine=engine,
                     started=datetime.now(UTC).isoformat(timespec="seconds"),
                     device=_device(),
                     versions=_versions(engine, "torch", "triton"),
-                    flags=flags + args.serve_flags + getattr(args, f"{engine}_flags"),
+                    flags=flags + args.serve_flags + own_flags + getattr(args, f"{engine}_flags"),
                     environment=VLLM_ENVIRONMENT | VLLM_MODEL_ENVIRONMENT.get(model, {}) if engine == "vllm" else {},
                 )
                 comparison.runs.append(run)
@@ -276,7 +289,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--mtp", action="store_true", help="make the checkpoints with a draft layer")
     add("--scratch", type=Path, default=Path("/dev/shm"), help="holds one checkpoint at a time (/dev/shm)")
     add("--caches", type=Path, metavar="FOLDER", help="keep compile caches here for a later run (fresh ones)")
-    add("--launch-timeout", type=float, default=600.0, metavar="SECONDS")
+    add("--launch-timeout", type=float, default=1200.0, metavar="SECONDS")
     add("--tiny", action="store_true", help="tiny checkpoints and workloads, to try this script on a CPU")
     args = parser.parse_args(argv)
     if len(set(args.workloads)) < len(args.workloads):

@@ -76,7 +76,7 @@ async def _converse(remote: Remote, model: str, load: Workload, seed: Sequence[i
 
 
 async def run_workload(url: str, name: str, tiny: bool, attempt: int) -> Level:
-    async with Remote(url, timeout=120) as remote:
+    async with Remote(url, timeout=900) as remote:  # vLLM compiles and tunes its KDA kernels in the first request
         load = _shrink(WORKLOADS[name]) if tiny else WORKLOADS[name]
         run = _converse if name == "agents" else measure
         return await run(remote, await remote.first_model(), load, [list(WORKLOADS).index(name), attempt])

@@ -70,6 +70,14 @@ def test_an_engine_that_fails_is_reported_and_the_other_still_runs(compare, caps
     assert "| KV tokens | – | 2,000 | – |" in out
 
 
+def test_only_vllm_gets_the_cache_that_its_v4_needs_whatever_both_are_given(compare, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare_vllm, "_run_engine", lambda *_: None)
+    assert compare("--models=v4-slice", "--serve-flags=--block-size 64") == 0
+    ours, theirs = (run["flags"] for run in json.loads((tmp_path / "comparison.json").read_text())["runs"])
+    assert ours[-2:] == ["--block-size", "64"]
+    assert theirs == [*ours, "--kv-cache-dtype", "fp8", "--block-size", "256"]
+
+
 @pytest.mark.parametrize(("compiling", "attempts", "status"), [(0, 1, 0), (2, 3, 0), (9, 3, 1)])
 def test_a_workload_during_which_a_kernel_compiled_is_repeated(
     compare, tmp_path, monkeypatch, compiling, attempts, status
@@ -79,7 +87,7 @@ def test_a_workload_during_which_a_kernel_compiled_is_repeated(
     def compiles(url, name, tiny, attempt):
         seen.append(attempt)
         if attempt < compiling:
-            (tmp_path / "caches" / "r1-slice-tiny" / "vllm" / f"{attempt}.cubin").touch()
+            (tmp_path / "caches" / "r1-slice-tiny" / "vllm" / f"{attempt}.{'so' if attempt else 'cubin'}").touch()
         return measure(url, name, tiny, attempt)
 
     monkeypatch.setattr(compare_vllm, "run_workload", compiles)
