@@ -26,6 +26,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 from msgspec import Struct
+from msgspec.structs import replace
 from server_process import LaunchError, serving
 from workloads import DECODE, GREEDY, LONG, SAMPLED, WORKLOADS, longest_context, run_workload
 
@@ -140,6 +141,11 @@ def _measure_compiled(run: Run, caches: Path, url: str, name: str, tiny: bool) -
     return level
 
 
+def _caveats(name: str, level: Level) -> list[str]:
+    """Conversations are meant to hit the prefix cache."""
+    return caveats(replace(level, cached_tokens=0) if name == "agents" else level)
+
+
 def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, save: Callable[[], None]) -> None:
     def note(text: str) -> None:
         save()
@@ -162,7 +168,7 @@ def _run_engine(run: Run, folder: Path, caches: Path, args: argparse.Namespace, 
             for name in (name for name in args.workloads if name not in SAMPLED or run.engine == "mlaserve"):
                 level = run.levels[name] = _measure_compiled(run, caches, server.url, name, args.tiny)
                 rates = f"{level.output_tokens_per_s:,.0f} output and {level.input_tokens_per_s:,.0f} input tokens/s"
-                note("; ".join([f"workload {name}: {rates}", *caveats(level)]))
+                note("; ".join([f"workload {name}: {rates}", *_caveats(name, level)]))
         if state == "empty" and run.engine in args.relaunch:
             with serving(command, environment, log, args.launch_timeout) as server:
                 run.launch_s["warm"] = server.launch_s
@@ -253,7 +259,7 @@ def markdown(comparison: Comparison) -> str:
             versions = ", ".join(f"{package} {version}" for package, version in run.versions.items())
             settings = shlex.join([*(f"{key}={value}" for key, value in run.environment.items()), *run.flags])
             lines.append(f"- {run.engine} at {run.started} on {run.device} ({versions}): `{settings}`")
-            notes = [*run.errors, *(note for level in run.levels.values() for note in caveats(level))]
+            notes = [*run.errors, *(note for name, level in run.levels.items() for note in _caveats(name, level))]
             lines += [f"  - {note.splitlines()[0]}" for note in notes]
     return "\n".join(lines)
 

@@ -70,6 +70,17 @@ def test_an_engine_that_fails_is_reported_and_the_other_still_runs(compare, caps
     assert "| KV tokens | – | 2,000 | – |" in out
 
 
+def test_prefix_hits_are_a_caveat_except_in_conversations(compare, capsys, monkeypatch):
+    measure = compare_vllm.run_workload
+
+    async def hitting(*arguments):
+        return compare_vllm.replace(await measure(*arguments), cached_tokens=64)
+
+    monkeypatch.setattr(compare_vllm, "run_workload", hitting)
+    assert compare("--engines=vllm", "--workloads", "agents", "prefill") == 0
+    assert capsys.readouterr().out.count("use another seed") == 1
+
+
 def test_only_vllm_gets_the_cache_that_its_v4_needs_whatever_both_are_given(compare, tmp_path, monkeypatch):
     monkeypatch.setattr(compare_vllm, "_run_engine", lambda *_: None)
     assert compare("--models=v4-slice", "--serve-flags=--block-size 64") == 0
