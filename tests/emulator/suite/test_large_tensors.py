@@ -45,7 +45,7 @@ def as_the_last_of(weight, stack):
 
 @pytest.mark.parametrize("form", ["dense", "fp8", "int4", "mxfp4"])
 def test_an_expert_that_lies_past_32_bit_offsets(form):
-    """It has to give the same bits as it gives alone."""
+    """It has to give the same bits as it gives alone. The number of all experts picks the tiles, so that stays."""
     ops = kernel_ops(deterministic=True)
     gate_up = ops.prepare(random_weight(form, (1, 256, 256), BF16, DEVICE), BF16)
     down = ops.prepare(random_weight(form, (1, 256, 128), BF16, DEVICE), BF16)
@@ -54,7 +54,7 @@ def test_an_expert_that_lies_past_32_bit_offsets(form):
 
     def run(count):
         live = torch.ones(count, dtype=torch.int32)
-        held = ExpertWeights(as_the_last_of(gate_up, count), as_the_last_of(down, count), 0, count, live)
+        held = ExpertWeights(as_the_last_of(gate_up, count), as_the_last_of(down, count), 0, stack, live)
         return ops.experts(x, ints([[count - 1]]), torch.ones(1, 1), held)
 
     assert run(1).isfinite().all() and run(1).any()
