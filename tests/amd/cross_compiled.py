@@ -25,6 +25,7 @@ HOPPER = [
     lambda cases: cases.paged(16, [4096] * 4, fp8=True),
     lambda cases: cases.paged(128, [4096] * 4),
     lambda cases: cases.paged(128, [4096] * 4, fp8=True),
+    lambda cases: cases.paged(8, [4096] * 4, 7),  # a thread's two rows are then one head of successive tokens
     lambda cases: cases.prefill(16, [4096]),
     lambda cases: cases.index_scores(64, 128, 4, 8, 4096),
 ]

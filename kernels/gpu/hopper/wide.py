@@ -85,8 +85,11 @@ def _hold_queries(buffers, query, query_token, corner, rows, layout: gl.constexp
 
 @gluon.jit
 def _visible(row, position, key, end, HEADS: gl.constexpr):
-    """How many keys each row sees from `key` on. All of it depends on `key`, so that no part takes up a register."""
-    return gl.minimum(gl.maximum(row + (position + 1 - key) * HEADS, 0) // HEADS, end - key)
+    """How many keys each row sees from `key` on, exactly up to a tile and one.
+
+    All of it depends on `key`, and not linearly, so that the compiler carries no part from tile to tile in a register.
+    """
+    return gl.minimum(gl.maximum(row + gl.minimum(position + 1 - key, KEYS + 1) * HEADS, 0) // HEADS, end - key)
 
 
 @gluon.jit
