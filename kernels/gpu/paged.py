@@ -11,8 +11,9 @@ about `split_programs` per processor.
 
 Where one GEMM feeds another, Triton deals the first one's rows to the warps, and warps that get none repeat the others'
 work. Two variants avoid that. "keys_left" swaps the operands, so that the warps share out the keys. "split_keys" masks
-under an `if`, which hides from Triton that the GEMMs are chained. The variant "hopper" is `hopper.wide` with 64 rows
-and four warps, and otherwise `hopper.paged`.
+under an `if` and adds the two parts' scores itself, which hides from Triton that the GEMMs are chained. A row's sum
+spans warps there, so it is taken once, at the end. The variant "hopper" is `hopper.wide` with 64 rows and four warps,
+and otherwise `hopper.paged`.
 """
 
 import math
@@ -77,6 +78,7 @@ def _attend_pages(
     total = tl.zeros((BLOCK_M, PADDED_VALUE), tl.float32)
     row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    key_sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     # Page numbers come 32 at a time, ahead of the inner loop, whose loads then depend on no other load.
     lane = tl.arange(0, 32)
     offsets = tl.arange(0, BLOCK_N)
@@ -98,23 +100,33 @@ def _attend_pages(
                 scores *= tl.load(own + 1, cached, 0.0)[None, :]
                 if LATENT:
                     scores += _product(query_latent, values.T, None, KEYS_LEFT) * value_scale
+            elif LATENT and SPLIT_KEYS:  # Triton would fold a plain sum back into the GEMM
+                scores = tl.fma(scores, 1.0, dot(query_latent, values.T))
             elif LATENT:
                 scores = _product(query_latent, values.T, scores, KEYS_LEFT)
             if not SPLIT_KEYS or key + BLOCK_N > tl.minimum(position + 1, end):
                 scores = tl.where((key + offsets)[None, :] < visible[:, None], scores, -float("inf"))
             weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
+            if SPLIT_KEYS:
+                key_sums = key_sums * decay[:, None] + weights
             if scales is not None:
                 weights *= value_scale
             total = _product(weights.to(values.dtype), values, total * decay[:, None], KEYS_LEFT)
 
-    total, row_lse = online_softmax_finish(total, row_max, row_sum)
+    total, row_lse = online_softmax_finish(total, row_max, tl.sum(key_sums, 1) if SPLIT_KEYS else row_sum)
     heads: tl.constexpr = KV_HEADS * GROUP
+    corner = 0
+    if SPLIT_KEYS and KV_HEADS == 1:  # counted from the tile's corner, the rows' places take no registers in the loop
+        corner = tile * BLOCK_M
+        token = 0
+        head = tl.arange(0, BLOCK_M)
+        present = head < tokens * GROUP - corner
     if splits > 1:
-        place = (slot * BLOCK_TOKENS + token) * heads + head
+        place = (slot * BLOCK_TOKENS + token) * heads + corner + head
         store_columns(part_out + place * VALUE, present, total.to(out.dtype.element_ty), VALUE)
         tl.store(part_lse + place, row_lse, present)
     else:
-        target = (first + token).to(tl.int64) * heads + head
+        target = (first + token).to(tl.int64) * heads + corner + head
         store_columns(out + target * VALUE, present, total.to(out.dtype.element_ty), VALUE)
         tl.store(lse + target, row_lse, present)
 

@@ -7,6 +7,10 @@ Layout: a key is two tiles, the head's own part and the shared one, so that no w
 Bound: the two GEMMs and the softmax between them. A `KeyMask` skips no tile: it only hides scores.
 Why: tiles that every query sees whole have a loop of their own. AMD's compiler keeps the scores in the second GEMM's
      layout only if no branch lies between the two.
+
+Two variants suit Hopper, where only the second GEMM runs beside other work, and both read shared memory. "staggered"
+scores a tile ahead, so that a softmax runs beside the previous tile's second GEMM. "held_queries" keeps the queries'
+last columns in registers, which leaves wide heads room for three stages of 64 keys. It has one loop for all tiles.
 """
 
 import math
@@ -45,30 +49,93 @@ def _load_keys(base, stride, start, present, WIDTH: tl.constexpr, PADDED: tl.con
 
 
 @triton.jit
-def _attend_tile(
-    sums, queries, keys, start, visible, selection, scale,
-    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """`visible` is the number of keys that each query sees, or None if all see the whole tile."""
-    total, row_max, row_sum = sums
-    query_nope, query_rest, query_rope = queries
-    front: tl.constexpr = query_nope.shape[1]
-    offsets = tl.arange(0, BLOCK_N)
-    present = tl.full((BLOCK_N,), True, tl.int1) if visible is None else offsets < keys.end - start
-    scores = dot(query_nope, _load_keys(keys.own, keys.own_stride, start, present, min(NOPE, front), front).T)
-    if front < NOPE:
-        rest = _load_keys(keys.own + front, keys.own_stride, start, present, NOPE - front, query_rest.shape[1])
-        scores = dot(query_rest, rest.T, scores)
-    shared = _load_keys(keys.shared, keys.shared_stride, start, present, ROPE, query_rope.shape[1])
-    scores = dot(query_rope, shared.T, scores)
-    values = _load_keys(keys.value, keys.value_stride, start, present, VALUE, total.shape[1])
-    if visible is not None:
+def _load_tail(keys, start, present, FIRST: tl.constexpr, NOPE: tl.constexpr, ROPE: tl.constexpr, PADDED: tl.constexpr):
+    """The own part from column FIRST on, and the shared part behind it, as one tile. Both are `_aligned`."""
+    offsets = tl.arange(0, present.shape[0])
+    columns = tl.arange(0, PADDED)[None, :]
+    own = keys.own + FIRST + tl.cast(start, tl.int64) * keys.own_stride + offsets * keys.own_stride
+    shared = keys.shared - (NOPE - FIRST) + tl.cast(start, tl.int64) * keys.shared_stride + offsets * keys.shared_stride
+    mask = present[:, None]
+    if NOPE + ROPE - FIRST < PADDED:
+        mask = mask & (columns < NOPE + ROPE - FIRST)
+    # As integers, since AMD's compiler cannot choose between pointers into two tensors. That loses the alignment.
+    rows = tl.where(columns < NOPE - FIRST, own.to(tl.int64)[:, None], shared.to(tl.int64)[:, None])
+    return tl.load(tl.multiple_of(tl.max_contiguous(rows.to(own.dtype) + columns, (1, 8)), (16, 16)), mask, 0.0)
+
+
+@triton.jit
+def _in_registers(tile):
+    """Triton moves a loaded left operand to shared memory, but not a product."""
+    each = tl.arange(0, tile.shape[1])
+    return dot(tile, (each[:, None] == each[None, :]).to(tl.float32).to(tile.dtype)).to(tile.dtype)
+
+
+@triton.jit
+def _score(queries, keys, start, present, NOPE: tl.constexpr, ROPE: tl.constexpr):
+    """`queries` are the front and the tail, or the front, the own part's rest and the shared part."""
+    front: tl.constexpr = queries[0].shape[1]
+    own = _load_keys(keys.own, keys.own_stride, start, present, min(NOPE, front), front)
+    if len(queries) == 2:
+        tail = _load_tail(keys, start, present, min(NOPE, front), NOPE, ROPE, queries[1].shape[1])
+        scores = dot(queries[0], own.T, dot(queries[1], tail.T))
+    else:
+        if front < NOPE:
+            rest = _load_keys(keys.own + front, keys.own_stride, start, present, NOPE - front, queries[1].shape[1])
+        shared = _load_keys(keys.shared, keys.shared_stride, start, present, ROPE, queries[2].shape[1])
+        scores = dot(queries[0], own.T)
+        if front < NOPE:
+            scores = dot(queries[1], rest.T, scores)
+        scores = dot(queries[2], shared.T, scores)
+    return scores
+
+
+@triton.jit
+def _hide(scores, start, visible, whole, selection):
+    """`visible` is the number of keys that each query sees, or None if all see the whole tile.
+
+    With `whole`, the number that all see, a branch spares the tiles before it the comparison.
+    """
+    offsets = tl.arange(0, scores.shape[1])
+    if visible is not None and (whole is None or start >= whole):
         scores = tl.where(offsets[None, :] < (visible - start)[:, None], scores, -float("inf"))
     if selection is not None:
         rows, real, words, first_position = selection
         scores = tl.where(load_mask(rows, real, words, first_position + start, offsets) != 0, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def _attend_tile(
+    sums, queries, keys, start, visible, whole, selection, scale,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    total, row_max, row_sum = sums
+    present = tl.full((BLOCK_N,), True, tl.int1) if visible is None else tl.arange(0, BLOCK_N) < keys.end - start
+    if whole is not None:  # loading the values first suits a pipelined loop, but would cost AMD registers
+        values = _load_keys(keys.value, keys.value_stride, start, present, VALUE, total.shape[1])
+    scores = _score(queries, keys, start, present, NOPE, ROPE)
+    if whole is None:
+        values = _load_keys(keys.value, keys.value_stride, start, present, VALUE, total.shape[1])
+    scores = _hide(scores, start, visible, whole, selection)
     weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
     return dot(weights.to(values.dtype), values, total * decay[:, None]), row_max, row_sum
+
+
+@triton.jit
+def _attend_scored_tile(
+    sums, scores, queries, keys, start, visible, selection, scale,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
+):  # fmt: skip
+    """Also returns the next tile's scores."""
+    total, row_max, row_sum = sums
+    size: tl.constexpr = scores.shape[1]
+    offsets = tl.arange(0, size)
+    scores = _hide(scores, start, visible, None, selection)
+    weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
+    present = tl.full((size,), True, tl.int1) if visible is None else offsets < keys.end - start
+    values = _load_keys(keys.value, keys.value_stride, start, present, VALUE, total.shape[1])
+    scores = _score(queries, keys, start + size, offsets < keys.end - (start + size), NOPE, ROPE)
+    return (dot(weights.to(values.dtype), values, total * decay[:, None]), row_max, row_sum), scores
 
 
 @triton.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["starts"])
@@ -76,8 +143,8 @@ def _attend_rows(
     query, key, shared_key, value, segments, out, lse, mask, starts, mask_words, scale, count, tiles, heads,
     query_token, key_token, key_head, shared_token, value_token, value_head,
     NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, FRONT: tl.constexpr,
-    PADDED_REST: tl.constexpr, PADDED_ROPE: tl.constexpr, PADDED_VALUE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    PADDED_REST: tl.constexpr, PADDED_ROPE: tl.constexpr, PADDED_TAIL: tl.constexpr, PADDED_VALUE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VARIANT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     head, segment, first, tokens, first_key, key_count, corner = find_queries(
@@ -89,11 +156,13 @@ def _attend_rows(
     present = row < tokens
     token = (first + row).to(tl.int64)
     query += token * query_token + head * (NOPE + ROPE)
-    queries = (
-        load_columns(query, present, min(NOPE, FRONT), FRONT),
-        load_columns(query + FRONT, present, NOPE - FRONT, PADDED_REST) if NOPE > FRONT else 0,
-        load_columns(query + NOPE, present, ROPE, PADDED_ROPE),
-    )
+    query_front = load_columns(query, present, min(NOPE, FRONT), FRONT)
+    if VARIANT == "held_queries":
+        tail = load_columns(query + min(NOPE, FRONT), present, max(NOPE - FRONT, 0) + ROPE, PADDED_TAIL)
+        queries = query_front, _in_registers(tail)
+    else:
+        rest = load_columns(query + FRONT, present, NOPE - FRONT, PADDED_REST) if NOPE > FRONT else 0
+        queries = query_front, rest, load_columns(query + NOPE, present, ROPE, PADDED_ROPE)  # type: ignore[assignment]
     out = out + (token * heads + head) * VALUE
     lse = lse + token * heads + head
     selection = None
@@ -124,22 +193,42 @@ def _attend_rows(
         end,
     )
     sums = total, row_max, row_sum
-    for start in range(0, whole, BLOCK_N):
-        sums = _attend_tile(sums, queries, keys, start, None, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
-    # Not pipelined: with two such loops, ptxas makes every matrix instruction wait for the one before.
-    for start in tl.range(whole, end, BLOCK_N, num_stages=1):
-        sums = _attend_tile(sums, queries, keys, start, visible, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
+    # A second loop is not pipelined: with two such loops, ptxas makes every matrix instruction wait for the one before.
+    if VARIANT == "held_queries":
+        for start in range(0, end, BLOCK_N):
+            sums = _attend_tile(
+                sums, queries, keys, start, visible, whole, selection, scale, NOPE, ROPE, VALUE, BLOCK_N
+            )
+    elif VARIANT == "staggered":
+        scores = _score(queries, keys, 0, tl.arange(0, BLOCK_N) < end, NOPE, ROPE)
+        for start in range(0, whole, BLOCK_N):
+            sums, scores = _attend_scored_tile(
+                sums, scores, queries, keys, start, None, selection, scale, NOPE, ROPE, VALUE
+            )
+        for start in tl.range(whole, end, BLOCK_N, num_stages=1):
+            sums, scores = _attend_scored_tile(
+                sums, scores, queries, keys, start, visible, selection, scale, NOPE, ROPE, VALUE
+            )
+    else:
+        for start in range(0, whole, BLOCK_N):
+            sums = _attend_tile(sums, queries, keys, start, None, None, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
+        for start in tl.range(whole, end, BLOCK_N, num_stages=1):
+            sums = _attend_tile(sums, queries, keys, start, visible, None, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
     total, row_lse = online_softmax_finish(*sums)
     tl.debug_barrier()  # every warp has read the earlier result
     store_columns(out, present, total.to(out.dtype.element_ty), VALUE)
     tl.store(lse, row_lse, present)
 
 
+def _aligned(*operands: Tensor) -> bool:
+    """Whether all rows start at multiples of 8 elements, so of 16 bytes."""
+    return all(step % 8 == 0 for x in operands for step in (x.storage_offset(), *x.stride()[:-1]))
+
+
 def _suits_hopper(runtime: Runtime, query: Tensor, key: Tensor, shared_key: Tensor, value: Tensor) -> bool:
     """The copy engine wants rows that start at multiples of 16 bytes."""
     widths = key.shape[2], shared_key.shape[1], value.shape[2]
-    operands = query, key, shared_key, value
-    aligned = all(step % 8 == 0 for x in operands for step in (x.storage_offset(), *x.stride()[:-1]))
+    aligned = _aligned(query, key, shared_key, value)
     return runtime.hopper and query.element_size() == 2 and widths in _HOPPER_WIDTHS and aligned
 
 
@@ -162,12 +251,16 @@ def prefill_attention(
     rope = shared_key.shape[1]
     width = value.shape[2]
     front = max(padded(nope + 1) // 2, 16)
+    tail = padded(max(nope - front, 0) + rope, 16)
+    aligned = _aligned(key, shared_key) and nope % 8 == 0
     key_fields = {
         "bytes": query.element_size(),
         "width": sum(padded(size, 16) for size in (nope, rope, width)),
         "tokens": runtime.bucket(len(query)),
         "hopper": int(_suits_hopper(runtime, query, key, shared_key, value)),
         "rope": padded(rope, 16),  # the depth of the last dot of the scores, which limits kpack: see `miscompiles`
+        "depth": front + tail,
+        "aligned": int(aligned),
     }
     tiles = runtime.tuning.pick("prefill", **key_fields)
     programs, count = count_programs(len(query), len(segments), heads, tiles.block_m)
@@ -185,9 +278,11 @@ def prefill_attention(
                 WIDTH=nope + rope, CONTEXT=context,
             )  # fmt: skip
     else:
+        assert tiles.variant != "held_queries" or aligned, "held_queries needs keys in whole runs of 8 columns"
         runtime.launch(
             _attend_rows, (programs,), tiles, query, key, shared_key, value, *rest, heads,
             query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
             NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, FRONT=front, PADDED_REST=padded(nope - front, 16),
-            PADDED_ROPE=padded(rope, 16), PADDED_VALUE=padded(width, 16), BLOCK_M=tiles.block_m, BLOCK_N=tiles.block_n,
+            PADDED_ROPE=padded(rope, 16), PADDED_TAIL=tail, PADDED_VALUE=padded(width, 16), BLOCK_M=tiles.block_m,
+            BLOCK_N=tiles.block_n, VARIANT=tiles.variant,
         )  # fmt: skip

@@ -79,6 +79,11 @@ def test_the_other_ways_to_share_a_tile_among_warps(variant, fp8):
     check_paged(ops, 5, [131, 64, 3], tokens=3, dims=(128, 16), fp8=fp8)
 
 
+def test_split_keys_places_several_tiles_of_rows_in_splits():
+    tiles = Tiles(block_m=16, block_n=32, num_stages=1, split_programs=3, variant="split_keys")
+    check_paged(kernel_ops(processors=8, rules=[Rule("paged", tiles)]), 12, [200, 0, 9], tokens=3, dims=(64, 16))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
 def test_under_deterministic_a_row_has_the_same_bits_with_and_without_drafts(fp8):
@@ -210,6 +215,14 @@ def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=No
 def test_a_prefill_without_context_beside_one_with_it(ops, implementation):
     """ROCm/aiter#1455."""
     check_prefill(ops if implementation == "kernel" else Ops, 3, (32, 16, 48), [20, 5], [0, 300], chunk=128)
+
+
+@pytest.mark.parametrize("variant", ["staggered", "held_queries"])
+@pytest.mark.parametrize(("dims", "share"), [((48, 16, 32), None), ((32, 16, 48), 0.3), ((48, 32, 16), None)])
+def test_the_other_orders_of_a_prefills_work(variant, dims, share):
+    """The queries' tail is two parts, the shared part alone, and two parts that need padding."""
+    ops = kernel_ops(rules=[Rule("prefill", Tiles(block_m=32, block_n=16, num_stages=1, variant=variant))])
+    check_prefill(ops, 1, dims, [70, 3], [37, 0], chunk=32, share=share)
 
 
 @pytest.mark.parametrize("dims", [(128, 64, 128), slow_on_cpu((192, 64, 256))])

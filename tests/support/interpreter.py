@@ -117,9 +117,12 @@ def _patch_interpreter():
 
     def check_bounds(pointers, mask):
         used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
-        if used.size:
-            low, high = int(used.min()), int(used.max())
-            assert any(start <= low and high < end for start, end in spans), "an access outside every argument"
+        if not used.size:
+            return
+        low, high = int(used.min()), int(used.max())
+        if not any(start <= low and high < end for start, end in spans):  # one tile may draw on several arguments
+            inside = np.any([(start <= used) & (used < end) for start, end in spans], 0)
+            assert inside.all(), "an access outside every argument"
 
     def checked_load(self, pointers, mask, *rest):
         check_bounds(pointers, mask)
