@@ -52,30 +52,56 @@ def column_pairs(words, INDEX: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.cons
 
 
 @triton.jit
-def as_half_bits(words, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
-    """Shuffled words [rows, columns / 8] to 16-bit floats [rows, columns / 32, 32] that hold a nibble's bits each."""
-    rows: tl.constexpr = words.shape[0]
-    runs: tl.constexpr = words.shape[1] // 4  # of 32 columns
-    even = tl.join(column_pairs(words, 0, FORMAT, HALF, PTX), column_pairs(words, 2, FORMAT, HALF, PTX))
-    odd = tl.join(column_pairs(words, 1, FORMAT, HALF, PTX), column_pairs(words, 3, FORMAT, HALF, PTX))
-    pairs = tl.permute(tl.reshape(tl.join(even, odd), (rows, runs, 4, 4)), (0, 1, 3, 2))
+def _in_column_order(first, second, third, fourth, HALF: tl.constexpr):
+    """The four pairs of 16-bit floats that come of each word [rows, columns / 8], as [rows, columns / 32, 32]."""
+    rows: tl.constexpr = first.shape[0]
+    runs: tl.constexpr = first.shape[1] // 4  # of 32 columns
+    pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
+    pairs = tl.permute(tl.reshape(pairs, (rows, runs, 4, 4)), (0, 1, 3, 2))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return tl.reshape(halves, (rows, runs, 32)).to(HALF, bitcast=True)
 
 
 @triton.jit
-def unscaled(words, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
-    """The elements' values [rows, columns / 32, 32].
+def as_half_bits(words, FORMAT: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr):
+    """Shuffled words [rows, columns / 8] to 16-bit floats [rows, columns / 32, 32] that hold a nibble's bits each."""
+    first = column_pairs(words, 0, FORMAT, HALF, PTX)
+    third = column_pairs(words, 2, FORMAT, HALF, PTX)
+    second = column_pairs(words, 1, FORMAT, HALF, PTX)
+    fourth = column_pairs(words, 3, FORMAT, HALF, PTX)
+    return _in_column_order(first, second, third, fourth, HALF)
 
-    On AMD they stay in float32, since it emulates each bfloat16 operation and its rounding.
+
+@triton.jit
+def unscaled(words, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr, NARROW: tl.constexpr = True):
+    """The elements' values [rows, columns / 32, 32], in DTYPE if NARROW.
+
+    Otherwise they stay in float32, which suits AMD: it emulates each bfloat16 operation and its rounding.
     """
     half: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
-    values = as_half_bits(words, FORMAT, half, PTX).to(half if PTX else tl.float32)
+    values = as_half_bits(words, FORMAT, half, PTX).to(half if NARROW else tl.float32)
     if FORMAT.element == "uint":
         values -= (128.0 if half == tl.bfloat16 else 1024.0) + FORMAT.zero_point
     else:  # the difference between the exponents' biases
         values *= 2.0**126 if half == tl.bfloat16 else 2.0**14
-    return values.to(DTYPE) if PTX else values
+    return values.to(DTYPE) if NARROW else values
+
+
+@triton.jit
+def _sixty_fourths(words, FORMAT: tl.constexpr):
+    """The integers of `unscaled` over 64, in bfloat16, with one shift and four masks a word.
+
+    A bfloat16 whose high byte is zero is its low byte times 2^-133. So both nibbles of that byte need only a mask.
+    Every step is exact, whether or not the compiler fuses them.
+    """
+    upper = words >> 8
+    tiny = _in_column_order(words & 0x000F000F, words & 0x00F000F0, upper & 0x000F000F, upper & 0x00F000F0, tl.bfloat16)
+    rows: tl.constexpr = tiny.shape[0]
+    runs: tl.constexpr = tiny.shape[1]
+    ones = tl.full((rows, runs), 1.0, tl.bfloat16)
+    factors = tl.join(ones * 2.0**127, ones * 2.0**123)  # eight columns of low nibbles, then eight of high ones
+    values = tl.reshape(tiny, (rows, runs, 2, 2, 8)) * factors[:, :, None, :, None] - FORMAT.zero_point / 64
+    return tl.reshape(values, (rows, runs, 32))
 
 
 @triton.jit
@@ -89,17 +115,24 @@ def scale_values(scales, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def unpack(words, scales, zero_points, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+def unpack(
+    words, scales, zero_points,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr, NARROW: tl.constexpr = True,
+):  # fmt: skip
     """Weights [rows, columns], before any global scale. `scales` and `zero_points` are [rows, groups]."""
     rows: tl.constexpr = words.shape[0]
     columns: tl.constexpr = words.shape[1] * 8
     groups: tl.constexpr = scales.shape[1]
-    values = unscaled(words, FORMAT, DTYPE, PTX)
+    shrunk: tl.constexpr = NARROW and not PTX and FORMAT.element == "uint" and tl.bfloat16 == DTYPE
+    unit: tl.constexpr = 64 if shrunk else 1
+    values = _sixty_fourths(words, FORMAT) if shrunk else unscaled(words, FORMAT, DTYPE, PTX, NARROW)
     if groups != values.shape[1]:
         values = tl.reshape(values, (rows, groups, columns // groups))
     if FORMAT.group_zero_points:
-        values -= zero_points.to(tl.float32).to(values.dtype)[:, :, None]
-    values *= scale_values(scales, FORMAT, values.dtype)[:, :, None]
+        values -= (zero_points.to(tl.float32) * (1 / unit)).to(values.dtype)[:, :, None]
+    values *= (scale_values(scales, FORMAT, values.dtype) * unit)[:, :, None]
+    if not NARROW and FORMAT.element == "e2m1" and tl.bfloat16 == DTYPE:  # exact, and gfx942 rounds in software
+        values = (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
     return tl.reshape(values.to(DTYPE), (rows, columns))
 
 

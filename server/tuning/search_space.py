@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from mlaserve.kernels.formats import UNQUANTIZED
 from mlaserve.kernels.gpu.expert_gemv import has_expert_gemv
+from mlaserve.kernels.gpu.gemm import MOST_HELD_STEPS
 from mlaserve.kernels.target import Target
 from mlaserve.kernels.tuning import KeyFields, Tiles, format_in, padded
 
@@ -134,7 +135,8 @@ def _changes(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> Itera
         yield from ({"split_programs": count} for count in (0, 0.5, 1, 2, 3, 4, 8))
     if kernel in _GEMMS:
         if int(key["columns"]) <= 2048:
-            yield from ({"tiles_per_job": count} for count in (1, 2, 4, 7, 14))
+            yield from ({"tiles_per_job": count} for count in (1, 2, 4, 7, 14, 28))
+            yield {"variant": "" if tiles.variant else "hold_tokens", "tiles_per_job": max(tiles.tiles_per_job, 4)}
         if int(key["tokens"]) >= 16:
             yield from ({"max_programs": count} for count in (1, 2, 4, 32))
         if format_in(key).element == "uint" and key["bytes"] == 2:
@@ -178,6 +180,9 @@ def _plausible(kernel: str, key: KeyFields, tiles: Tiles, target: Target) -> boo
     if kernel == "prefill":
         return tiles.block_m * (tiles.block_n + int(key["width"]) // 3) <= 160 * threads
 
+    step = format_in(key).group if format_in(key).bits == 8 else tiles.block_k
+    if tiles.variant == "hold_tokens" and (tiles.split_programs or int(key["columns"]) > MOST_HELD_STEPS * step):
+        return False
     weight_rows = tiles.block_n * (2 if kernel == "gate_up" or key.get("gated") else 1)
     most_tokens = _tokens_per_matrix(key) * (4 if "tokens_per_expert" in key else 1)  # experts' loads vary
     if tiles.block_m > max(most_tokens, 16):

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 
 from mlaserve.kernels import packing
 from mlaserve.kernels.formats import FP8
+from mlaserve.kernels.gpu.ops import GpuOps
 from mlaserve.kernels.gpu.quantize import quantized
+from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import FORMS, random_weight
-from mlaserve.kernels.tuning import Rule, Tiles, default_rules
+from mlaserve.kernels.tuning import Rule, Tiles, Tuning, default_rules
 from mlaserve.kernels.types import Activations, Weight
 from support.compare import BF16, assert_rows_close, on_gpu
 from support.interpreter import DEVICE, EMULATED, GPU, kernel_ops
@@ -58,6 +60,34 @@ def test_scales_and_zero_points_that_apply_to_the_sums(form, block_m, dtype):
 def test_fp8_with_the_tokens_as_the_left_operand(form):
     ops = kernel_ops(rules=[Rule("matmul", Tiles(block_m=64, block_k=128))])
     check_matmul(ops, form, tokens=70, rows=256, columns=288, gated=True)
+
+
+@pytest.mark.parametrize(("form", "rows"), [("fp8", 320), ("fp8_channel", 400)])
+def test_wide_fp8_tiles_whose_second_half_is_absent_or_partial(form, rows):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_m=64, block_n=256, block_k=128))])
+    check_matmul(ops, form, tokens=5, rows=rows, columns=160)
+
+
+@pytest.mark.parametrize(("form", "gated"), [("fp8", False), ("int4", False), ("nvfp4", True)])
+def test_tokens_that_are_held_for_several_tiles_of_rows(form, gated):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_n=32, block_k=128, tiles_per_job=2, variant="hold_tokens"))])
+    check_matmul(ops, form, tokens=5, rows=80 * (1 + gated), columns=160, gated=gated)
+
+
+@pytest.mark.parametrize(
+    ("form", "tiles", "reason"),
+    [
+        ("fp8", Tiles(variant="scale_sums"), "for INT4 in 16-bit models"),
+        ("int4", Tiles(variant="hold_tokens"), "up to 4 steps"),
+        ("int4", Tiles(block_k=128, split_programs=4, variant="hold_tokens"), "without split-K"),
+    ],
+)
+def test_a_users_rule_with_a_misplaced_variant_is_the_users_error(form, tiles, reason):
+    target = kernel_ops().runtime.target
+    tuning = Tuning(target.arch, [Rule("matmul", tiles)], "mine.json")
+    ops = GpuOps(Runtime(target, tuning, user_error=LookupError))
+    with pytest.raises(LookupError, match=f"{reason}.* rule 1 of mine.json"):
+        check_matmul(ops, form, tokens=1, rows=16, columns=512)
 
 
 @pytest.mark.parametrize("form", ["dense", "fp8", "int4", "int4_g128_zp", "mxfp4", "nvfp4"])
@@ -125,6 +155,15 @@ def test_every_nibble_lands_in_its_column(ops, form):
     stored.scale.fill_(1 if form == "int4" else 127)
     expected = packing.decode(stored, 0).T.to(BF16)
     assert ops.matmul(Activations(torch.eye(128, dtype=BF16)), ops.prepare(stored, BF16)).equal(expected)
+
+
+@pytest.mark.parametrize("form", ["int4", "int4_g32_zp"])
+def test_int4_weights_are_rounded_once_whatever_their_scale(form):
+    ops = kernel_ops(rules=[Rule("matmul", Tiles(block_m=64))])
+    stored = random_weight(form, (1, 64, 64), BF16, DEVICE)
+    stored.scale.mul_(torch.logspace(-30, 30, 64)[:, None].to(BF16))
+    expected = packing.decode(stored, 0).T.to(BF16)
+    assert ops.matmul(Activations(torch.eye(64, dtype=BF16)), ops.prepare(stored, BF16)).equal(expected)
 
 
 def test_every_e4m3_scale_multiplies_every_e2m1_number_exactly(ops):
