@@ -169,8 +169,9 @@ def weight_key(runtime: Runtime, x: Tensor, weight: Weight) -> KeyFields:
         "columns": weight.columns,
         "hopper": int(_suits_hopper(runtime, x, weight)),
     }
-    if weight.format.bits == 8:  # finer scales take registers that some tiles do not have
+    if weight.format.bits == 8:  # the scales' size and type take registers that some tiles do not have
         key["row_group"] = weight.row_group if weight.row_group == weight.column_group else 1
+        key["power_of_two"] = int(weight.activations.scale == "power_of_two")
     return key
 
 

@@ -1,6 +1,7 @@
 """Compiles a group of kernels at the default tiles, and prints `mlaserve compile`'s faults.
 
-"hopper": each Gluon kernel with each kind of operand. "formats": the 4-bit formats that no deployment has.
+"hopper": each Gluon kernel with each kind of operand, and the GEMVs.
+"formats": the 4-bit formats that no deployment has.
 """
 
 import json
@@ -30,6 +31,10 @@ HOPPER = [
     lambda cases: cases.index_scores(64, 128, 4, 8, 4096),
 ]
 HOPPER_PROMPTS = [lambda cases: cases.prefill(8, [4096], (192, 64, 256), masked=True)]  # spills a few registers
+ONE_TOKEN = [
+    lambda cases: cases.matmul("fp8", 7168, 2048, 1),
+    lambda cases: cases.experts("int4", 8, 2, 7168, 512, 1),
+]
 FORMATS = [lambda cases, form=form: cases.matmul(form, 2112, 7168, 16) for form in ("nvfp4", "int4_g128_zp")]
 
 
@@ -58,6 +63,7 @@ if __name__ == "__main__":
     missed = []
     if sys.argv[1] == "hopper":
         built = reports("sm90", HOPPER, is_hopper) + reports("sm90", HOPPER_PROMPTS, is_hopper, may_spill=True)
+        built += reports("sm90", ONE_TOKEN, lambda variant: variant.tiles.variant == "gemv")
         missed = unused_hopper_modules()
     else:
         arches = "sm90", "gfx942", "gfx950"
