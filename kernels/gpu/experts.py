@@ -1,6 +1,6 @@
 """The fused experts: sort the (token, choice) pairs by expert, two GEMMs, and the weighted sum.
 
-No launch waits for the host or walks over spare rows. The variant "gemv" of either GEMM is `expert_gemv`.
+No launch waits for the host or walks over spare rows.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ import triton.language as tl
 from msgspec.structs import replace
 from torch import Tensor
 
-from mlaserve.kernels.gpu.expert_gemv import launch_expert_gemv
 from mlaserve.kernels.gpu.gemm import launch_gemm, weight_key
 from mlaserve.kernels.gpu.jobs import TILE_FIELDS, TILE_HIGH, TILE_LOW, TILE_MATRIX, Pairs
 from mlaserve.kernels.gpu.matmul import choose_split_k, split_k_gemm
@@ -202,10 +201,7 @@ class _Round:
         results = self.out.new_empty(1, self.ids.numel(), self.out.shape[1])
         for regime in self.regimes:
             tiles, pairs = self._plan_gemm("down", self.held.down, regime)
-            if tiles.variant == "gemv":
-                launch_expert_gemv(self.runtime, hidden, self.held.down, results[0], tiles, pairs)
-            else:
-                launch_gemm(self.runtime, hidden, self.held.down, results, tiles, False, pairs, self.place_count)
+            launch_gemm(self.runtime, hidden, self.held.down, results, tiles, False, pairs, self.place_count)
         self._sum_choices(results, x.values, weights, addend() if addend else None)
 
     def _sort(self) -> _SortedPairs:
@@ -251,13 +247,9 @@ class _Round:
         runtime = self.runtime
         weight = self.held.gate_up
         tiles, pairs = self._plan_gemm("gate_up", weight, self.regimes[0])
-        limit = self.held.swiglu_limit
-        if tiles.variant == "gemv":
-            hidden = self.out.new_empty(self.ids.numel(), weight.rows // 2)
-            launch_expert_gemv(runtime, x, weight, hidden, tiles, pairs, limit)
-            return Activations(hidden)
         expected_pairs = cdiv(self.bucket * self.choices * self.stack, self.held.total)
         split_k = 1 if runtime.deterministic else choose_split_k(runtime, weight, tiles, expected_pairs)
+        limit = self.held.swiglu_limit
         return Activations(split_k_gemm(runtime, x, weight, tiles, split_k, True, self.out.dtype, pairs, limit))
 
     def _gate_up_in_each_regime(self, x: Activations) -> Activations:

@@ -14,7 +14,7 @@ The variant "hold_tokens" also loads their tokens only once, and pipelines whole
 The variant "fused_quantize" quantizes FP8 activations inside the loop, which saves a launch when the loop is short.
 The variant "scale_sums" scales INT4's sums, not its weights. It gives a token a column for each group of a step, which
 costs nothing where few tokens would leave most of a matrix instruction empty. There `block_m` may be less than 16.
-The variants "hopper" and "gemv" are the modules `hopper.gemm`, and `gemv` or `gemv_fp8`.
+The variants "hopper" and "gemv" are the modules `hopper.gemm`, and `gemv`, `gemv_fp8` or `expert_gemv`.
 """
 
 import math
@@ -26,6 +26,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.formats import Limit
+from mlaserve.kernels.gpu.expert_gemv import launch_expert_gemv
 from mlaserve.kernels.gpu.gemm_steps import GemmLoop, WeightStack, accumulate, finish, load_tokens, locate_block
 from mlaserve.kernels.gpu.gemv import launch_gemv
 from mlaserve.kernels.gpu.gemv_fp8 import launch_gemv_fp8
@@ -224,7 +225,9 @@ def launch_gemm(
     """Fill `out` [split-K parts, tokens or pairs, rows]. Only the first valid_inputs[0] rows of `x` are quantized."""
     assert weight.shuffled == (weight.format.bits == 4 and not weight.activations.quantized)
     if tiles.variant == "gemv":
-        assert pairs is None and len(out) == 1
+        assert len(out) == 1
+        if pairs:
+            return launch_expert_gemv(runtime, x, weight, out[0], tiles, pairs, swiglu_limit)
         if weight.format.quantized:
             return launch_gemv_fp8(runtime, x, weight, out[0, :, None], tiles, gated, swiglu_limit)
         return launch_gemv(runtime, x.values[:, None], weight.data, out[0, :, None], tiles, gated, swiglu_limit)
