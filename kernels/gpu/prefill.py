@@ -278,7 +278,8 @@ def prefill_attention(
                 WIDTH=nope + rope, CONTEXT=context,
             )  # fmt: skip
     else:
-        assert tiles.variant != "held_queries" or aligned, "held_queries needs keys in whole runs of 8 columns"
+        if tiles.variant == "held_queries" and not aligned:
+            runtime.refuse(tiles, 'the variant "held_queries" is for keys in whole runs of 8 columns')
         runtime.launch(
             _attend_rows, (programs,), tiles, query, key, shared_key, value, *rest, heads,
             query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],

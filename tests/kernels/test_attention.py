@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu.miscompiles import MiscompiledError
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import decode_blocks, random_cache
 from mlaserve.kernels.tuning import Rule, Tiles
@@ -223,6 +224,12 @@ def test_the_other_orders_of_a_prefills_work(variant, dims, share):
     """The queries' tail is two parts, the shared part alone, and two parts that need padding."""
     ops = kernel_ops(rules=[Rule("prefill", Tiles(block_m=32, block_n=16, num_stages=1, variant=variant))])
     check_prefill(ops, 1, dims, [70, 3], [37, 0], chunk=32, share=share)
+
+
+def test_a_rule_that_holds_queries_for_unaligned_keys_is_named():
+    ops = kernel_ops(rules=[Rule("prefill", Tiles(variant="held_queries"))])
+    with pytest.raises(MiscompiledError, match=r"runs of 8 columns.* rule 1 of"):
+        check_prefill(ops, 1, (20, 16, 16), [5], [0], chunk=32)
 
 
 @pytest.mark.parametrize("dims", [(128, 64, 128), slow_on_cpu((192, 64, 256))])
