@@ -115,6 +115,8 @@ def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
         ("fp8_g32", 36, 576),
         ("fp8_g32", 12, 1280),
         on_gpu("fp8_power_of_two", 2048, 7168),
+        on_gpu("fp8_power_of_two", 7168, 2048),
+        on_gpu("fp8", 7168, 2048),
         on_gpu("fp8", 7168, 2304),
         on_gpu("fp8_g32", 8192, 1280),
     ],
