@@ -7,6 +7,7 @@ replaced here. Every load and store is also checked against the bounds of the ke
 import dataclasses
 import functools
 import os
+import traceback
 
 import numpy as np
 import torch
@@ -77,6 +78,11 @@ def _mxfp4(pairs, scales):
     return sizes * np.repeat(np.where(scales == 255, np.nan, 2.0 ** (scales.astype(int) - 127)), 32, 1)
 
 
+def _joins_two_arguments():
+    """Whether this is the one load that takes some of a tile's columns from one argument and the rest from another."""
+    return any(frame.f_code.co_name == "_load_tail" for frame, _ in traceback.walk_stack(None))
+
+
 @functools.cache
 def _patch_interpreter():
     builder = InterpreterBuilder
@@ -115,14 +121,17 @@ def _patch_interpreter():
         product = _mxfp4(a.handle.data, a_scale.handle.data) @ _mxfp4(b.handle.data.T, b_scale.handle.data).T
         return tl.tensor(TensorHandle((product + total.handle.data).astype(np.float32), tl.float32), total.type)
 
+    def within_an_argument(addresses):
+        low, high = int(addresses.min()), int(addresses.max())
+        return any(start <= low and high < end for start, end in spans)
+
     def check_bounds(pointers, mask):
-        used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
-        if not used.size:
-            return
-        low, high = int(used.min()), int(used.max())
-        if not any(start <= low and high < end for start, end in spans):  # one tile may draw on several arguments
-            inside = np.any([(start <= used) & (used < end) for start, end in spans], 0)
-            assert inside.all(), "an access outside every argument"
+        wanted = np.broadcast_to(mask.data.astype(bool), pointers.data.shape)
+        used = pointers.data[wanted]
+        if used.size and not within_an_argument(used):
+            assert _joins_two_arguments(), "an access outside every argument"
+            columns = zip(pointers.data.T, wanted.T, strict=True)
+            assert all(within_an_argument(column[kept]) for column, kept in columns if kept.any())
 
     def checked_load(self, pointers, mask, *rest):
         check_bounds(pointers, mask)
