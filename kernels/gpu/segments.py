@@ -13,13 +13,13 @@ def count_programs(tokens: int, segments: int, heads: int, tile: int) -> tuple[i
 
 
 @triton.jit
-def find_queries(number, segments, count, tiles, BLOCK_M: tl.constexpr):
+def find_queries(number, segments, count, tiles, BLOCK_M: tl.constexpr, GROUP: tl.constexpr = 8):
     """The head, the segment, its four fields and the tile's first query in it. Head or query may be past the last.
 
-    Eight heads go at a time, so that their keys stay cached and each keeps to one die. Long tiles go first.
+    GROUP heads go at a time, so that their keys stay cached. With eight, each keeps to one die. Long tiles go first.
     """
-    head = number // (8 * tiles) * 8 + number % 8
-    tile = tiles - 1 - number // 8 % tiles
+    head = number // (GROUP * tiles) * GROUP + number % GROUP
+    tile = tiles - 1 - number // GROUP % tiles
     low = 0
     high = count
     while low + 1 < high:

@@ -138,12 +138,13 @@ def _produce(
     queries, keys, _, _, full, _, _ = buffers
     BLOCK_N: gl.constexpr = keys.shape[1]
     PARTS: gl.constexpr = keys.shape[0] // 2
+    GROUP: gl.constexpr = 8 if BLOCK_N == 2 * _PART else 4  # at 8,192 keys, eight heads of 256 outgrow the L2 cache
     number = gl.program_id(0)
     items = 0
     done = 0  # tiles of keys
-    while number < (HEADS + 7) // 8 * 8 * tiles:
+    while number < (HEADS + GROUP - 1) // GROUP * GROUP * tiles:
         head, segment, first, tokens, first_key, key_count, corner = find_queries(
-            number, segments, count, tiles, 2 * _PART
+            number, segments, count, tiles, 2 * _PART, GROUP
         )
         if (corner < tokens) & (head < HEADS) & (key_count > 0):
             end = key_count if CONTEXT else gl.minimum(corner + 2 * _PART, key_count)
@@ -245,7 +246,7 @@ def _attend(
         mbarrier.arrive(empty.index(_QUERIES), pred=step == last)
         if MASKED:
             scores = gl.where(selected != 0, scores, -float("inf"))
-        if BLOCK_N < 2 * _PART and not CONTEXT and SIDE == 0:  # the diagonal crosses two tiles
+        if BLOCK_N < 2 * _PART and not CONTEXT and SIDE == 0 and step == 1:  # the diagonal crosses two tiles
             scores = gl.where(offsets[None, :] < (visible - start)[:, None], scores, -float("inf"))
         weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
         # Placed here, the wait for the next keys also keeps ptxas from moving the next line ahead of the softmax.
