@@ -3,6 +3,7 @@
 On gfx942 FP8 is e4m3fnuz, and on gfx950 MXFP4 weights get MXFP4 activations.
 """
 
+import itertools
 from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,6 +54,13 @@ def distinct_rules():
                 key = rule.kernel, repr(tiles), rule.upto.get("width"), form, (GPU or form in ("fp8", "mxfp4")) and arch
                 rules.setdefault(key, pytest.param(arch, rule, form, id=f"{arch}-{rule.kernel}-{index}-{form}"))
     return list(rules.values())
+
+
+@pytest.mark.parametrize("arch", [*TARGETS, "generic"])
+def test_no_default_rule_is_hidden_by_an_earlier_one(arch):
+    for earlier, rule in itertools.combinations(default_rules(arch), 2):
+        covers = earlier.when.items() <= rule.when.items() and earlier.fits(rule.upto | rule.when)
+        assert not (earlier.kernel == rule.kernel and covers), rule
 
 
 def make_case(cases, rule, form):
