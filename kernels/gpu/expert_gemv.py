@@ -29,7 +29,8 @@ def _load_rows(
 ):  # fmt: skip
     """Tuples of the pieces and of their scales."""
     if FORMAT.bits == 4:
-        pieces = gemv_nibbles.load_words(weights.to(tl.pointer_type(tl.int32)) + row * (COLUMNS // 8), COLUMNS, BLOCK_K)
+        words = weights.to(tl.pointer_type(tl.int32)) + row * (COLUMNS // 8)
+        pieces = gemv.load_pieces(words, COLUMNS // 8, BLOCK_K // 8)
         scales += scaled_row * scale_row_stride
         return pieces, gemv_nibbles.load_scales(scales, scale_stride, COLUMNS, BLOCK_K, GROUP)
     elif FORMAT.bits == 8:

@@ -16,16 +16,6 @@ _RAISE = tl.constexpr(100)  # the token's exponents, by this much
 
 
 @triton.jit
-def load_words(rows, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
-    """A tuple of pieces, from pointers to int32."""
-    pieces = ()
-    words = tl.arange(0, BLOCK_K // 8)[None, :]
-    for start in tl.static_range(0, COLUMNS // 8, BLOCK_K // 8):
-        pieces += (tl.load(rows[:, None] + start + words, start + words < COLUMNS // 8, 0),)  # type: ignore[assignment]
-    return pieces
-
-
-@triton.jit
 def load_scales(rows, stride, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
     """A tuple of [rows, runs]."""
     pieces = ()

@@ -116,9 +116,8 @@ def scale_values(scales, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def unpack(
-    words, scales, zero_points,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr, NARROW: tl.constexpr = True,
-):  # fmt: skip
+    words, scales, zero_points, FORMAT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr, NARROW: tl.constexpr
+):
     """Weights [rows, columns], before any global scale. `scales` and `zero_points` are [rows, groups]."""
     rows: tl.constexpr = words.shape[0]
     columns: tl.constexpr = words.shape[1] * 8
