@@ -12,7 +12,7 @@ from mlaserve.models.hybrid_specs import PooledLatentAttention
 from mlaserve.server.checks.calls import Outcome, Run, SlotGuard, beyond, finite_rows, row_batches
 from mlaserve.server.checks.deviation import exactly, measure, rounding_tolerance, worst
 from mlaserve.server.checks.reference import Reference, fp8_rounded
-from mlaserve.server.checks.selection import wrong_lists
+from mlaserve.server.checks.selection import index_scores, visible_keys, wrong_lists
 
 
 def pool_keys(
@@ -44,17 +44,6 @@ def list_tokens(
     return out, exactly(all(right)) if right else None
 
 
-def _complete(tokens: int, size: int, device: torch.device) -> Tensor:
-    """bool [queries, blocks]: whether the block ends by the query's position."""
-    return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril()[:, size - 1 :: size]
-
-
-def block_scores(query: Tensor, keys: Tensor, weights: Tensor, size: int) -> Tensor:
-    """[..., queries, blocks], and 0 where a block is not complete."""
-    by_head = torch.einsum("...qhd,...bd->...qhb", query, keys).relu()
-    return torch.where(_complete(weights.shape[-2], size, query.device), (by_head * weights[..., None]).sum(-2), 0.0)
-
-
 def plain_block_scores(spec: PooledLatentAttention, reference: Reference, mixer: str, x: Tensor) -> Tensor:
     """[2, queries, blocks] of the mixer's input [2, tokens, hidden]."""
     indexer = spec.indexer
@@ -70,13 +59,13 @@ def plain_block_scores(spec: PooledLatentAttention, reference: Reference, mixer:
     if reference.prefers_fp8:
         query[1] = fp8_rounded(query[1])
         keys[1] = fp8_rounded(keys[1])
-    return block_scores(query, keys, reference.linear(f"{module}.weights_proj", x) * indexer.weight_scale, spec.block)
+    return index_scores(query, keys, reference.linear(f"{module}.weights_proj", x) * indexer.weight_scale, spec.block)
 
 
 def wrong_token_lists(spec: PooledLatentAttention, seen: Tensor, scores: Tensor) -> Tensor:
     """bool [queries]: whether a row of `seen` is other than the best whole blocks and the open one."""
     tokens = len(seen)
-    complete = _complete(tokens, spec.block, seen.device)
+    complete = visible_keys(tokens, spec.block, seen.device)
     chosen = seen[:, spec.block - 1 :: spec.block]
 
     def by_token(blocks: Tensor) -> Tensor:

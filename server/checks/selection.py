@@ -17,10 +17,16 @@ def selected_keys(slots: Tensor, selection: Tensor) -> Tensor:
     return (selection[:, : len(slots), None] == slots).any(1)
 
 
-def index_scores(query: Tensor, key: Tensor, weights: Tensor) -> Tensor:
-    """[..., queries, keys], and 0 where a key lies ahead."""
+def visible_keys(tokens: int, ratio: int, device: torch.device) -> Tensor:
+    """bool [queries, keys]. A key stands for `ratio` tokens, and is seen from the last of them on."""
+    return torch.arange(tokens // ratio, device=device) < torch.arange(1, tokens + 1, device=device)[:, None] // ratio
+
+
+def index_scores(query: Tensor, key: Tensor, weights: Tensor, ratio: int = 1) -> Tensor:
+    """[..., queries, keys], and 0 where a key is not visible."""
     by_head = torch.einsum("...qhd,...kd->...qhk", query, key).relu()
-    return (by_head * weights[..., None]).sum(-2).tril()
+    scores = torch.einsum("...qhk,...qh->...qk", by_head, weights)
+    return torch.where(visible_keys(weights.shape[-2], ratio, query.device), scores, 0.0)
 
 
 def plain_scores(spec: IndexerSpec, reference: Reference, mixer: str, x: Tensor) -> Tensor:

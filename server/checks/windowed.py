@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlaserve.server.checks.reference import Reference, WindowedLayer, attend, fp8_rounded
-from mlaserve.server.checks.selection import wrong_lists
+from mlaserve.server.checks.selection import index_scores, selected_keys, visible_keys, wrong_lists
 
 
 class Inputs(NamedTuple):
@@ -36,7 +36,7 @@ def plain_attention(
         entries = _pooled(reference, f"{reference.mixer_name(layer.source)}.compressor", layer.ratio, inputs.source)
         keys = torch.cat([keys, _as_cached(reference, entries, layer)], 1)
         seen = torch.cat(
-            [seen, visible_entries(len(positions), layer.ratio, reference.device) if chosen is None else chosen], 1
+            [seen, visible_keys(len(positions), layer.ratio, reference.device) if chosen is None else chosen], 1
         )
 
     keys = keys[:, :, None].expand(-1, -1, layer.heads, -1)
@@ -68,23 +68,12 @@ def plain_entry_scores(reference: Reference, index: int, layer: WindowedLayer, i
     if reference.prefers_fp8:
         query[1] = fp8_rounded(query[1])
     weights = reference.linear(f"{module}.indexer.weights_proj", inputs.x) * width**-0.5
-    return entry_scores(query, keys, weights, layer.ratio)
-
-
-def entry_scores(query: Tensor, keys: Tensor, weights: Tensor, ratio: int) -> Tensor:
-    """[copies, tokens, entries], and 0 where an entry is still open."""
-    scores = torch.einsum("cqhk,cqh->cqk", torch.einsum("cqhd,ckd->cqhk", query, keys).relu(), weights)
-    return scores * visible_entries(query.shape[1], ratio, query.device)
-
-
-def visible_entries(tokens: int, ratio: int, device: torch.device) -> Tensor:
-    """bool [tokens, entries]."""
-    return torch.arange(tokens // ratio, device=device) < torch.arange(1, tokens + 1, device=device)[:, None] // ratio
+    return index_scores(query, keys, weights, layer.ratio)
 
 
 def listed(lists: Tensor, slots: Tensor, visible: Tensor) -> Tensor:
     """bool [tokens, slots]: which of `slots` each token's list holds. One that sees nothing has no list."""
-    return (lists[:, : len(slots), None] == slots).any(1) & visible.any(1, keepdim=True)
+    return selected_keys(slots, lists) & visible.any(1, keepdim=True)
 
 
 def wrong_candidates(kept: Tensor, visible: Tensor, scores: Tensor, size: int, count: int) -> Tensor:
