@@ -34,6 +34,7 @@ HOPPER_PROMPTS = [lambda cases: cases.prefill(8, [4096], (192, 64, 256), masked=
 ONE_TOKEN = [
     lambda cases: cases.matmul("fp8", 7168, 2048, 1),
     lambda cases: cases.experts("int4", 8, 2, 7168, 512, 1),
+    lambda cases: cases.experts("dense", 8, 2, 2048, 1408, 1),
 ]
 FORMATS = [lambda cases, form=form: cases.matmul(form, 2112, 7168, 16) for form in ("nvfp4", "int4_g128_zp")]
 
