@@ -83,4 +83,6 @@ def gpu_ops(config: EngineConfig, target: Target) -> Ops:
 def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
     if device.type == "cuda":
         return gpu_ops(config, detect_target(device))
+    if config.tuning_file:
+        logger.warning("--tuning-file has no effect on a CPU, which runs no Triton kernel")
     return RowwiseOps() if config.deterministic else Ops()

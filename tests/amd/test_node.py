@@ -22,6 +22,12 @@ def load(tmp_path, data):
     return devices.load_tuning(make_config(model="", tuning_file=str(tmp_path / "tuning.json")), "gfx942")
 
 
+def test_a_cpu_says_that_it_has_no_use_for_a_tuning_file():
+    with mock.patch.object(devices.logger, "warning") as warning:
+        devices.choose_ops(make_config(model="", tuning_file="tuning.json"), torch.device("cpu"))
+    assert "--tuning-file has no effect" in warning.call_args.args[0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_tuning_file_as_editors_save_it(encoding, tmp_path):
     tuning = load(tmp_path, TUNING.replace("\n", "\r\n").encode(encoding))
