@@ -110,6 +110,7 @@ def test_few_tokens_with_whole_rows_in_registers(tokens, columns):
     ("form", "rows", "columns"),
     [
         ("fp8_power_of_two", 9, 2176),
+        ("fp8", 9, 800),
         ("fp8", 20, 1664),
         ("fp8_channel", 9, 800),
         ("fp8_g32", 36, 576),
