@@ -1,6 +1,6 @@
 """Expanded MLA over ragged batches: flash attention with a key part that all heads share.
 
-Grid: heads by tiles of queries, as `segments.py` lays them out.
+Grid: heads by tiles of queries, as `segments.py` lays them out, by any splits of a context (`context_splits.py`).
 Tile: BLOCK_M queries of one head by BLOCK_N keys. Queries and output stay in registers while the keys stream by.
 Layout: a key is two tiles, the head's own part and the shared one, so that no whole key is ever written.
         An own part that is no power of two, such as GLM's 192, is two tiles itself, and not padded to the next.
@@ -20,7 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlaserve.kernels.gpu.runtime import Runtime, dot, load_columns, pdl_wait, store_columns
+from mlaserve.kernels.gpu.context_splits import count_splits, keys_of_split, merge_context, new_parts
+from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.gpu.segments import count_programs, find_queries
 from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
 from mlaserve.kernels.gpu.sparse.mask import load_mask
@@ -138,10 +139,10 @@ def _attend_scored_tile(
     return (dot(weights.to(values.dtype), values, total * decay[:, None]), row_max, row_sum), scores
 
 
-@triton.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["starts"])
+@triton.jit(do_not_specialize=["count", "tiles", "splits", "all_tokens"], do_not_specialize_on_alignment=["starts"])
 def _attend_rows(
-    query, key, shared_key, value, segments, out, lse, mask, starts, mask_words, scale, count, tiles, heads,
-    query_token, key_token, key_head, shared_token, value_token, value_head,
+    query, key, shared_key, value, segments, out, lse, part_out, part_lse, mask, starts, mask_words, scale,
+    count, tiles, splits, all_tokens, heads, query_token, key_token, key_head, shared_token, value_token, value_head,
     NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, CONTEXT: tl.constexpr, FRONT: tl.constexpr,
     PADDED_REST: tl.constexpr, PADDED_ROPE: tl.constexpr, PADDED_TAIL: tl.constexpr, PADDED_VALUE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VARIANT: tl.constexpr, PDL: tl.constexpr,
@@ -163,15 +164,21 @@ def _attend_rows(
     else:
         rest = load_columns(query + FRONT, present, NOPE - FRONT, PADDED_REST) if NOPE > FRONT else 0
         queries = query_front, rest, load_columns(query + NOPE, present, ROPE, PADDED_ROPE)  # type: ignore[assignment]
-    out = out + (token * heads + head) * VALUE
-    lse = lse + token * heads + head
+    skipped = 0
+    if CONTEXT:
+        split = tl.program_id(1)
+        skipped, key_count = keys_of_split(split, splits, key_count, BLOCK_N)
+        first_key += skipped
+    place = (first + corner).to(tl.int64) * heads + head  # of the tile's first result
+    rows = tl.arange(0, BLOCK_M) * heads
     selection = None
     if mask is not None:
-        selection = mask + token * mask_words, present, mask_words, tl.load(starts + segment)
+        selection = mask + token * mask_words, present, mask_words, tl.load(starts + segment) + skipped
 
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
-        total = load_columns(out, present, VALUE, PADDED_VALUE).to(tl.float32)
-        row_max = tl.load(lse, present, 0.0) * 1.4426950408889634
+        continued = present & (split == 0)
+        total = load_columns(out + place * VALUE + rows * VALUE, continued, VALUE, PADDED_VALUE).to(tl.float32)
+        row_max = tl.load(lse + place + rows, continued, -float("inf")) * 1.4426950408889634
         row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
         whole = key_count // BLOCK_N * BLOCK_N
         end = key_count
@@ -216,8 +223,14 @@ def _attend_rows(
             sums = _attend_tile(sums, queries, keys, start, visible, None, selection, scale, NOPE, ROPE, VALUE, BLOCK_N)
     total, row_lse = online_softmax_finish(*sums)
     tl.debug_barrier()  # every warp has read the earlier result
-    store_columns(out, present, total.to(out.dtype.element_ty), VALUE)
-    tl.store(lse, row_lse, present)
+    result = total.to(out.dtype.element_ty)
+    if CONTEXT and split > 0:
+        place += (split - 1) * all_tokens * heads
+        store_columns(part_out + place * VALUE + rows * VALUE, present, result, VALUE)
+        tl.store(part_lse + place + rows, row_lse, present)
+    else:
+        store_columns(out + place * VALUE + rows * VALUE, present, result, VALUE)
+        tl.store(lse + place + rows, row_lse, present)
 
 
 def _aligned(*operands: Tensor) -> bool:
@@ -264,15 +277,21 @@ def prefill_attention(
     }
     tiles = runtime.tuning.pick("prefill", **key_fields)
     programs, count = count_programs(len(query), len(segments), heads, tiles.block_m)
+    splits = 1
+    if context:  # the host does not know each segment's sizes, so it takes them as equal
+        query_tiles = cdiv(len(query), len(segments) * tiles.block_m) * len(segments)
+        splits = count_splits(runtime, tiles, heads * query_tiles, cdiv(len(key), len(segments)))
+    parts = new_parts(out, splits) if splits > 1 else None
     masking = (*mask, mask.bits.shape[1]) if mask else (None, None, None)
-    rest = segments, out, lse, *masking, scale * math.log2(math.e), len(segments), count
+    results = out, lse, *(parts or (out, lse))
+    rest = segments, *results, *masking, scale * math.log2(math.e), len(segments), count, splits, len(query)
     if key_fields["hopper"] and tiles.variant == "hopper":
         from mlaserve.kernels.gpu.hopper.prefill import attend_rows, describe
 
         assert (tiles.num_warps, tiles.block_m, tiles.block_n * width) == (4, 128, 128 * 128)
         if len(key):
             runtime.launch(
-                attend_rows, (min(programs, runtime.target.processors),), tiles,
+                attend_rows, (min(programs * splits, runtime.target.processors),), tiles,
                 *describe(query, key, shared_key, value, tiles.block_n), value, segments.new_zeros(1), *rest,
                 HEADS=heads, KEY_HEAD=key.stride(1), VALUE_TOKEN=value.stride(0), VALUE_HEAD=value.stride(1),
                 WIDTH=nope + rope, CONTEXT=context,
@@ -281,9 +300,11 @@ def prefill_attention(
         if tiles.variant == "held_queries" and not aligned:
             runtime.refuse(tiles, 'the variant "held_queries" is for keys in whole runs of 8 columns')
         runtime.launch(
-            _attend_rows, (programs,), tiles, query, key, shared_key, value, *rest, heads,
+            _attend_rows, (programs, splits), tiles, query, key, shared_key, value, *rest, heads,
             query.stride(0), *key.stride()[:2], shared_key.stride(0), *value.stride()[:2],
             NOPE=nope, ROPE=rope, VALUE=width, CONTEXT=context, FRONT=front, PADDED_REST=padded(nope - front, 16),
             PADDED_ROPE=padded(rope, 16), PADDED_TAIL=tail, PADDED_VALUE=padded(width, 16), BLOCK_M=tiles.block_m,
             BLOCK_N=tiles.block_n, VARIANT=tiles.variant,
         )  # fmt: skip
+    if parts:
+        merge_context(runtime, parts, out, lse)

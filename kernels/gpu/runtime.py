@@ -49,9 +49,14 @@ class Runtime:
         """All that a choice of kernel may know about a per-step count, so that warm-up can try every choice."""
         return _DETERMINISTIC_TOKENS if self.deterministic else padded(count)
 
+    @property
+    def only_compiles(self) -> bool:
+        """Whether launches are inside `compiling`."""
+        return self._pending is not None
+
     def new_indices(self, like: Tensor, *shape: int) -> Tensor:
         """For results that torch's own operations will index with, even while launches only compile."""
-        return like.new_empty(shape) if self._pending is None else like.new_zeros(shape)
+        return like.new_zeros(shape) if self.only_compiles else like.new_empty(shape)
 
     def launch(
         self,
@@ -75,7 +80,7 @@ class Runtime:
         compiled = kernel.run(
             *arguments,
             grid=grid,
-            warmup=self._pending is not None,
+            warmup=self.only_compiles,
             num_warps=tiles.num_warps,
             num_stages=tiles.num_stages,
             PDL=self.pdl * (1 + launch_next_early),

@@ -5,10 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from mlaserve.kernels import types as t
+from mlaserve.kernels.gpu import prefill
+from mlaserve.kernels.gpu.context_splits import count_splits, merge_context
 from mlaserve.kernels.gpu.miscompiles import MiscompiledError
+from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import decode_blocks, random_cache
-from mlaserve.kernels.tuning import Rule, Tiles
+from mlaserve.kernels.target import TARGETS
+from mlaserve.kernels.tuning import Rule, Tiles, Tuning
 from mlaserve.kernels.types import KeyMask, KVCache, Rotary
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, GPU, kernel_ops
@@ -226,6 +230,33 @@ def test_the_other_orders_of_a_prefills_work(variant, dims, share):
     check_prefill(ops, 1, dims, [70, 3], [37, 0], chunk=32, share=share)
 
 
+@pytest.mark.parametrize("variant", ["", "staggered", "held_queries"])
+@pytest.mark.parametrize("share", [None, 0.02])
+def test_a_long_context_is_split_for_a_short_chunk(variant, share, monkeypatch):
+    """The second prompt's keys run out before the last split, and the third has none."""
+    merged = []
+    monkeypatch.setattr(prefill, "merge_context", lambda *given: merged.append(merge_context(*given)))
+    tiles = Tiles(block_m=16, block_n=16, num_stages=1, split_programs=2, variant=variant)
+    ops = kernel_ops(rules=[Rule("prefill", tiles)])
+    check_prefill(ops, 1, (32, 16, 48), [9, 3, 2], [301, 20, 0], chunk=250, share=share)
+    assert len(merged) == 2
+
+
+@pytest.mark.parametrize("dims", [(128, 64, 128), slow_on_cpu((192, 64, 256))])
+def test_a_split_context_on_each_chips_tiles(each_chip, dims):
+    check_prefill(each_chip, 1, dims, [5], [330], chunk=330, share=0.5)
+
+
+@pytest.mark.parametrize(
+    ("programs", "keys", "splits"),
+    [(64, 16384, 2), (32, 16384, 4), (140, 16384, 6), (264, 16384, 1), (1024, 16384, 1), (32, 64, 1), (1, 16384, 16)],
+)
+def test_splits_fill_whole_waves(programs, keys, splits):
+    runtime = Runtime(TARGETS["sm90"], Tuning("sm90"))
+    assert count_splits(runtime, Tiles(block_n=64, split_programs=1), programs, keys) == splits
+    assert count_splits(runtime, Tiles(block_n=64), programs, keys) == 1
+
+
 def test_a_rule_that_holds_queries_for_unaligned_keys_is_named():
     ops = kernel_ops(rules=[Rule("prefill", Tiles(variant="held_queries"))])
     with pytest.raises(MiscompiledError, match=r"runs of 8 columns.* rule 1 of"):
@@ -260,6 +291,13 @@ def test_masked_prefill_on_each_chips_tiles(each_chip, dims):
 @pytest.mark.parametrize(("heads", "dims"), [on_gpu(16, (128, 64, 128)), on_gpu(20, (192, 64, 256))])
 def test_long_prefills(ops, heads, dims, share):
     check_prefill(ops, heads, dims, [3000, 1, 777, *[9] * 150], [5000, 100, 0, *[0] * 150], chunk=4001, share=share)
+
+
+@pytest.mark.parametrize("share", [None, 0.002])
+@pytest.mark.parametrize(("heads", "dims"), [on_gpu(16, (128, 64, 128)), on_gpu(20, (192, 64, 256))])
+def test_short_chunks_after_long_contexts(ops, heads, dims, share):
+    check_prefill(ops, heads, dims, [140], [9000], chunk=8000, share=share)
+    check_prefill(ops, heads, dims, [600, 3, 130], [12_000, 70, 0], chunk=12_000, share=share)
 
 
 @pytest.mark.parametrize(("tokens", "adjacent"), [(1, True), (70, False)])

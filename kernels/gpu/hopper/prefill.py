@@ -1,6 +1,7 @@
 """Expanded MLA on Hopper. A producer drives the copy engine; two warpgroups take turns on the tensor cores.
 
 Grid: a program a processor. Each draws items, a head's tile of queries, in the order that `segments.py` lays out.
+A context's splits follow one another.
 Tile: 128 queries by 128 keys, or by 64 keys for values of 256, whose output takes half of a thread's registers.
 Layout: queries, and two stages of keys and values, lie in shared memory. Queries and keys are in parts of 64 columns.
 Bound: the tensor cores. In its turn a warpgroup scores one tile of keys and weighs the previous tile's values, and
@@ -25,6 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from mlaserve.kernels.gpu.context_splits import keys_of_split
 from mlaserve.kernels.gpu.hopper.stages import CONSUMERS, new_barriers, release
 from mlaserve.kernels.gpu.hopper.tiles import (
     barrier,
@@ -56,6 +58,8 @@ class _Item(NamedTuple):
     tokens: gl.tensor  # 0: there are no more items
     corner: gl.tensor  # the tile's first query in the segment
     end: gl.tensor  # of the keys that any of them sees
+    split: gl.tensor
+    skipped: gl.tensor  # the segment's keys before the split's
 
 
 _ITEM_FIELDS = gl.constexpr(len(_Item._fields))
@@ -131,7 +135,7 @@ def _fetch_values(buffers, value, value_data, tile, row, column, count, VALUE_TO
 
 @gluon.jit
 def _produce(
-    buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles,
+    buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles, splits,
     HEADS: gl.constexpr, KEY_HEAD: gl.constexpr, VALUE_TOKEN: gl.constexpr, VALUE_HEAD: gl.constexpr,
     CONTEXT: gl.constexpr,
 ):  # fmt: skip
@@ -142,16 +146,21 @@ def _produce(
     number = gl.program_id(0)
     items = 0
     done = 0  # tiles of keys
-    while number < (HEADS + GROUP - 1) // GROUP * GROUP * tiles:
+    per_split = (HEADS + GROUP - 1) // GROUP * GROUP * tiles
+    while number < per_split * splits:
+        split = number // per_split if CONTEXT else 0
         head, segment, first, tokens, first_key, key_count, corner = find_queries(
-            number, segments, count, tiles, 2 * _PART, GROUP
+            number - split * per_split, segments, count, tiles, 2 * _PART, GROUP
         )
+        skipped = 0
+        if CONTEXT:
+            skipped, key_count = keys_of_split(split, splits, key_count, BLOCK_N)
         if (corner < tokens) & (head < HEADS) & (key_count > 0):
             end = key_count if CONTEXT else gl.minimum(corner + 2 * _PART, key_count)
             last = (end - 1) // BLOCK_N
-            row = first_key.to(gl.int32) + last * BLOCK_N
+            row = first_key.to(gl.int32) + skipped + last * BLOCK_N
             _fetch_keys(buffers, key, shared_key, done, row, head * KEY_HEAD)
-            _publish(buffers, items, _Item(head, segment, first, tokens, corner, end))
+            _publish(buffers, items, _Item(head, segment, first, tokens, corner, end, split, skipped))
             mbarrier.expect(full.index(_QUERIES), 2 * PARTS * query.block_type.nbytes)
             for part in gl.static_range(2 * PARTS):
                 place = [first + corner + part // PARTS * _PART, (head * PARTS + part % PARTS) * _PART]
@@ -165,7 +174,7 @@ def _produce(
                 done += 1
             items += 1
         number = gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed")
-    _publish(buffers, items, _Item(0, 0, 0, 0, 0, 0))
+    _publish(buffers, items, _Item(0, 0, 0, 0, 0, 0, 0, 0))
     mbarrier.arrive(full.index(_QUERIES))
 
 
@@ -180,17 +189,36 @@ def _start_scores(buffers, tile, SIDE: gl.constexpr, layout: gl.constexpr):
     return scores
 
 
+@gluon.constexpr_function
+def _rescaling(count):
+    """PTX and its constraints, for a thread's `count` sums and their factors. Sums 0 and 2 lie in its two rows."""
+    factor = 2 * count  # the first one's operand, after the results and the sums
+    products = "".join(f"mul.f32 ${index}, ${index}, ${factor + index};" for index in range(count))
+    test = f"setp.neu.f32 p, ${factor}, 1.0; setp.neu.or.f32 p, ${factor + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
+    constraints = ["=f"] * count + list(map(str, range(count))) + ["f"] * count
+    return f"{{.reg .pred p; {test} @!p bra.uni SAME; {products} SAME:}}", ",".join(constraints)
+
+
+@gluon.jit
+def _rescaled(total, decay):
+    """Most tiles raise no maximum in a warp's 16 rows, and it then skips the products. Gluon has no branch by warp."""
+    factors = gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
+    count: gl.constexpr = total.shape[1] // 2
+    code: gl.constexpr = _rescaling(count)
+    return gl.inline_asm_elementwise(code[0], code[1], [total, factors], gl.float32, is_pure=False, pack=count)
+
+
 @gluon.jit
 def _start_values(buffers, tile, weights, total, decay):
     _, _, values, _, full, _, _ = buffers
-    total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None]
+    total = _rescaled(total, decay)
     mbarrier.wait(full.index(_VALUES + tile % 2), tile // 2 % 2)
     return warpgroup_mma(weights, values.index(tile % 2), total, is_async=True)
 
 
 @gluon.jit
 def _attend(
-    buffers, item, done, turn, out, lse, mask, mask_words, starts, scale,
+    buffers, item, done, turn, results, mask, mask_words, starts, scale,
     HEADS: gl.constexpr, CONTEXT: gl.constexpr, MASKED: gl.constexpr, SIDE: gl.constexpr,
 ):  # fmt: skip
     """One item, after `done` tiles and `turn` turns. Returns the number of its own tiles."""
@@ -204,12 +232,14 @@ def _attend(
     tokens = item.tokens - corner
     last = (item.end - 1) // BLOCK_N
     place = (item.first + corner).to(gl.int64) * HEADS + item.head
+    out, lse, part_out, part_lse, all_tokens = results
     row = row_numbers(_PART)
     own = gl.arange(0, _PART, gl.SliceLayout(1, by_key))
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
-        before = load_rows(out + place * VALUE + row * (HEADS * VALUE), row < tokens, VALUE)
+        continued = tokens if item.split == 0 else 0
+        before = load_rows(out + place * VALUE + row * (HEADS * VALUE), row < continued, VALUE)
         total = gl.convert_layout(before, by_value).to(gl.float32)
-        row_max = gl.load(lse + place + own * HEADS, own < tokens, 0.0) * 1.4426950408889634
+        row_max = gl.load(lse + place + own * HEADS, own < continued, -float("inf")) * 1.4426950408889634
         row_sum = gl.where(row_max == -float("inf"), 0.0, gl.full_like(row_max, 1.0))
         visible = own * 0 + item.end
     else:
@@ -226,7 +256,7 @@ def _attend(
     scores = gl.where(offsets[None, :] < (visible - last * BLOCK_N)[:, None], scores, -float("inf"))
     if MASKED:
         mask += (item.first + corner + own).to(gl.int64) * mask_words
-        first_position = gl.load(starts + item.segment)
+        first_position = gl.load(starts + item.segment) + item.skipped
         selected = load_mask(mask, own < tokens, mask_words, first_position + last * BLOCK_N, offsets)
         scores = gl.where(selected != 0, scores, -float("inf"))
     weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
@@ -259,6 +289,9 @@ def _attend(
 
     if MASKED:  # a query may have selected none of these keys
         row_sum = gl.where(row_sum == 0, 1.0, row_sum)
+    if CONTEXT and item.split > 0:
+        out, lse = part_out, part_lse
+        place += (item.split - 1) * all_tokens * HEADS
     gl.store(lse + place + own * HEADS, (row_max + gl.log2(row_sum)) * 0.6931471805599453, own < tokens)
     total *= gl.convert_layout(1 / row_sum, gl.SliceLayout(1, by_value))[:, None]
     store_rows(out + place * VALUE + row * (HEADS * VALUE), row < tokens, total)
@@ -267,7 +300,7 @@ def _attend(
 
 @gluon.jit
 def _consume(
-    buffers, out, lse, mask, mask_words, starts, scale,
+    buffers, results, mask, mask_words, starts, scale,
     HEADS: gl.constexpr, CONTEXT: gl.constexpr, MASKED: gl.constexpr, SIDE: gl.constexpr,
 ):  # fmt: skip
     items = 0
@@ -276,15 +309,16 @@ def _consume(
     while item.tokens > 0:
         turn = done - items  # an item's first tile takes none
         done += _attend(
-            buffers, item, done, turn, out, lse, mask, mask_words, starts, scale, HEADS, CONTEXT, MASKED, SIDE
+            buffers, item, done, turn, results, mask, mask_words, starts, scale, HEADS, CONTEXT, MASKED, SIDE
         )
         items += 1
         item = _receive(buffers, items)
 
 
-@gluon.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["starts"])
+@gluon.jit(do_not_specialize=["count", "tiles", "splits", "all_tokens"], do_not_specialize_on_alignment=["starts"])
 def attend_rows(
-    query, key, shared_key, value, value_data, drawn, segments, out, lse, mask, starts, mask_words, scale, count, tiles,
+    query, key, shared_key, value, value_data, drawn, segments, out, lse, part_out, part_lse,
+    mask, starts, mask_words, scale, count, tiles, splits, all_tokens,
     HEADS: gl.constexpr, KEY_HEAD: gl.constexpr, VALUE_TOKEN: gl.constexpr, VALUE_HEAD: gl.constexpr,
     WIDTH: gl.constexpr, CONTEXT: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
@@ -307,11 +341,12 @@ def attend_rows(
     own_mask = mask if MASKED else segments  # a partition takes no None
     own_starts = starts if MASKED else segments
     words = mask_words if MASKED else 0
+    results = out, lse, part_out, part_lse, all_tokens
     gl.warp_specialize(
         [
-            (_consume, (buffers, out, lse, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 0)),
-            (_consume, (buffers, out, lse, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 1)),
-            (_produce, (buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles,
+            (_consume, (buffers, results, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 0)),
+            (_consume, (buffers, results, own_mask, words, own_starts, scale, HEADS, CONTEXT, MASKED, 1)),
+            (_produce, (buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles, splits,
                         HEADS, KEY_HEAD, VALUE_TOKEN, VALUE_HEAD, CONTEXT)),
         ],
         [4, 4], [232, 40],
