@@ -10,7 +10,7 @@ from mlaserve.kernels.reference.sparse import read_index_keys
 from mlaserve.kernels.samples import random_index, random_weight
 from mlaserve.kernels.tuning import Rule, Tiles
 from mlaserve.kernels.types import Activations, IndexCache, PagedPlan, Rotary, Routing, Streams, TokenPlaces
-from support.compare import BF16, assert_rows_close, ints, slow_on_cpu
+from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, kernel_ops
 
 PAGE = 16
@@ -47,8 +47,11 @@ def assert_quantized_for(result, weight):
     ("delayed", "kinds", "given", "dtype"),
     [(False, 3, False, BF16), (True, 3, True, BF16), (False, 1, False, torch.float32), (True, 0, False, BF16)],
 )
-def test_constrained_streams(ops, delayed, kinds, given, dtype):
-    tokens, hidden, count = 3, 160, 4
+@pytest.mark.parametrize("tokens", [3, 5, "as in prefill"])
+def test_constrained_streams(ops, delayed, kinds, given, dtype, tokens):
+    if tokens == "as in prefill":  # which every batch is under --deterministic
+        ops, tokens = kernel_ops(deterministic=True), 3
+    hidden, count = 160, 4
     logits = {3: 24, 1: 4, 0: 0}[kinds]
     projection = t.StreamProjection(
         torch.randn(logits, count * hidden) / 20, torch.rand(kinds) + 0.5, torch.randn(logits)
@@ -158,6 +161,17 @@ def test_attention_of_one_token_in_splits(each_chip, kind, fp8):
 )
 def test_attention_of_chunks_that_begin_in_the_ring(ops, kind, fp8, dtype):
     check_attention(ops, [(0, 5), (29, 7 if kind else 22)], kind, fp8, dtype)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention_to_whole_tiles_of_the_step_and_then_to_the_ring(deterministic):
+    rule = Rule("sparse", Tiles(block_n=32, num_stages=1))
+    check_attention(kernel_ops(deterministic=deterministic, rules=[rule]), [(9, 35)], "all", dim=32, window=40)
+
+
+@pytest.mark.parametrize("heads", [on_gpu(16), on_gpu(128)])
+def test_attention_of_prompts_at_the_published_sizes(each_chip, heads):
+    check_attention(each_chip, [(0, 300), (77, 400)], "listed", True, heads=heads, dim=512, window=128)
 
 
 def test_attention_of_a_block_of_drafts(ops):

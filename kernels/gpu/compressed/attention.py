@@ -2,11 +2,13 @@
 
 Grid:   tokens, by tiles of their heads, by splits of their keys. Few tokens are split to fill the chip, then merged.
         Further programs of the merge write the rings.
-Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first. They are narrow, since each has two sources.
+Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first. They are narrow where they have two sources,
+        the step and the ring. In a prompt, most lie wholly in the step, and have a pipelined loop of their own.
 Layout: a key is also the value, so it is loaded once for both GEMMs. FP8 entries have a scale each.
 Bound:  the gather: 128 window entries, and `index_topk` or context / 128 others.
 Why:    the query's norm and both rotations are done here, which saves two passes over [tokens, heads, 512].
-        Tiles begin at fixed distances from the token, so the result does not depend on where a chunk began.
+        --deterministic goes without that loop. Tiles then begin at fixed distances from the token, so the result does
+        not depend on where a chunk began.
 """
 
 import math
@@ -66,7 +68,7 @@ def _attend_window(
     WINDOW: tl.constexpr, PADDED_WINDOW: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
     RATIO: tl.constexpr, PAGE: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
-    PTX: tl.constexpr, PDL: tl.constexpr,
+    STEP_TILES: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     head_tiles: tl.constexpr = (HEADS + BLOCK_M - 1) // BLOCK_M
     head = tl.program_id(0) % head_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -116,8 +118,17 @@ def _attend_window(
     row_max = tl.where(split == 0, sink * _LOG2_E, -float("inf"))
     row_sum = tl.where(split == 0, tl.full((BLOCK_M,), 1.0, tl.float32), 0.0)
 
+    always = tl.full((BLOCK_N,), True, tl.int1)
+    first_narrow = first_tile
+    if STEP_TILES:  # there is one split
+        whole = tl.minimum(fresh, near) // BLOCK_N * BLOCK_N
+        for start in tl.range(0, whole, BLOCK_N, num_stages=STAGES):
+            own = load_columns(current + (newest - start - tl.arange(0, BLOCK_N)) * DIM, always, DIM, PADDED)
+            total, row_max, row_sum = _take_in(query, own, None, always, scale, total, row_max, row_sum)
+        first_narrow = whole // BLOCK_W
+
     columns = tl.arange(0, PADDED)[None, :]
-    for tile in tl.range(first_tile, tl.minimum(end_tile, near_tiles), num_stages=1):
+    for tile in tl.range(first_narrow, tl.minimum(end_tile, near_tiles), num_stages=1):
         back = tile * BLOCK_W + tl.arange(0, BLOCK_W)
         seen = back < near
         in_ring = ring + tl.where(seen, newest_position - back, 0) % LENGTH * DIM
@@ -127,7 +138,6 @@ def _attend_window(
         total, row_max, row_sum = _take_in(query, keys, None, seen, scale, total, row_max, row_sum)
 
     if cache is not None:
-        always = tl.full((BLOCK_N,), True, tl.int1)
         end = tl.minimum((end_tile - near_tiles) * BLOCK_N, far)
         for start in tl.range(tl.maximum(first_tile - near_tiles, 0) * BLOCK_N, end, BLOCK_N, num_stages=STAGES):
             number = start + tl.arange(0, BLOCK_N)
@@ -222,7 +232,7 @@ def window_attention(
         HEADS=heads, DIM=dim, PADDED=padded(dim, 16), ROPE=rotary.table.shape[1],
         WINDOW=settings.window, PADDED_WINDOW=padded(settings.window), LENGTH=ring.shape[1], BLOCK=settings.block,
         BLOCK_M=tiles.block_m, BLOCK_W=block_w, BLOCK_N=tiles.block_n, STAGES=tiles.num_stages,
-        PTX=runtime.ptx, launch_next_early=False, **sizes,
+        STEP_TILES=splits == 1 and not runtime.deterministic, PTX=runtime.ptx, launch_next_early=False, **sizes,
     )  # fmt: skip
     if splits == 1:
         keep_rows(runtime, places, kept)
@@ -232,8 +242,8 @@ def window_attention(
     columns = min(_MERGED_ELEMENTS // padded_splits, padded(dim))
     rings, ring_sizes = ring_arguments(kept)
     runtime.launch(
-        _merge_and_keep, (tokens, heads * cdiv(dim, columns) + len(kept)), Tiles(), *place_arguments(places),
-        part_out, part_lse, out, splits, *rings,
+        _merge_and_keep, (tokens, heads * cdiv(dim, columns) + len(kept)), Tiles(num_warps=4 if bucket == 1 else 2),
+        *place_arguments(places), part_out, part_lse, out, splits, *rings,
         HEADS=heads, DIM=dim, SPLITS=padded_splits, BLOCK_N=columns, launch_next_early=tokens == 1, **ring_sizes,
     )  # fmt: skip
     return out

@@ -172,9 +172,10 @@ def pool_entries(
     unrotated: Tensor | None = None,
 ) -> None:
     dim = len(pooling.gain)
+    warps = 4 if pooling.span <= _POOLED_AT_ONCE else 8
     assert rotary.adjacent_pairs
     runtime.launch(
-        _pool_entries, (len(rows),), Tiles(num_warps=8, num_stages=1), *place_arguments(places),
+        _pool_entries, (len(rows),), Tiles(num_warps=warps, num_stages=1), *place_arguments(places),
         rows, rows.stride(0), ring, None if ring is None else ring.stride(1), pooling.bias, pooling.gain, rotary.table,
         *cache, unrotated, pooling.eps,
         RATIO=pooling.ratio, SPAN=pooling.span, LENGTH=0 if ring is None else ring.shape[1], DIM=dim,

@@ -17,7 +17,6 @@ from mlaserve.kernels.gpu.gemv import launch_gemv
 from mlaserve.kernels.gpu.gemv_fp8 import launch_gemv_fp8
 from mlaserve.kernels.gpu.jobs import TILE_FIELDS, TILE_HIGH, TILE_LOW, TILE_MATRIX, Pairs
 from mlaserve.kernels.gpu.matmul import MAX_SPLIT_K, choose_split_k, sum_split_k
-from mlaserve.kernels.gpu.norm import row_tiles
 from mlaserve.kernels.gpu.quantize import quantized_for_next, store_quantized
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
 from mlaserve.kernels.tuning import Tiles, padded
@@ -93,7 +92,7 @@ def grouped_matmul(runtime: Runtime, x: Tensor, weight: Weight, feeds: Weight | 
     )
     table = x.new_empty((1 + groups * cdiv(tokens, tiles.block_m), TILE_FIELDS.value), dtype=torch.int32)
     runtime.launch(
-        _sort_by_group, (tokens, groups), row_tiles(columns), x, inputs.values, *buffers, table, tiles.block_m,
+        _sort_by_group, (tokens, groups), Tiles(), x, inputs.values, *buffers, table, tiles.block_m,
         COLUMNS=columns, PADDED=padded(columns, group), GROUP=group, ACTIVATIONS=activations,
     )  # fmt: skip
 
