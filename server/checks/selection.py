@@ -23,10 +23,11 @@ def visible_keys(tokens: int, ratio: int, device: torch.device) -> Tensor:
 
 
 def index_scores(query: Tensor, key: Tensor, weights: Tensor, ratio: int = 1) -> Tensor:
-    """[..., queries, keys], and 0 where a key is not visible."""
+    """[..., queries, keys], and 0 where a key is not visible. A NaN in a query shows even if it sees no key."""
     by_head = torch.einsum("...qhd,...kd->...qhk", query, key).relu()
     scores = torch.einsum("...qhk,...qh->...qk", by_head, weights)
-    return torch.where(visible_keys(weights.shape[-2], ratio, query.device), scores, 0.0)
+    unseen = 0 * (query.sum(-1) * weights).sum(-1, keepdim=True)
+    return torch.where(visible_keys(weights.shape[-2], ratio, query.device), scores, unseen)
 
 
 def plain_scores(spec: IndexerSpec, reference: Reference, mixer: str, x: Tensor) -> Tensor:
