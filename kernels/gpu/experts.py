@@ -25,6 +25,7 @@ SCRATCH_BYTES = 4 << 30  # for the pairs' results; a larger batch goes in severa
 _HUGE_BUFFER = 32768  # tokens
 _SMALL_BATCH = 128  # tokens
 _SMALL_LOAD = 8  # tokens an expert
+_EARLY_TOKENS = 32  # up to here, the next launch gains by starting before the sum has its inputs
 _ANY_COUNT = range(2**31 - 1)
 
 
@@ -271,7 +272,8 @@ class _Round:
             _combine, (programs,), Tiles(num_warps=4 if self.bucket <= 16 else 1),
             results, self.places, x, self.ids, weights, self.held.live, self.valid, addend, self.out,
             self.tokens, self.held.first, self.stack, width,
-            CHOICES=self.choices, PADDED_CHOICES=padded(self.choices), SPAN=span, launch_next_early=self.tokens == 1,
+            CHOICES=self.choices, PADDED_CHOICES=padded(self.choices), SPAN=span,
+            launch_next_early=self.bucket <= _EARLY_TOKENS,
         )  # fmt: skip
 
 

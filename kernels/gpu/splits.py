@@ -15,6 +15,7 @@ from mlaserve.kernels.types import Splits
 
 UNIT = 64  # splits start at multiples of this many keys
 _MOST_BLOCKS = 2048  # more than this fill the chip without splitting
+_EARLY_BLOCKS = 32  # up to here, the next launch gains by loading its weights before the merge has its inputs
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -166,6 +167,6 @@ def merge(
     at_once = min(count, cdiv(16 * runtime.target.processors, rows * spans))  # often none is in use
     runtime.launch(
         _merge, (at_once * rows, spans), tiles, splits.merges, *parts, out, lse, count,
-        launch_next_early=blocks == 1, HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value, BLOCK_M=tiles.block_m,
-        BLOCK_N=columns,
+        launch_next_early=bucket <= _EARLY_BLOCKS, HEADS=heads, BLOCK_TOKENS=block_tokens, VALUE=value,
+        BLOCK_M=tiles.block_m, BLOCK_N=columns,
     )  # fmt: skip

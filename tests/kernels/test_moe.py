@@ -166,6 +166,7 @@ def test_experts_with_several_tiles_of_tokens(form):
         on_gpu("int4", 384, 8, 7168, 512),
         on_gpu("mxfp4", 257, 9, 7168, 512),
         on_gpu("mxfp4", 32, 6, 5120, 576),
+        on_gpu("mxfp4", 384, 6, 7168, 384),
         on_gpu("fp8", 80, 8, 7168, 2048),  # past 2 GiB in one tensor
     ],
 )
