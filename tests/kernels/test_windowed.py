@@ -47,9 +47,9 @@ def assert_quantized_for(result, weight):
     ("delayed", "kinds", "given", "dtype"),
     [(False, 3, False, BF16), (True, 3, True, BF16), (False, 1, False, torch.float32), (True, 0, False, BF16)],
 )
-@pytest.mark.parametrize("tokens", [3, 5, "as in prefill"])
+@pytest.mark.parametrize("tokens", [3, 5, "prefill"])
 def test_constrained_streams(ops, delayed, kinds, given, dtype, tokens):
-    if tokens == "as in prefill":  # which every batch is under --deterministic
+    if tokens == "prefill":  # whose launches every batch gets under --deterministic
         ops, tokens = kernel_ops(deterministic=True), 3
     hidden, count = 160, 4
     logits = {3: 24, 1: 4, 0: 0}[kinds]
