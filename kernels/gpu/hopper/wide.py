@@ -29,6 +29,7 @@ from mlaserve.kernels.gpu.hopper.tiles import (
     fetch,
     load_rows,
     mma_layout,
+    reinterpret,
     row_layout,
     row_numbers,
     shared_layout,
@@ -166,8 +167,8 @@ def _landing(buffers, stage, dtype: gl.constexpr):
     """Where FP8 entries arrive: the latents in the second half of their stage, and the rotated keys in their own."""
     latents, ropes, _, _, _, _, _ = buffers
     return (
-        latents._reinterpret(dtype, [2 * _STAGES, KEYS, LATENT], shared_layout(128, 8)).index(2 * stage + 1),
-        ropes._reinterpret(dtype, [_STAGES, KEYS, 2 * ROPE], shared_layout(128, 8)).index(stage),
+        reinterpret(latents, dtype, [2 * _STAGES, KEYS, LATENT], shared_layout(128, 8)).index(2 * stage + 1),
+        reinterpret(ropes, dtype, [_STAGES, KEYS, 2 * ROPE], shared_layout(128, 8)).index(stage),
     )
 
 
@@ -269,7 +270,7 @@ def _weigh(
             _fetch_entries(buffers, stage, cache, page, key + 3 * KEYS, end, PAGE)
         stage, phase = next_stage(stage, phase, _STAGES)
 
-    result = latents._reinterpret(out.dtype.element_ty, latents.shape, latents.layout).index(0)
+    result = reinterpret(latents, out.dtype.element_ty, latents.shape, latents.layout).index(0)
     result.store(total.to(result.dtype))
     barrier()
     row = row_numbers(ROWS)[:, None]
