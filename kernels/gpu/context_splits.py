@@ -11,14 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, load_columns, pdl_wait, store_columns
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.tuning import Tiles, padded
 
 _MOST_SPLITS = 16
 _MOST_WAVES = 8  # of programs after splitting, which bounds the scratch memory
 _SPLIT_COST = 6  # a program's start, its end and its share of the merge take about as long as so many tiles of keys
 _MERGED_ROWS = 16
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Parts(NamedTuple):
@@ -70,13 +69,13 @@ def _merge_context(
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     present = row < rows
     total = load_columns(out + row * VALUE, present, VALUE, PADDED).to(tl.float32)
-    row_max = tl.load(lse + row, present, 0.0) * _LOG2_E
+    row_max = tl.load(lse + row, present, 0.0) * LOG2_E
     row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
     for part in range(parts):
         place = row + part * rows
         score = tl.load(part_lse + place, present, -float("inf"))
         result = load_columns(part_out + place * VALUE, present, VALUE, PADDED).to(tl.float32)
-        weight, decay, row_max, row_sum = online_softmax_step(score[:, None], _LOG2_E, row_max, row_sum)
+        weight, decay, row_max, row_sum = online_softmax_step(score[:, None], LOG2_E, row_max, row_sum)
         total = total * decay[:, None] + tl.where(score[:, None] == -float("inf"), 0.0, result * weight)
     total, row_lse = online_softmax_finish(total, row_max, row_sum)
     tl.debug_barrier()  # every warp has read the earlier result

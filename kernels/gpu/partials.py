@@ -5,12 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, load_columns, pdl_wait, store_columns
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.reference.partials import empty_message
 from mlaserve.kernels.tuning import Tiles, padded
 
 _HEADS_AT_ONCE = 8
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -76,7 +75,7 @@ def _merge_partials(
     scores = tl.load(_lse_of(rows, ROW), sent, -float("inf"))
     results = load_columns(rows, sent, VALUE, PADDED).to(tl.float32)
     row_max = tl.full((1,), -float("inf"), tl.float32)
-    weights, _, row_max, row_sum = online_softmax_step(scores[None, :], _LOG2_E, row_max, tl.zeros((1,), tl.float32))
+    weights, _, row_max, row_sum = online_softmax_step(scores[None, :], LOG2_E, row_max, tl.zeros((1,), tl.float32))
     total = tl.sum(results * tl.reshape(weights, (TILE, 1)), 0)[None, :]
     total, _ = online_softmax_finish(total, row_max, row_sum)
     columns = tl.arange(0, PADDED)[None, :]

@@ -23,7 +23,7 @@ from torch import Tensor
 from mlaserve.kernels.gpu.context_splits import count_splits, keys_of_split, merge_context, new_parts
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, store_columns
 from mlaserve.kernels.gpu.segments import count_programs, find_queries
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.gpu.sparse.mask import load_mask
 from mlaserve.kernels.tuning import padded
 from mlaserve.kernels.types import KeyMask
@@ -178,7 +178,7 @@ def _attend_rows(
     if CONTEXT:  # go on from the earlier result, as from one key with that score and that value
         continued = present & (split == 0)
         total = load_columns(out + place * VALUE + rows * VALUE, continued, VALUE, PADDED_VALUE).to(tl.float32)
-        row_max = tl.load(lse + place + rows, continued, -float("inf")) * 1.4426950408889634
+        row_max = tl.load(lse + place + rows, continued, -float("inf")) * LOG2_E
         row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
         whole = key_count // BLOCK_N * BLOCK_N
         end = key_count

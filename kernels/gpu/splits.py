@@ -9,14 +9,13 @@ from torch import Tensor
 
 from mlaserve.kernels import types as t
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, pdl_wait
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Splits
 
 UNIT = 64  # splits start at multiples of this many keys
 _MOST_BLOCKS = 2048  # more than this fill the chip without splitting
 _EARLY_BLOCKS = 32  # up to here, the next launch gains by loading its weights before the merge has its inputs
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["count", "wave", "most"])
@@ -130,7 +129,7 @@ def _merge(
             scores = tl.load(part_lse + place, split < splits, -float("inf"))
             mask = (split < splits)[:, None] & (columns < VALUE)[None, :]
             parts = tl.load(part_out + place[:, None] * VALUE + columns[None, :], mask, 0.0).to(tl.float32)
-            weights, decay, row_max, row_sum = online_softmax_step(scores[None, :], _LOG2_E, row_max, row_sum)
+            weights, decay, row_max, row_sum = online_softmax_step(scores[None, :], LOG2_E, row_max, row_sum)
             total = total * decay[:, None] + tl.sum(parts * tl.reshape(weights, (BLOCK_M, 1)), 0)[None, :]
         total, row_lse = online_softmax_finish(total, row_max, row_sum)
         target = first.to(tl.int64) * HEADS + row

@@ -246,10 +246,11 @@ def mix_streams(
         parts, scale, base, weights if logits else None,
         mixing.magnitude, mixing.eps, mixing.post_eps, mixing.norm_eps, mixing.sinkhorn_iterations,
     )  # fmt: skip
-    shares = old_weights if mixing.delayed else None
+    weighed = None  # the new weights, if they are there before the mixing starts
     if logits and not few:
         runtime.launch(_weigh_streams, (tokens,), Tiles(num_warps=2), *weighing, **sizes)
-        shares = old_weights if mixing.delayed else weights
+        weighed = weights
+    shares = old_weights if mixing.delayed else weighed
 
     normed, buffers, activations, group = quantized_for_next(update.new_empty(tokens, hidden), feeds)
     warps = min(row_tiles(hidden).num_warps, 4 if bucket == 1 else 16 if few else 8)

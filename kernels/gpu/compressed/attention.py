@@ -7,8 +7,8 @@ Tile:   BLOCK_M heads by BLOCK_N keys. The window's tiles come first. They are n
 Layout: a key is also the value, so it is loaded once for both GEMMs. FP8 entries have a scale each.
 Bound:  the gather: 128 window entries, and `index_topk` or context / 128 others.
 Why:    the query's norm and both rotations are done here, which saves two passes over [tokens, heads, 512].
-        --deterministic goes without that loop. Tiles then begin at fixed distances from the token, so the result does
-        not depend on where a chunk began.
+        Under --deterministic all of the window's tiles are narrow. They then begin at fixed distances from the token,
+        so the result does not depend on where a chunk began.
 """
 
 import math
@@ -22,12 +22,11 @@ from torch import Tensor
 from mlaserve.kernels.gpu.compressed.entries import rotated_tail
 from mlaserve.kernels.gpu.rings import PLACES, in_step, keep_in_ring, keep_rows, place_arguments, ring_arguments
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, store_columns
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.gpu.sparse.attention import merged
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import Entries, Rotary, TokenPlaces, WindowSettings
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _WIDEST_WINDOW_TILE = 16
 _MOST_SPLITS = 64
 _MERGED_ELEMENTS = 4096  # in a program
@@ -115,7 +114,7 @@ def _attend_window(
     query = _as_operand(rotated_tail(query, angles, DIM, ROPE), queries.dtype.element_ty, PTX)
     total = tl.zeros((BLOCK_M, PADDED), tl.float32)
     # The first split starts as if it had seen one key with the sink's score, and a value of 0.
-    row_max = tl.where(split == 0, sink * _LOG2_E, -float("inf"))
+    row_max = tl.where(split == 0, sink * LOG2_E, -float("inf"))
     row_sum = tl.where(split == 0, tl.full((BLOCK_M,), 1.0, tl.float32), 0.0)
 
     always = tl.full((BLOCK_N,), True, tl.int1)

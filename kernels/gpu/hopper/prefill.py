@@ -41,7 +41,7 @@ from mlaserve.kernels.gpu.hopper.tiles import (
 )
 from mlaserve.kernels.gpu.runtime import pdl_wait
 from mlaserve.kernels.gpu.segments import find_queries
-from mlaserve.kernels.gpu.softmax import online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_step
 from mlaserve.kernels.gpu.sparse.mask import load_mask
 
 _PART = gl.constexpr(64)  # columns, and also a warpgroup's queries
@@ -239,7 +239,7 @@ def _attend(
         continued = tokens if item.split == 0 else 0
         before = load_rows(out + place * VALUE + row * (HEADS * VALUE), row < continued, VALUE)
         total = gl.convert_layout(before, by_value).to(gl.float32)
-        row_max = gl.load(lse + place + own * HEADS, own < continued, -float("inf")) * 1.4426950408889634
+        row_max = gl.load(lse + place + own * HEADS, own < continued, -float("inf")) * LOG2_E
         row_sum = gl.where(row_max == -float("inf"), 0.0, gl.full_like(row_max, 1.0))
         visible = own * 0 + item.end
     else:

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from mlaserve.kernels import types as t
 from mlaserve.kernels.gpu.runtime import Runtime, cdiv, dot, load_columns, pdl_wait, store_columns
-from mlaserve.kernels.gpu.softmax import online_softmax_finish, online_softmax_step
+from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_finish, online_softmax_step
 from mlaserve.kernels.tuning import Tiles, padded
 from mlaserve.kernels.types import KVCache, PagedPlan
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS = 32
 _MERGED_COLUMNS = 128  # in a program
 
@@ -53,7 +52,7 @@ def _attend_list(
     row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:  # the first split starts as if it had seen one key with that score, and a value of 0
-        row_max = tl.where(split == 0, tl.load(sinks + head, present, 0.0) * _LOG2_E, row_max)
+        row_max = tl.where(split == 0, tl.load(sinks + head, present, 0.0) * LOG2_E, row_max)
         row_sum = tl.where(split == 0, 1.0, row_sum)
 
     lists += token * TOP_K
