@@ -11,6 +11,9 @@ from mlaserve.server.runner.graphs import graph_shapes
 from mlaserve.server.runner.inputs import longest_expanded
 from mlaserve.server.runner.runner import Runner
 
+# The shortest chunk whose context is expanded. Where its tiles just fill the chip, only the second's context is split.
+EXPANDED_CHUNKS = 129, 257
+
 
 def dummy_plan(
     runner: Runner,
@@ -62,9 +65,11 @@ def every_variant(runner: Runner) -> Iterator[Plan]:
         if 0 < expanded_end < longest:  # on either side of that position
             yield dummy_plan(runner, 0, _filling(tokens, 0, expanded_end)[: limits.max_seqs])
             yield dummy_plan(runner, 0, _filling(tokens, expanded_end, longest - expanded_end)[: limits.max_seqs])
-    for tokens in _powers_of_two(min(CONTEXT_KEYS, limits.max_model_len)):
-        if tokens + 129 <= longest and limits.max_tokens > 128:
-            yield dummy_plan(runner, 0, [(tokens, 129)])
+    contexts = _powers_of_two(min(CONTEXT_KEYS, limits.max_model_len))
+    for size in EXPANDED_CHUNKS:
+        fitting = [tokens for tokens in contexts if tokens + size <= longest and size <= limits.max_tokens]
+        for tokens in fitting if size == EXPANDED_CHUNKS[0] else fitting[-1:]:
+            yield dummy_plan(runner, 0, [(tokens, size)])
     if not runner.config.enforce_eager:
         yield from (dummy_plan(runner, 0, graph=shape) for shape in graph_shapes(limits) if shape.mixed)
 

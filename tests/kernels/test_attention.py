@@ -12,8 +12,9 @@ from mlaserve.kernels.gpu.runtime import Runtime
 from mlaserve.kernels.ops import Ops
 from mlaserve.kernels.samples import decode_blocks, random_cache
 from mlaserve.kernels.target import TARGETS
-from mlaserve.kernels.tuning import Rule, Tiles, Tuning
+from mlaserve.kernels.tuning import Rule, Tiles, Tuning, default_rules
 from mlaserve.kernels.types import KeyMask, KVCache, Rotary
+from mlaserve.server.runner.dummy import EXPANDED_CHUNKS
 from support.compare import BF16, assert_rows_close, ints, on_gpu, slow_on_cpu
 from support.interpreter import DEVICE, GPU, kernel_ops
 
@@ -255,6 +256,18 @@ def test_splits_fill_whole_waves(programs, keys, splits):
     runtime = Runtime(TARGETS["sm90"], Tuning("sm90"))
     assert count_splits(runtime, Tiles(block_n=64, split_programs=1), programs, keys) == splits
     assert count_splits(runtime, Tiles(block_n=64), programs, keys) == 1
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("heads", [8, 12, 16, 20, 24, 32, 48, 64, 96, 128])
+def test_the_self_checks_chunks_are_split_wherever_a_served_one_is(arch, heads):
+    runtime = Runtime(TARGETS[arch], Tuning(arch))
+
+    def any_split(tiles, sizes):
+        return any(count_splits(runtime, tiles, heads * -(-size // tiles.block_m), 16384) > 1 for size in sizes)
+
+    for tiles in (rule.use for rule in default_rules(arch) if rule.kernel == "prefill"):
+        assert any_split(tiles, EXPANDED_CHUNKS) == any_split(tiles, range(129, 8193, 64))
 
 
 def test_a_rule_that_holds_queries_for_unaligned_keys_is_named():
