@@ -7,9 +7,14 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def online_softmax_step(scores, scale, row_max, row_sum):
-    """Take in a tile [queries, keys]. Returns its weights, the factor for earlier sums, and the new max and sum."""
+def online_softmax_step(scores, scale, row_max, row_sum, SLACK: tl.constexpr = 0):
+    """Take in a tile [queries, keys]. Returns its weights, the factor for earlier sums, and the new max and sum.
+
+    A max stays until a score passes it by SLACK. The factor is then more often 1, and a weight at most 2 ** SLACK.
+    """
     new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    if SLACK:
+        new_max = tl.where(new_max > row_max + SLACK, new_max, row_max)
     shift = tl.where(new_max == -float("inf"), 0.0, new_max)  # a query may have seen no key yet
     weights = tl.exp2(scores * scale - shift[:, None])
     decay = tl.exp2(row_max - shift)

@@ -182,7 +182,7 @@ def test_splits_cover_every_key_once():
         assert reached == lengths
 
 
-def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=None):
+def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=None, scale=0.1):
     """Each sequence against its own tokens, then against its context, `chunk` keys at a time.
 
     With `share`, a query selects about that share of the keys, and always the first.
@@ -206,10 +206,10 @@ def check_prefill(ops, heads, dims, sizes, contexts, chunk, dtype=BF16, share=No
         key, value = torch.cat(keys).tensor_split([nope], 2)
         mask = KeyMask(bits, ints([span.start for span in spans])) if share else None
         shared_key = torch.cat(shared_keys)[:, 16:]
-        ops.prefill_attention(query, key, shared_key, value, segments, 0.1, out, lse, spans is not own, mask)
+        ops.prefill_attention(query, key, shared_key, value, segments, scale, out, lse, spans is not own, mask)
     for first, size, context, part, rotated in zip(firsts, sizes, contexts, entries, shared, strict=True):
         key = torch.cat([part[..., :nope], rotated[:, None, 16:].expand(-1, heads, -1)], -1).float()
-        scores = 0.1 * torch.einsum("qhd,khd->hqk", query[first : first + size].float(), key)
+        scores = scale * torch.einsum("qhd,khd->hqk", query[first : first + size].float(), key)
         scores.masked_fill_(~chosen[first : first + size, : len(key)].tril(context), -torch.inf)
         assert_rows_close(
             out[first : first + size], torch.einsum("hqk,khd->qhd", scores.softmax(-1), part[..., nope:].float())
@@ -311,6 +311,13 @@ def test_long_prefills(ops, heads, dims, share):
 def test_short_chunks_after_long_contexts(ops, heads, dims, share):
     check_prefill(ops, heads, dims, [140], [9000], chunk=8000, share=share)
     check_prefill(ops, heads, dims, [600, 3, 130], [12_000, 70, 0], chunk=12_000, share=share)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(("heads", "dims"), [on_gpu(16, (128, 64, 128)), on_gpu(20, (192, 64, 256))])
+def test_prefills_whose_later_tiles_score_far_higher(ops, heads, dims, dtype):
+    """Scores spread by about 8, so a running max is passed both within its slack and beyond."""
+    check_prefill(ops, heads, dims, [1500], [2000], chunk=2000, dtype=dtype, scale=0.5)
 
 
 @pytest.mark.parametrize(("tokens", "adjacent"), [(1, True), (70, False)])

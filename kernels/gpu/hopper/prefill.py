@@ -4,6 +4,7 @@ Grid: a program a processor. Each draws items, a head's tile of queries, in the 
 A context's splits follow one another.
 Tile: 128 queries by 128 keys, or by 64 keys for values of 256, whose output takes half of a thread's registers.
 Layout: queries, and two stages of keys and values, lie in shared memory. Queries and keys are in parts of 64 columns.
+Some of the queries' parts are also held in registers.
 Bound: the tensor cores. In its turn a warpgroup scores one tile of keys and weighs the previous tile's values, and
 its softmax runs in the other's turn. The tiles go from last to first, so the causal diagonal comes first.
 Why: the next item's queries and keys arrive while this one's output is written.
@@ -45,6 +46,7 @@ from mlaserve.kernels.gpu.softmax import LOG2_E, online_softmax_step
 from mlaserve.kernels.gpu.sparse.mask import load_mask
 
 _PART = gl.constexpr(64)  # columns, and also a warpgroup's queries
+_SLACK = gl.constexpr(8)  # of the running max: weights up to 2 ** 8 fit float16
 # The barriers of a ring: a tile's stage is its number, counted through all items, modulo 2.
 _KEYS = gl.constexpr(0)
 _VALUES = gl.constexpr(2)
@@ -178,14 +180,35 @@ def _produce(
     mbarrier.arrive(full.index(_QUERIES))
 
 
+@gluon.constexpr_function
+def _held_parts(block_n, masked):
+    """How many parts of the queries stay in registers.
+
+    Scoring 64 keys with both operands in shared memory takes all of its bandwidth. At 128, only masked launches gain.
+    """
+    return 2 if block_n == _PART or masked else 0
+
+
 @gluon.jit
-def _start_scores(buffers, tile, SIDE: gl.constexpr, layout: gl.constexpr):
+def _hold_queries(buffers, COUNT: gl.constexpr, SIDE: gl.constexpr, layout: gl.constexpr):
+    queries = buffers[0]
+    PARTS: gl.constexpr = queries.shape[0] // 2
+    held = ()
+    for part in gl.static_range(COUNT):
+        query = queries.index(SIDE * PARTS + part).load(gl.DotOperandLayout(0, layout, 2))
+        held += (query,)  # type: ignore[assignment]
+    return held
+
+
+@gluon.jit
+def _start_scores(buffers, held, tile, SIDE: gl.constexpr, layout: gl.constexpr):
     queries, keys, _, _, _, _, _ = buffers
     PARTS: gl.constexpr = keys.shape[0] // 2
     scores = gl.full([_PART, keys.shape[1]], 0, gl.float32, layout)
     for part in gl.static_range(PARTS):
         key = keys.index(tile % 2 * PARTS + part).permute((1, 0))
-        scores = warpgroup_mma(queries.index(SIDE * PARTS + part), key, scores, use_acc=part > 0, is_async=True)
+        query = held[part] if part < len(held) else queries.index(SIDE * PARTS + part)
+        scores = warpgroup_mma(query, key, scores, use_acc=part > 0, is_async=True)
     return scores
 
 
@@ -247,9 +270,10 @@ def _attend(
         row_max = gl.full((_PART,), -float("inf"), gl.float32, gl.SliceLayout(1, by_key))
         row_sum = gl.zeros_like(row_max)
         visible = gl.minimum(corner + own + 1, item.end)
+    held = _hold_queries(buffers, _held_parts(BLOCK_N, MASKED), SIDE, by_key)
     mbarrier.wait(full.index(_KEYS + done % 2), done // 2 % 2)
 
-    scores = warpgroup_mma_wait(0, (_start_scores(buffers, done, SIDE, by_key),))
+    scores = warpgroup_mma_wait(0, (_start_scores(buffers, held, done, SIDE, by_key),))
     release(empty, _KEYS + done % 2)
     mbarrier.arrive(empty.index(_QUERIES), pred=last == 0)
     offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, by_key))
@@ -265,7 +289,7 @@ def _attend(
     for step in range(1, last + 1):
         tile = done + step
         mbarrier.wait(turns.index(SIDE), (turn + step + SIDE) % 2)
-        pending = _start_scores(buffers, tile, SIDE, by_key)
+        pending = _start_scores(buffers, held, tile, SIDE, by_key)
         weighed = _start_values(buffers, tile - 1, earlier, total, decay)
         release(turns, 1 - SIDE)
         start = (last - step) * BLOCK_N
@@ -278,7 +302,7 @@ def _attend(
             scores = gl.where(selected != 0, scores, -float("inf"))
         if BLOCK_N < 2 * _PART and not CONTEXT and SIDE == 0 and step == 1:  # the diagonal crosses two tiles
             scores = gl.where(offsets[None, :] < (visible - start)[:, None], scores, -float("inf"))
-        weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
+        weights, decay, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum, _SLACK)
         # Placed here, the wait for the next keys also keeps ptxas from moving the next line ahead of the softmax.
         mbarrier.wait(full.index(_KEYS + (tile + 1) % 2), (tile + 1) // 2 % 2, step < last)
         total = warpgroup_mma_wait(0, (weighed,))
@@ -338,6 +362,7 @@ def attend_rows(
     )
     pdl_wait(PDL)
     MASKED: gl.constexpr = mask is not None
+    HOLDS: gl.constexpr = _held_parts(BLOCK_N, MASKED) > 0
     own_mask = mask if MASKED else segments  # a partition takes no None
     own_starts = starts if MASKED else segments
     words = mask_words if MASKED else 0
@@ -349,5 +374,6 @@ def attend_rows(
             (_produce, (buffers, query, key, shared_key, value, value_data, segments, drawn, count, tiles, splits,
                         HEADS, KEY_HEAD, VALUE_TOKEN, VALUE_HEAD, CONTEXT)),
         ],
-        [4, 4], [232, 40],
+        [4, 4],  # the warps of the second consumer and of the producer
+        [240, 24] if HOLDS else [232, 40],  # and their registers
     )  # fmt: skip
