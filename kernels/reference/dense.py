@@ -1,5 +1,7 @@
 """Embedding, normalisation and GEMMs."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,8 @@ from mlaserve.kernels.packing import decode, fake_quantize
 from mlaserve.kernels.types import Activations, Weight
 
 _FEW_TOKENS = 64  # up to here, MKL is faster with the weights on the left: about twice at 4 to 8 tokens
+# Without AVX-512, torch has only a plain loop for 16-bit GEMMs. Past this many tokens, it pays to widen the weights.
+_NARROW_TOKENS = 8 if torch.backends.cpu.get_cpu_capability() == "AVX2" else math.inf
 
 
 def embed(ids: Tensor, table: Tensor, first: int, scale: float) -> Tensor:
@@ -48,6 +52,8 @@ def gemm(x: Tensor, weight: Weight, index: int, gated: bool = False, swiglu_limi
         out = F.linear(fake_quantize(x, weight), decode(weight, index))
     elif x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_TOKENS:
         out = (weight.data[index] @ x.T).T.contiguous()
+    elif x.is_cpu and len(x) > _NARROW_TOKENS:
+        out = F.linear(x.float(), weight.data[index].float()).to(x.dtype)
     else:
         out = F.linear(x, weight.data[index])
     return swiglu(out.float(), swiglu_limit) if gated else out

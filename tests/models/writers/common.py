@@ -4,6 +4,7 @@
 library exports, and `OUT/RECIPE/twin` holds the values that the library itself says those weights have.
 """
 
+import gc
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+
+gc.set_threshold(100_000)  # Quark's import parses every model of transformers, and would spend 15 s collecting
 
 
 class Expert(nn.Module):
