@@ -132,6 +132,7 @@ def test_the_command_names_a_tuning_files_faulty_tile_and_caches_the_rest(compil
     assert cached >= total - failed > 20
 
 
+@pytest.mark.slow
 def test_the_portable_kernels_alone_build_for_hopper_and_are_named_as_slow(compiler, tmp_path):
     limits = ["--max-num-seqs", "1", "--max-num-batched-tokens", "1", "--max-model-len", "128", "--enforce-eager"]
     words = *deployment("r1-fp8", tmp_path), *limits, "--arch", "sm90", "--gpu", "h200", "--portable-kernels"

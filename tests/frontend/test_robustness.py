@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_seeded_schemathesis_gets_no_server_error(live, tmp_path):
     pytest.importorskip("schemathesis")
     description = live.get("/openapi.json").json()

@@ -34,7 +34,15 @@ RECIPES = {
     "quark": ["mxfp4", "mxfp4-routed-experts", "mxfp4-fp8-attention", "mxfp4-mixed-gemms", "fp8-static"],
     "modelopt": ["nvfp4", "nvfp4-mlps", "fp8"],
 }
-each_recipe = pytest.mark.parametrize(("library", "recipe"), [(k, name) for k in RECIPES for name in RECIPES[k]])
+SLOW_TO_IMPORT = ("quark", "modelopt")
+each_recipe = pytest.mark.parametrize(
+    ("library", "recipe"),
+    [
+        pytest.param(library, recipe, marks=[pytest.mark.slow] * (library in SLOW_TO_IMPORT))
+        for library in RECIPES
+        for recipe in RECIPES[library]
+    ],
+)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +91,7 @@ def test_the_config_alone_foretells_the_tensors(written, library, recipe):
     assert len(config.quantization.formats) > 1
 
 
+@pytest.mark.slow
 def test_a_format_that_only_hf_quant_config_declares(written, tmp_path):
     folder = written("modelopt") / "nvfp4"
     shutil.copytree(folder / "stored", tmp_path, dirs_exist_ok=True)
